@@ -1,0 +1,89 @@
+"""Exceptions and warnings. Each also derives from the built-in type that upstream raises."""
+
+import difflib
+import inspect
+import reprlib
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+
+_PACKAGE = str(Path(__file__).parent)
+_BRIEF = reprlib.Repr()
+_BRIEF.maxstring = _BRIEF.maxother = 80
+
+
+class LayaError(Exception):
+    """Base of every error that laya_jax raises on purpose."""
+
+
+class ArgumentError(LayaError, ValueError):
+    """An argument is out of range, or asks for something this machine cannot do."""
+
+
+class QuestionError(LayaError, ValueError):
+    """A question is malformed or does not fit its token budget."""
+
+
+class InputTypeError(LayaError, TypeError):
+    """The questions or the batch of states came in the wrong container."""
+
+
+class StateError(LayaError, TypeError, ValueError):
+    """A state cannot be turned into text."""
+
+
+class DataError(LayaError, ValueError):
+    """A file of states or questions cannot be read."""
+
+
+class CheckpointError(LayaError, ValueError):
+    """A checkpoint is damaged or does not match its own config. `problems` lists each fault."""
+
+    def __init__(self, source: object, problems: Iterable[str]) -> None:
+        self.source, self.problems = str(source), list(problems)
+        super().__init__(self.source, self.problems)
+
+    def __str__(self) -> str:
+        return "\n  - ".join([f"cannot load the checkpoint {self.source}:", *self.problems])
+
+
+class CheckpointNotFoundError(LayaError, FileNotFoundError):
+    """No checkpoint lies at the given place."""
+
+
+class HubError(LayaError, OSError):
+    """The model hub is unreachable or refused the request."""
+
+
+class NonFiniteError(LayaError, FloatingPointError):
+    """The model produced NaN or an infinity."""
+
+
+class LayaWarning(RuntimeWarning):
+    """The call went ahead, but probably not as its author meant."""
+
+
+def warn(message: str) -> None:
+    """Issue a `LayaWarning` that points at the caller's code, not at ours."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, LayaWarning, stacklevel=level)
+
+
+def brief(value: object) -> str:
+    """A repr short enough for a message."""
+    return _BRIEF.repr(value)
+
+
+def nearest(name: object, known: Iterable[str]) -> str | None:
+    """The known name that `name` is probably a misspelling of."""
+    by_lower = {candidate.lower(): candidate for candidate in known}
+    matches = difflib.get_close_matches(str(name)[:100].lower(), by_lower, n=1, cutoff=0.7)
+    return by_lower[matches[0]] if matches else None
+
+
+def suggestion(name: object, known: Iterable[str]) -> str:
+    """A "did you mean" clause for a message, or nothing."""
+    match = nearest(name, known)
+    return f" (did you mean {match!r}?)" if match else ""

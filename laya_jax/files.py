@@ -1,0 +1,161 @@
+"""Reading text as people save it, and writing so that a failure loses nothing."""
+
+import codecs
+import contextlib
+import io
+import json
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from laya_jax.errors import ArgumentError, DataError, brief
+
+StrPath = str | os.PathLike[str]
+
+MAX_LINE_CHARS = 64_000_000
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF8: "utf-8-sig",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_BINARY_KINDS = {
+    b"PK\x03\x04": "a spreadsheet or zip archive",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook",
+    b"\x1f\x8b": "gzip-compressed",
+    b"PAR1\x15": "a Parquet file",
+    b"%PDF-": "a PDF",
+}
+
+
+def read_lines(path: StrPath) -> Iterator[str]:
+    """The lines of a UTF-8, UTF-16, UTF-32 or Windows-1252 file, with their endings."""
+    with Path(path).open("rb") as file:
+        yield from decode_lines(file, str(path))
+
+
+def decode_lines(stream: io.BufferedReader, name: str) -> Iterator[str]:
+    """Like `read_lines` for an open stream. One that cannot seek must be Unicode."""
+    encoding = _encoding(stream, name)
+    text = io.TextIOWrapper(stream, encoding, errors="surrogateescape", newline="")
+    number = 0
+    try:
+        while line := text.readline(MAX_LINE_CHARS + 1):
+            number += 1
+            if len(line) > MAX_LINE_CHARS:
+                raise DataError(f"{name}, line {number}: over {MAX_LINE_CHARS:,} characters long")
+            if not line.isascii():
+                line.encode()  # Fails on the surrogates that stand in for undecodable bytes.
+            yield line.removeprefix("\ufeff")  # Concatenated files keep their marks.
+    except UnicodeError:
+        raise DataError(
+            f"{name}, line {max(number, 1)}: not valid {encoding}; save the file as UTF-8"
+        ) from None
+    finally:
+        if not stream.closed:
+            text.detach()
+
+
+def _encoding(stream: io.BufferedReader, name: str) -> str:
+    head = stream.peek(4096)[:4096]
+    for magic, kind in _BINARY_KINDS.items():
+        if head.startswith(magic):
+            raise DataError(f"{name} is {kind}; save it as CSV, JSON Lines or plain text")
+    for mark, encoding in _MARKS.items():
+        if head.startswith(mark):
+            return encoding
+    even, odd = head[0::2].count(0), head[1::2].count(0)
+    if max(even, odd) > max(1, len(head) // 8):
+        return "utf-16-be" if even > odd else "utf-16-le"
+    return "cp1252" if stream.seekable() and _is_legacy(stream) else "utf-8"
+
+
+def _is_legacy(stream: io.BufferedReader) -> bool:
+    """Whether most non-ASCII bytes are invalid as UTF-8. Fewer mean a damaged UTF-8 file."""
+    start = stream.tell()
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    invalid = non_ascii = 0
+    while block := stream.read(1 << 20):
+        text = decoder.decode(block)
+        invalid += text.count("\ufffd") - block.count("\ufffd".encode())
+        non_ascii += len(text) - len(text.encode("ascii", "ignore"))
+    unfinished = len(decoder.decode(b"", final=True))
+    stream.seek(start)
+    return 2 * (invalid + unfinished) > non_ascii + unfinished
+
+
+def parse_json(text: str, name: str, first_line: int = 1) -> Any:
+    """Parse JSON, refusing repeated keys, where `json` would silently keep the last."""
+
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        mapping: dict[str, Any] = {}
+        for key, value in pairs:
+            if key in mapping:
+                raise ValueError(f"the key {brief(key)} appears twice in one object")
+            mapping[key] = value
+        return mapping
+
+    try:
+        return json.loads(text, object_pairs_hook=without_repeats)
+    except json.JSONDecodeError as error:
+        place = f"{name}, line {first_line + error.lineno - 1}, column {error.colno}"
+        raise DataError(f"{place}: not valid JSON ({error.msg})") from None
+    except (ValueError, RecursionError) as error:
+        cause = "nested too deeply" if isinstance(error, RecursionError) else error
+        raise DataError(f"{name}, in the value from line {first_line}: {cause}") from None
+
+
+def read_json(path: StrPath) -> Any:
+    return parse_json("".join(read_lines(path)), str(path))
+
+
+def write_json(path: StrPath, value: Any) -> None:
+    with atomic_file(path) as file:
+        file.write(json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+
+
+@contextlib.contextmanager
+def atomic_file(path: StrPath, *, binary: bool = False) -> Iterator[IO[Any]]:
+    """Open a file that takes the place of `path` only once it is whole."""
+    mode, encoding = ("wb", None) if binary else ("w", "utf-8")
+    if Path(path).exists() and not Path(path).is_file():
+        # A pipe or device cannot be replaced, and a folder fails here under its own name.
+        with Path(path).open(mode, encoding=encoding) as file:
+            yield file
+        return
+    target = Path(path).resolve()
+    draft = _draft_beside(target)
+    try:
+        with draft.open(mode, encoding=encoding) as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, draft)
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def atomic_folder(path: StrPath) -> Iterator[Path]:
+    """Yield a folder that becomes `path` only once it is whole. `path` must be new or empty."""
+    target = Path(path).expanduser().resolve()
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise ArgumentError(f"{path} already exists; choose a new folder or remove it first")
+    draft = _draft_beside(target)
+    draft.mkdir()
+    try:
+        yield draft
+        draft.replace(target)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _draft_beside(target: Path) -> Path:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    return target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.partial")
