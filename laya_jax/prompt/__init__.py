@@ -1,0 +1,1 @@
+"""From states and questions to rows of token ids. Nothing here uses JAX."""

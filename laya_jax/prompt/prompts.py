@@ -1,0 +1,137 @@
+"""The question's part of a row, `CLS instructions SEP (MASK option)... SEP`, cut to its budget."""
+
+import dataclasses
+import numbers
+from collections.abc import Iterator
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from laya_jax.errors import ArgumentError, QuestionError, brief
+from laya_jax.prompt.questions import QUESTION_TYPES, Question
+from laya_jax.prompt.tokenizer import Tokenizer
+
+OptionLayout = Literal["sequential", "parallel"]
+Ids = NDArray[np.int32]
+
+MAX_LEN = 8192
+_OPTION_TOKENS = 48  # Per option, not counting its marker.
+_INSTRUCTION_RESERVE = 16  # Options are cut when they would leave the instructions less.
+_MIN_OPTION_TOKENS = 4
+_MIN_INSTRUCTION_TOKENS = 8
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Budget:
+    """Tokens allowed to a whole row, and to its instructions and options."""
+
+    max_len: int = 512
+    head_max_len: int = 192
+
+    def __post_init__(self) -> None:
+        if not _is_count(self.max_len) or not 1 <= self.max_len <= MAX_LEN:
+            raise ArgumentError(
+                f"max_len must be an integer from 1 to {MAX_LEN}, not {brief(self.max_len)}"
+            )
+        if not _is_count(self.head_max_len):
+            raise ArgumentError(
+                f"head_max_len must be a non-negative integer, not {brief(self.head_max_len)}"
+            )
+
+    def override(self, max_len: int | None, head_max_len: int | None) -> "Budget":
+        if max_len is None and head_max_len is None:
+            return self
+        return Budget(
+            self.max_len if max_len is None else max_len,
+            self.head_max_len if head_max_len is None else head_max_len,
+        )
+
+
+@dataclasses.dataclass(frozen=True, slots=True, eq=False)
+class Prompt:
+    """A tokenised question, shared by the rows of every state that it is asked about."""
+
+    type_id: int
+    tokens: Ids
+    positions: Ids
+    options: Ids  # One more than the slot of the option that a token belongs to, else 0.
+    markers: Ids  # The index of each slot's MASK.
+    room: int  # Tokens left for the state and the closing SEP.
+    distinct_options: int
+    tokens_per_option: int | None  # Set if the budget shortened the options.
+    losses: tuple[str, ...]  # What the budget cut, in words.
+
+
+def build_prompt(
+    question: Question, tokenizer: Tokenizer, budget: Budget, layout: OptionLayout
+) -> Prompt:
+    instructions, *texts = tokenizer.encode(
+        [f"{question.type} question: {question.instructions}"]
+        + [f" {question.options[index]}" for index in question.order]
+    )
+    whole = [[tokenizer.mask_id, *text[:_OPTION_TOKENS]] for text in texts]
+    options, cap = whole, None
+    if budget.head_max_len - sum(map(len, whole)) < _INSTRUCTION_RESERVE:
+        cap = max(_MIN_OPTION_TOKENS, (budget.head_max_len - _INSTRUCTION_RESERVE) // len(whole))
+        options = [option[:cap] for option in whole]
+    lengths = [len(option) for option in options]
+    shown = instructions[: max(_MIN_INSTRUCTION_TOKENS, budget.head_max_len - sum(lengths))]
+
+    opening = [tokenizer.cls_id, *shown, tokenizer.sep_id]
+    tokens = [*opening, *(token for option in options for token in option), tokenizer.sep_id]
+    markers = np.cumsum([len(opening), *lengths[:-1]], dtype=np.int32)
+    if markers[-1] >= budget.max_len:
+        raise QuestionError(
+            f"question {brief(question.id)}: only {(markers < budget.max_len).sum()} of its "
+            f"{len(options)} options fit in max_len={budget.max_len}; they need "
+            f"max_len={len(tokens) + 1}, and the state needs more"
+        )
+    slots = np.repeat([0, *range(1, len(options) + 1), 0], [len(opening), *lengths, 1])
+    distinct = len(set(map(tuple, options)))
+
+    def losses() -> Iterator[str]:
+        needed = sum(map(len, whole)) + max(_INSTRUCTION_RESERVE, len(instructions))
+        cuts = []
+        if len(shown) < len(instructions):
+            cuts.append(f"its instructions from {len(instructions)} tokens to {len(shown)}")
+        if options != whole:
+            cuts.append(f"its options to {max(lengths) - 1} tokens each")
+        if cuts:
+            wider = min(MAX_LEN, needed + 4 + max(64, budget.max_len - budget.head_max_len))
+            yield (
+                f"head_max_len={budget.head_max_len} cuts {' and '.join(cuts)}; "
+                f"head_max_len={needed} would fit, with max_len={wider}"
+            )
+        if overlong := sum(len(text) > _OPTION_TOKENS for text in texts):
+            yield f"{overlong} of its options pass the fixed limit of {_OPTION_TOKENS} tokens"
+        if distinct < len(options):
+            yield f"the model sees only {distinct} different options among its {len(options)}"
+        if len(tokens) + 1 >= budget.max_len:
+            yield (
+                f"max_len={budget.max_len} leaves no room for the state; it needs "
+                f"max_len={len(tokens) + 1} plus the state's tokens"
+            )
+
+    return Prompt(
+        type_id=QUESTION_TYPES.index(question.type),
+        tokens=np.array(tokens[: budget.max_len], np.int32),
+        positions=_positions(len(opening), lengths, layout)[: budget.max_len],
+        options=slots[: budget.max_len].astype(np.int32),
+        markers=markers,
+        room=max(0, budget.max_len - len(tokens)),
+        distinct_options=distinct,
+        tokens_per_option=cap,
+        losses=tuple(losses()),
+    )
+
+
+def _positions(opening: int, lengths: list[int], layout: OptionLayout) -> Ids:
+    if layout == "sequential":
+        return np.arange(opening + sum(lengths) + 1, dtype=np.int32)
+    restarts = [opening + offset for length in lengths for offset in range(length)]
+    return np.array([*range(opening), *restarts, opening + max(lengths)], np.int32)
+
+
+def _is_count(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= 0

@@ -1,0 +1,216 @@
+"""Questions: validating their definitions and wording their options."""
+
+import dataclasses
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NotRequired, TypedDict
+
+import numpy as np
+
+from laya_jax.errors import InputTypeError, QuestionError, brief, nearest, suggestion
+from laya_jax.prompt.states import plain_scalar, to_json, unicode_problem
+
+QuestionType = Literal["choice", "score", "noul"]
+QuestionId = str | int
+Label = str | int | float | bool
+
+QUESTION_TYPES: tuple[QuestionType, ...] = ("choice", "score", "noul")  # In type-id order.
+MAX_OPTIONS = 4096
+MAX_QUESTION_CHARS = 1_000_000
+
+_KEYS = ("type", "instructions", "criteria", "labels", "option_order")
+# The checkpoints were trained on these exact words.
+_NOUL_DEFAULTS = {"false": "no, the statement does not hold", "true": "yes, the statement holds"}
+
+
+class QuestionSpec(TypedDict):
+    """A question as callers write it."""
+
+    type: QuestionType
+    instructions: Any
+    criteria: NotRequired[Mapping[Any, Any] | Sequence[Any] | None]
+    labels: NotRequired[Mapping[str, str] | None]
+    option_order: NotRequired[Sequence[int]]
+
+
+Questions = Mapping[Any, QuestionSpec | Mapping[str, Any]]
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Question:
+    """A valid question. `labels`, `options` and `legend` are in declared order."""
+
+    id: QuestionId
+    type: QuestionType
+    instructions: str
+    labels: tuple[Label, ...]  # The keys of the answer's probabilities.
+    options: tuple[str, ...]  # What the model reads for each option.
+    legend: tuple[str, ...]  # A score question's levels; empty for the other types.
+    order: tuple[int, ...]  # order[slot] is the option shown in that slot.
+    doubts: tuple[str, ...]  # Warnings about the definition.
+
+
+def parse_questions(questions: object) -> tuple[Question, ...]:
+    if not isinstance(questions, Mapping):
+        raise InputTypeError(
+            f"questions must be a dict from id to definition, not {type(questions).__name__}, "
+            'such as {"urgent": {"type": "noul", "instructions": "Is it urgent?"}}'
+        )
+    parsed = []
+    for question_id, definition in questions.items():
+        try:
+            parsed.append(_parse(plain_scalar(question_id), definition))
+        except (TypeError, ValueError) as error:
+            raise QuestionError(f"question {brief(question_id)}: {error}") from None
+    return tuple(parsed)
+
+
+def _parse(question_id: object, definition: object) -> Question:
+    if not isinstance(question_id, str | int) or not str(question_id).strip():
+        raise ValueError("an id must be a non-blank string or an integer")
+    if not isinstance(definition, Mapping):
+        raise ValueError(
+            f"the definition must be a dict with 'type' and 'instructions', not {brief(definition)}"
+        )
+    doubts = tuple(
+        f"the key {brief(key)} is ignored{suggestion(key, _KEYS)}"
+        for key in definition
+        if key not in _KEYS and nearest(key, _KEYS)
+    )
+    try:
+        return _build(question_id, definition, doubts)
+    except (TypeError, ValueError) as error:
+        raise ValueError("; ".join([str(error), *doubts])) from None
+
+
+def _build(question_id: QuestionId, spec: Mapping[str, Any], doubts: tuple[str, ...]) -> Question:
+    kind, criteria = spec.get("type"), spec.get("criteria")
+    if not isinstance(kind, str) or kind not in QUESTION_TYPES:
+        raise ValueError(
+            f"'type' must be 'choice', 'score' or 'noul', not {brief(kind)}"
+            + suggestion(kind, QUESTION_TYPES)
+        )
+    kind = QUESTION_TYPES[QUESTION_TYPES.index(kind)]
+    instructions = _instructions(spec.get("instructions"))
+    if kind != "noul" and "labels" in spec:
+        raise ValueError(f"'labels' is for noul questions; a {kind} question takes 'criteria'")
+
+    labels: tuple[Label, ...]
+    legend: tuple[str, ...] = ()
+    if kind == "choice":
+        labels, options = _choices(criteria)
+    elif kind == "score":
+        legend = _levels(criteria)
+        labels = tuple(map(str, range(len(legend))))
+        options = tuple(f"level {index}: {level}" for index, level in enumerate(legend))
+    else:
+        labels, options = ("false", "true"), _noul_options(criteria, spec.get("labels"))
+
+    wording = "".join((instructions, *options))
+    if len(wording) > MAX_QUESTION_CHARS:
+        raise ValueError(f"it has {len(wording):,} characters; the limit is {MAX_QUESTION_CHARS:,}")
+    if problem := unicode_problem(wording):
+        raise ValueError(f"its text {problem}")
+    order = _order(spec.get("option_order", range(len(options))), len(options))
+    return Question(question_id, kind, instructions, labels, options, legend, order, doubts)
+
+
+def _instructions(value: Any) -> str:
+    value = plain_scalar(value)
+    if isinstance(value, str) and value.strip():
+        return value
+    if isinstance(value, int | float) or (isinstance(value, dict | list) and value):
+        return to_json(value)
+    raise ValueError(
+        f"'instructions' must be the text to answer, or a non-empty dict or list, not {brief(value)}"
+    )
+
+
+def _choices(criteria: Any) -> tuple[tuple[Label, ...], tuple[str, ...]]:
+    names = list(criteria) if isinstance(criteria, Mapping) else _as_list(criteria)
+    if not names:
+        raise ValueError(
+            "a choice needs 'criteria': a non-empty list of labels, or a dict from label to "
+            f"description, not {brief(criteria)}"
+        )
+    _check_count(len(names))
+    descriptions = criteria.values() if isinstance(criteria, Mapping) else [None] * len(names)
+    options: dict[Label, str] = {}
+    for index, (name, description) in enumerate(zip(names, descriptions, strict=True)):
+        label = name if type(name) is str else plain_scalar(name)
+        if not isinstance(label, Label):
+            raise ValueError(f"label {index} must be a string, number or bool, not {brief(label)}")
+        if label in options:
+            raise ValueError(f"label {index}, {brief(label)}, equals an earlier label")
+        options[label] = str(label) if _is_empty(description) else f"{label!s}: {_text(description)}"
+    return tuple(options), tuple(options.values())
+
+
+def _levels(criteria: Any) -> tuple[str, ...]:
+    levels = _as_list(criteria)
+    if not levels:
+        raise ValueError(
+            f"a score needs 'criteria': a list of levels, lowest first, not {brief(criteria)}"
+        )
+    _check_count(len(levels))
+    for index, level in enumerate(levels):
+        if level is None:
+            raise ValueError(f"level {index} is None; describe every level")
+    return tuple(map(_text, levels))
+
+
+def _noul_options(criteria: Any, labels: Any) -> tuple[str, ...]:
+    if not isinstance(criteria, Mapping | None):
+        raise ValueError(f"a noul's 'criteria' is a dict keyed true and false, not {brief(criteria)}")
+    descriptions = {str(key).lower(): value for key, value in (criteria or {}).items()}
+    if strangers := sorted(descriptions.keys() - _NOUL_DEFAULTS.keys()):
+        raise ValueError(
+            f"a noul's 'criteria' is keyed true and false, not {brief(strangers)}; "
+            "to rename the two sides use 'labels'"
+        )
+    return tuple(
+        f"{prefix}: {default if _is_empty(descriptions.get(side)) else _text(descriptions[side])}"
+        for prefix, (side, default) in zip(_prefixes(labels), _NOUL_DEFAULTS.items(), strict=True)
+    )
+
+
+def _prefixes(labels: Any) -> list[str]:
+    if labels is None:
+        return list(_NOUL_DEFAULTS)
+    if isinstance(labels, Mapping) and labels.keys() == _NOUL_DEFAULTS.keys():
+        names = [labels[side].strip() for side in _NOUL_DEFAULTS if isinstance(labels[side], str)]
+        if len(set(names) - {""}) == 2:
+            return names
+    raise ValueError(
+        f"'labels' must map 'false' and 'true' to two different non-blank strings, "
+        f"not {brief(labels)}"
+    )
+
+
+def _order(order: Any, count: int) -> tuple[int, ...]:
+    slots = [index if type(index) is int else plain_scalar(index) for index in _as_list(order)]
+    if any(type(index) is not int for index in slots) or sorted(slots) != list(range(count)):
+        raise ValueError(
+            f"'option_order' must hold each of 0 to {count - 1} once, not {brief(order)}"
+        )
+    return tuple(slots)
+
+
+def _check_count(count: int) -> None:
+    if count > MAX_OPTIONS:
+        raise ValueError(f"it has {count:,} options; the limit is {MAX_OPTIONS:,}")
+
+
+def _as_list(value: Any) -> list[Any]:
+    """The items of an ordered container; empty for anything else."""
+    if isinstance(value, list | tuple | range):
+        return list(value)
+    return np.asarray(value).tolist() if hasattr(value, "__array__") and np.ndim(value) else []
+
+
+def _is_empty(description: Any) -> bool:
+    return description is None or (isinstance(description, str) and not description)
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)

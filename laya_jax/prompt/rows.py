@@ -1,0 +1,91 @@
+"""Rows: one for each state and question, `prompt state SEP`."""
+
+import dataclasses
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from laya_jax.errors import brief, warn
+from laya_jax.lru import LRU
+from laya_jax.prompt.prompts import Budget, Ids, OptionLayout, Prompt, build_prompt
+from laya_jax.prompt.questions import Question
+from laya_jax.prompt.states import State
+from laya_jax.prompt.tokenizer import PIECE_CHARS, Tokenizer
+
+CACHED_PROMPTS = 512
+_CHUNK_STATES = 128
+
+
+@dataclasses.dataclass(frozen=True, slots=True, eq=False)
+class Row:
+    prompt: Prompt
+    tail: Ids  # What fits of the state, then SEP. Empty if the prompt fills the row.
+    state_tokens: int  # The state's length before cutting.
+
+    def __len__(self) -> int:
+        return len(self.prompt.tokens) + len(self.tail)
+
+    @property
+    def tokens(self) -> Ids:
+        return np.concatenate([self.prompt.tokens, self.tail])
+
+    @property
+    def dropped(self) -> int:
+        """How many of the state's tokens the model does not see."""
+        return self.state_tokens - max(0, len(self.tail) - 1)
+
+
+class RowBuilder:
+    """Tokenises for one checkpoint, remembering the questions that it met most recently."""
+
+    def __init__(self, tokenizer: Tokenizer, layout: OptionLayout) -> None:
+        self.tokenizer = tokenizer
+        self.layout = layout
+        self._prompts: LRU[bytes, Prompt] = LRU(CACHED_PROMPTS)
+
+    def prompt(self, question: Question, budget: Budget) -> Prompt:
+        """Tokenise a question. The first time, warn about its doubtful keys and its cuts."""
+        # A digest keeps the cache small however long the questions are.
+        key = hashlib.blake2b(repr((question, budget)).encode()).digest()
+        prompt = self._prompts.get(key)
+        if prompt is None:
+            prompt = build_prompt(question, self.tokenizer, budget, self.layout)
+            if notes := question.doubts + prompt.losses:
+                warn(f"question {brief(question.id)}: {'; '.join(notes)}")
+            self._prompts.put(key, prompt)
+        return prompt
+
+    def rows(self, states: Iterable[State], prompts: Sequence[Prompt]) -> Iterator[Row]:
+        """Each state's rows in turn. States are drawn and tokenised a few at a time."""
+        keep = max((prompt.room for prompt in prompts), default=0) + 1
+        for chunk in _chunks(states):
+            short = [state.text for state in chunk if len(state.text) <= PIECE_CHARS]
+            encoded = iter(self.tokenizer.encode(short))
+            for state in chunk:
+                if len(state.text) <= PIECE_CHARS:
+                    ids = next(encoded)
+                    count = len(ids)
+                else:
+                    ids, count = self.tokenizer.encode_end(state.text, keep, last=state.keeps_end)
+                for prompt in prompts:
+                    yield Row(prompt, self._tail(ids, prompt.room, state.keeps_end), count)
+
+    def _tail(self, ids: list[int], room: int, keeps_end: bool) -> Ids:
+        if room == 0:
+            return np.empty(0, np.int32)
+        kept = ids[max(0, len(ids) - (room - 1)) :] if keeps_end else ids[: room - 1]
+        return np.array([*kept, self.tokenizer.sep_id], np.int32)
+
+
+def _chunks(states: Iterable[State]) -> Iterator[list[State]]:
+    chunk: list[State] = []
+    characters = 0
+    for state in states:
+        chunk.append(state)
+        characters += len(state.text)
+        if len(chunk) == _CHUNK_STATES or characters > 4 * PIECE_CHARS:
+            yield chunk
+            chunk, characters = [], 0
+    if chunk:
+        yield chunk

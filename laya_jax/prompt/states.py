@@ -1,0 +1,97 @@
+"""States: checking them and turning them into the text that the model reads."""
+
+import dataclasses
+import datetime
+import decimal
+import json
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from laya_jax.errors import InputTypeError, StateError
+
+MAX_STATE_CHARS = 16_000_000
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class State:
+    text: str
+    keeps_end: bool  # A list is taken for a conversation, whose newest turns matter most.
+
+
+def parse_state(state: object, name: str = "the state") -> State:
+    """Check one state. `name` says where it came from, for errors."""
+    if state is None:
+        raise StateError(f"{name} is None; give text, a dict or a list")
+    try:
+        text = state if isinstance(state, str) else to_json(state)
+    except (TypeError, ValueError) as error:
+        raise StateError(f"{name} cannot be written as JSON: {error}") from None
+    if len(text) > MAX_STATE_CHARS:
+        raise StateError(f"{name} has {len(text):,} characters; the limit is {MAX_STATE_CHARS:,}")
+    if problem := unicode_problem(text):
+        raise StateError(f"{name} {problem}")
+    return State(text, keeps_end=isinstance(state, list))
+
+
+def parse_states(states: Iterable[object]) -> Iterator[State]:
+    """Check the container at once, and each state as it is drawn."""
+    # These iterate, but over characters, keys or column names, or in no fixed order.
+    misleading = isinstance(states, str | bytes | Mapping | set | frozenset)
+    if misleading or hasattr(states, "columns") or not isinstance(states, Iterable):
+        raise InputTypeError(
+            f"states must be a list or other sequence of states, not {type(states).__name__}; "
+            "for a single state call predict(state, questions)"
+        )
+    return (parse_state(state, f"states[{index}]") for index, state in enumerate(states))
+
+
+def unicode_problem(text: str) -> str | None:
+    """Why a tokenizer would refuse `text`, if it would."""
+    try:
+        if not text.isascii():
+            text.encode()
+    except UnicodeEncodeError as error:
+        return (
+            f"has a lone surrogate, U+{ord(text[error.start]):04X}, at character {error.start}; "
+            "the text was probably cut in the middle of an emoji"
+        )
+    return None
+
+
+def to_json(value: object) -> str:
+    """JSON as `json.dumps` writes it, extended to NumPy values, dates, decimals and UUIDs."""
+    try:
+        try:
+            return json.dumps(value, ensure_ascii=False)
+        except TypeError:
+            return json.dumps(_plain(value), ensure_ascii=False)
+    except RecursionError:
+        raise ValueError("it is nested too deeply or contains itself") from None
+
+
+def plain_scalar(value: Any) -> Any:
+    """The built-in twin of a NumPy scalar, date, decimal or UUID; any other value as it is."""
+    if isinstance(value, np.floating):
+        return float(str(value))  # Keeps float32's 0.1 from becoming 0.10000000149.
+    if isinstance(value, np.datetime64 | np.timedelta64 | datetime.timedelta | uuid.UUID):
+        return str(value)
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    if isinstance(value, decimal.Decimal):
+        return int(value) if value.as_tuple().exponent == 0 else float(value)
+    return value
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {plain_scalar(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, np.ndarray) and value.ndim == 0:
+        return plain_scalar(value[()])
+    if isinstance(value, list | tuple | np.ndarray):
+        return [_plain(item) for item in value]
+    return plain_scalar(value)

@@ -1,0 +1,87 @@
+"""A checkpoint's tokenizer, read without Transformers."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from laya_jax.errors import CheckpointError, DataError
+from laya_jax.files import read_json
+
+# The library needs about 150 bytes for each character it holds, so long texts go in pieces.
+PIECE_CHARS = 65_536
+# A single space between two words starts a new token in byte-level and Metaspace tokenizers alike.
+_WORD_GAP = re.compile(r"(?<=\w) (?=\w)")
+_ROLES = ("cls_token", "sep_token", "mask_token")
+
+
+class Tokenizer:
+    """Encodes text with no special tokens added. Safe to call from many threads."""
+
+    def __init__(self, backend: tokenizers.Tokenizer, *, cls: str, sep: str, mask: str) -> None:
+        backend.no_truncation()
+        backend.no_padding()
+        self.backend = backend
+        self.mask_token = mask
+        self.cls_id, self.sep_id, self.mask_id = map(backend.token_to_id, (cls, sep, mask))
+
+    @classmethod
+    def from_folder(cls, folder: Path) -> "Tokenizer":
+        """Read `tokenizer.json`, and the special tokens that the files beside it name."""
+        try:
+            backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+        except Exception as error:  # The library raises no narrower type.
+            raise CheckpointError(folder, [f"tokenizer.json cannot be read: {error}"]) from None
+        names = _special_tokens(folder)
+        problems = [
+            f"tokenizer_config.json: {role} must name a token of tokenizer.json, not {name!r}"
+            for role, name in zip(_ROLES, names, strict=True)
+            if not isinstance(name, str) or backend.token_to_id(name) is None
+        ]
+        if problems:
+            raise CheckpointError(folder, problems)
+        return cls(backend, cls=names[0], sep=names[1], mask=names[2])
+
+    def highest_id(self) -> int:
+        return max(self.backend.get_vocab().values())
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        """The ids of each text. The mask token is blanked, so that text cannot forge a marker."""
+        cleaned = [text.replace(self.mask_token, " ") for text in texts]
+        encodings = self.backend.encode_batch_fast(cleaned, add_special_tokens=False)
+        return [encoding.ids for encoding in encodings]
+
+    def encode_end(self, text: str, keep: int, *, last: bool) -> tuple[list[int], int]:
+        """The first (or last) `keep` ids of a long text, and its token count, in bounded memory."""
+        kept: list[int] = []
+        count = 0
+        for piece in _pieces(text):
+            (ids,) = self.encode([piece])
+            count += len(ids)
+            kept = (kept + ids)[-keep:] if last else (kept + ids)[:keep]
+        return kept, count
+
+
+def _pieces(text: str) -> Iterator[str]:
+    start = 0
+    while start < len(text):
+        limit = start + 4 * PIECE_CHARS
+        gap = _WORD_GAP.search(text, start + PIECE_CHARS, limit)
+        stop = gap.start() if gap else limit
+        yield text[start:stop]
+        start = stop
+
+
+def _special_tokens(folder: Path) -> list[Any]:
+    named: dict[str, Any] = {}
+    for file in (folder / "special_tokens_map.json", folder / "tokenizer_config.json"):
+        try:
+            settings = read_json(file) if file.is_file() else None
+        except DataError as error:
+            raise CheckpointError(folder, [str(error)]) from None
+        if isinstance(settings, Mapping):
+            named |= {role: settings[role] for role in _ROLES if settings.get(role)}
+    entries = [named.get(role) for role in _ROLES]
+    return [entry.get("content") if isinstance(entry, Mapping) else entry for entry in entries]
