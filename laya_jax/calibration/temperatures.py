@@ -1,0 +1,105 @@
+"""Softmax temperatures by question type, option count and language."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from laya_jax.errors import ArgumentError, brief, suggestion, warn
+from laya_jax.prompt.questions import QUESTION_TYPES, QuestionType
+
+LOWEST, HIGHEST = 0.5, 5.0
+_SIZES = {"2": 2, "3-5": 5, "6-10": 10, "11+": math.inf}
+OPTION_BUCKETS = tuple(f"{kind}:{size}" for kind in QUESTION_TYPES for size in _SIZES)
+_TABLES = ("temperature", "temperature_by_options")
+
+
+def option_bucket(kind: QuestionType, option_count: int) -> str:
+    """The key that temperatures and thresholds use for such a question, like `choice:3-5`."""
+    size = next(size for size, most in _SIZES.items() if option_count <= most)
+    return f"{kind}:{size}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Temperatures:
+    """One temperature for each question type, and exceptions by option bucket."""
+
+    by_type: tuple[float, ...] = (1.0, 1.0, 1.0)
+    by_options: Mapping[str, float] = dataclasses.field(default_factory=dict)
+
+    def of(self, kind: QuestionType, option_count: int) -> float:
+        fallback = self.by_type[QUESTION_TYPES.index(kind)]
+        return self.by_options.get(option_bucket(kind, option_count), fallback)
+
+
+def table_problems(tables: Mapping[str, Any]) -> list[str]:
+    """What is wrong with the shape of `temperature` and `temperature_by_options` in `tables`."""
+    by_type, by_options = map(tables.get, _TABLES)
+    problems = []
+    if by_type is not None and not (isinstance(by_type, list | tuple) and len(by_type) == 3):
+        problems.append(
+            f"'temperature' must list three numbers (choice, score, noul), not {brief(by_type)}"
+        )
+    if by_options and not isinstance(by_options, Mapping):
+        problems.append(f"'temperature_by_options' must be a dict, not {brief(by_options)}")
+    return problems
+
+
+def parse_temperatures(
+    tables: Mapping[str, Any], source: str, inherited: Temperatures | None = None
+) -> Temperatures:
+    """Read both tables, warning about each value that cannot be served as it is."""
+    if problems := table_problems(tables):
+        raise ArgumentError(f"{source}: {'; '.join(problems)}")
+    changes = []
+
+    def served(name: str, raw: Any) -> float:
+        number = _as_number(raw)
+        value = min(HIGHEST, max(LOWEST, number)) if math.isfinite(number) else 1.0
+        if value != number:
+            changes.append(f"{name} = {brief(raw)} is served as {value:g}")
+        return value
+
+    raw_types, raw_options = map(tables.get, _TABLES)
+    by_type = (inherited or Temperatures()).by_type
+    if raw_types is not None:
+        by_type = tuple(map(served, QUESTION_TYPES, raw_types))
+    by_options = {bucket: served(bucket, raw) for bucket, raw in (raw_options or {}).items()}
+    if changes:
+        warn(
+            f"{source}: temperatures must lie between {LOWEST:g} and {HIGHEST:g}, so "
+            f"{', '.join(changes)}; confidence is uncalibrated there"
+        )
+    for bucket in by_options.keys() - OPTION_BUCKETS:
+        warn(f"{source}: {brief(bucket)} is no option bucket{suggestion(bucket, OPTION_BUCKETS)}")
+    return Temperatures(by_type, by_options)
+
+
+def parse_languages(overrides: object, base: Temperatures) -> dict[str, Temperatures]:
+    """Read `lang_temperatures`. A language inherits the types' temperatures, not the buckets'."""
+    if not isinstance(overrides, Mapping | None):
+        raise ArgumentError(f"lang_temperatures must be a dict, not {brief(overrides)}")
+    languages = {}
+    for lang, tables in (overrides or {}).items():
+        source = f"lang_temperatures[{brief(lang)}]"
+        if not isinstance(tables, Mapping | None):
+            raise ArgumentError(f"{source} must be a dict with the keys {_TABLES}")
+        for key in (tables or {}).keys() - _TABLES:
+            warn(f"{source}: the key {brief(key)} is ignored{suggestion(key, _TABLES)}")
+        languages[primary_language(lang)] = parse_temperatures(tables or {}, source, base)
+    return languages
+
+
+def primary_language(tag: object) -> str:
+    """`de` for `de`, `DE-at` and `de_AT`."""
+    if not isinstance(tag, str):
+        raise ArgumentError(f"a language must be a code such as 'de', not {brief(tag)}")
+    return re.split("[-_]", tag.strip())[0].lower()
+
+
+def _as_number(raw: Any) -> float:
+    try:
+        return math.nan if isinstance(raw, bool) else float(raw)
+    except (TypeError, ValueError, OverflowError):
+        return math.nan

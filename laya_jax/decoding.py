@@ -1,0 +1,93 @@
+"""From logits to typed answers.
+
+Plain floats do the work: on a handful of options they are several times quicker than NumPy.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, cast
+
+from laya_jax.calibration.abstention import Thresholds
+from laya_jax.calibration.temperatures import Temperatures
+from laya_jax.logits import Scored
+from laya_jax.results import Answer, CollapsedOptions, Result, Usage
+
+MODEL_NAME = "laya-rl-agent"
+_PLACES = 4
+
+
+def decode(
+    state: Sequence[Scored], temperatures: Temperatures, thresholds: Thresholds | None = None
+) -> Result:
+    """The result for one state, given its scored rows."""
+    answers = {scored.question.id: _answer(scored, temperatures, thresholds) for scored in state}
+    return {"model": MODEL_NAME, "answers": answers, "usage": _usage(state)}
+
+
+def _answer(scored: Scored, temperatures: Temperatures, thresholds: Thresholds | None) -> Answer:
+    question = scored.question
+    p = _softmax(scored.logits, temperatures.of(question.type, len(scored.logits)))
+    top = max(p)
+    answer: dict[str, Any] = {"type": question.type}
+    if question.type == "noul":
+        answer["noul"] = round(p[1], _PLACES)
+        answer["confidence"] = round(top, _PLACES)
+    else:
+        if question.type == "choice":
+            answer["choice"] = question.labels[p.index(top)]
+        else:
+            answer["score"] = round(sum(level * share for level, share in enumerate(p)), _PLACES)
+            answer["legend"] = dict(zip(question.labels, question.legend, strict=True))
+        answer["probabilities"] = {
+            label: round(share, _PLACES) for label, share in zip(question.labels, p, strict=True)
+        }
+        answer["confidence"] = round(_certainty(p), _PLACES)
+    answer["answer_confidence"] = round(top, _PLACES)
+    answer["action"] = {"act_probability": round(_softmax(scored.action_logits)[0], _PLACES)}
+
+    if thresholds is not None:
+        threshold = thresholds.of(question.type, len(p))
+        abstained = answer["answer_confidence"] < threshold
+        if abstained:
+            answer["low_confidence"] = True
+        answer["abstention"] = "abstained" if abstained else "passed"
+        answer["abstention_threshold"] = threshold
+    return cast(Answer, answer)
+
+
+def _softmax(logits: Sequence[float], temperature: float = 1.0) -> list[float]:
+    highest = max(logits)
+    weights = [math.exp((logit - highest) / temperature) for logit in logits]
+    total = sum(weights)
+    return [weight / total for weight in weights]
+
+
+def _certainty(p: Sequence[float]) -> float:
+    """One minus the entropy's share of its maximum."""
+    if len(p) == 1:
+        return 1.0
+    entropy = -sum(share * math.log(share) for share in p if share > 0)
+    return max(0.0, 1 - entropy / math.log(len(p)))
+
+
+def _usage(state: Sequence[Scored]) -> Usage:
+    usage: Usage = {"input_tokens": sum(len(scored.row) for scored in state), "output_tokens": 0}
+    if not state:
+        return usage
+    dropped = max(scored.row.dropped for scored in state)
+    usage["state_tokens"] = state[0].row.state_tokens
+    usage["state_tokens_dropped"] = dropped
+    usage["truncated"] = dropped > 0
+    usage["truncated_questions"] = [scored.question.id for scored in state if scored.row.dropped]
+    collapsed = {
+        scored.question.id: CollapsedOptions(
+            total=len(scored.logits),
+            distinct=scored.row.prompt.distinct_options,
+            tokens_per_option=scored.row.prompt.tokens_per_option,
+        )
+        for scored in state
+        if scored.row.prompt.distinct_options < len(scored.logits)
+    }
+    if collapsed:
+        usage["options"] = collapsed
+    return usage

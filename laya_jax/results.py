@@ -1,0 +1,63 @@
+"""The shapes of the plain dicts that predictions return, for editors and type checkers."""
+
+from typing import Literal, NotRequired, TypedDict
+
+from laya_jax.prompt.questions import Label, QuestionId
+
+
+class Action(TypedDict):
+    act_probability: float
+
+
+class _Judged(TypedDict):
+    confidence: float
+    answer_confidence: float
+    action: Action
+    # The rest appear only when `min_confidence` is given.
+    low_confidence: NotRequired[bool]
+    abstention: NotRequired[Literal["passed", "abstained"]]
+    abstention_threshold: NotRequired[float]
+
+
+class ChoiceAnswer(_Judged):
+    type: Literal["choice"]
+    choice: Label
+    probabilities: dict[Label, float]
+
+
+class ScoreAnswer(_Judged):
+    type: Literal["score"]
+    score: float
+    legend: dict[str, str]
+    probabilities: dict[str, float]
+
+
+class NoulAnswer(_Judged):
+    type: Literal["noul"]
+    noul: float
+
+
+Answer = ChoiceAnswer | ScoreAnswer | NoulAnswer
+
+
+class CollapsedOptions(TypedDict):
+    total: int
+    distinct: int
+    tokens_per_option: int | None
+
+
+class Usage(TypedDict):
+    input_tokens: int
+    output_tokens: int
+    # The rest are absent when there are no questions, and `options` unless some became identical.
+    state_tokens: NotRequired[int]
+    state_tokens_dropped: NotRequired[int]
+    truncated: NotRequired[bool]
+    truncated_questions: NotRequired[list[QuestionId]]
+    options: NotRequired[dict[QuestionId, CollapsedOptions]]
+
+
+class Result(TypedDict):
+    model: str
+    answers: dict[QuestionId, Answer]
+    usage: Usage
