@@ -59,6 +59,10 @@ class NonFiniteError(LayaError, FloatingPointError):
     """The model produced NaN or an infinity."""
 
 
+class DeviceMemoryError(LayaError, MemoryError):
+    """The device cannot hold even one row."""
+
+
 class LayaWarning(RuntimeWarning):
     """The call went ahead, but probably not as its author meant."""
 

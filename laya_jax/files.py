@@ -144,9 +144,8 @@ def atomic_file(path: StrPath, *, binary: bool = False) -> Iterator[IO[Any]]:
 @contextlib.contextmanager
 def atomic_folder(path: StrPath) -> Iterator[Path]:
     """Yield a folder that becomes `path` only once it is whole. `path` must be new or empty."""
+    require_vacant(path)
     target = Path(path).expanduser().resolve()
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise ArgumentError(f"{path} already exists; choose a new folder or remove it first")
     draft = _draft_beside(target)
     draft.mkdir()
     try:
@@ -154,6 +153,12 @@ def atomic_folder(path: StrPath) -> Iterator[Path]:
         draft.replace(target)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def require_vacant(folder: StrPath) -> None:
+    target = Path(folder).expanduser()
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise ArgumentError(f"{folder} already exists; choose a new folder or remove it first")
 
 
 def _draft_beside(target: Path) -> Path:

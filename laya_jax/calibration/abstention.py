@@ -1,7 +1,6 @@
 """The `min_confidence` argument: thresholds under which an answer is flagged."""
 
 import dataclasses
-import numbers
 from collections.abc import Mapping
 from typing import Any
 
@@ -41,6 +40,6 @@ def parse_thresholds(min_confidence: MinConfidence) -> Thresholds:
 
 def _threshold(value: Any, name: str) -> float:
     value = plain_scalar(value)
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= value <= 1:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= 1:
         raise ArgumentError(f"{name} must be a number from 0 to 1, not {brief(value)}")
     return float(value)

@@ -15,7 +15,7 @@ QuestionId = str | int
 Label = str | int | float | bool
 
 QUESTION_TYPES: tuple[QuestionType, ...] = ("choice", "score", "noul")  # In type-id order.
-MAX_OPTIONS = 4096
+MAX_OPTIONS = 2048
 MAX_QUESTION_CHARS = 1_000_000
 
 _KEYS = ("type", "instructions", "criteria", "labels", "option_order")
@@ -106,7 +106,7 @@ def _build(question_id: QuestionId, spec: Mapping[str, Any], doubts: tuple[str, 
     else:
         labels, options = ("false", "true"), _noul_options(criteria, spec.get("labels"))
 
-    wording = "".join((instructions, *options))
+    wording = "".join((instructions, *options, str(question_id)))
     if len(wording) > MAX_QUESTION_CHARS:
         raise ValueError(f"it has {len(wording):,} characters; the limit is {MAX_QUESTION_CHARS:,}")
     if problem := unicode_problem(wording):
@@ -122,7 +122,7 @@ def _instructions(value: Any) -> str:
     if isinstance(value, int | float) or (isinstance(value, dict | list) and value):
         return to_json(value)
     raise ValueError(
-        f"'instructions' must be the text to answer, or a non-empty dict or list, not {brief(value)}"
+        f"'instructions' must be the text to answer, or a dict or list of it, not {brief(value)}"
     )
 
 
@@ -142,7 +142,9 @@ def _choices(criteria: Any) -> tuple[tuple[Label, ...], tuple[str, ...]]:
             raise ValueError(f"label {index} must be a string, number or bool, not {brief(label)}")
         if label in options:
             raise ValueError(f"label {index}, {brief(label)}, equals an earlier label")
-        options[label] = str(label) if _is_empty(description) else f"{label!s}: {_text(description)}"
+        options[label] = (
+            str(label) if _is_empty(description) else f"{label!s}: {_text(description)}"
+        )
     return tuple(options), tuple(options.values())
 
 
@@ -161,7 +163,9 @@ def _levels(criteria: Any) -> tuple[str, ...]:
 
 def _noul_options(criteria: Any, labels: Any) -> tuple[str, ...]:
     if not isinstance(criteria, Mapping | None):
-        raise ValueError(f"a noul's 'criteria' is a dict keyed true and false, not {brief(criteria)}")
+        raise ValueError(
+            f"a noul's 'criteria' is a dict keyed true and false, not {brief(criteria)}"
+        )
     descriptions = {str(key).lower(): value for key, value in (criteria or {}).items()}
     if strangers := sorted(descriptions.keys() - _NOUL_DEFAULTS.keys()):
         raise ValueError(

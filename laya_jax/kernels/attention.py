@@ -1,0 +1,203 @@
+"""Self-attention over packed rows."""
+
+import dataclasses
+import functools
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from laya_jax.kernels import mosaic
+from laya_jax.kernels.backend import PALLAS_HEAD_DIM as HEAD_DIM
+from laya_jax.kernels.backend import Backend
+from laya_jax.kernels.mosaic import Ref, Span, spread
+from laya_jax.kernels.visibility import Visibility, compatible
+from laya_jax.kernels.weights import precision_for
+
+QUERY_BLOCK = 64
+_REFERENCE_QUERIES = 512
+_SCALE = math.log2(math.e) / math.sqrt(HEAD_DIM)  # The softmax runs in base 2.
+_Softmax = tuple[jax.Array, jax.Array, jax.Array]  # Weighted values, highest score, total weight.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """What attention needs to know about a batch. Made once, and shared by the layers."""
+
+    visibility: Visibility
+    ranges: jax.Array | None  # See `Visibility.block_ranges`. None if one block holds all keys.
+    key_block: int = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, visibility: Visibility, backend: Backend) -> "Plan":
+        length = visibility.places.shape[1]
+        if not backend.is_pallas:
+            return cls(visibility, None, length)
+        if length % QUERY_BLOCK:
+            raise ValueError(f"the Pallas kernels take lengths in multiples of 64, not {length}")
+        if length <= 192:
+            return cls(visibility, None, length)
+        return cls(visibility, visibility.block_ranges(QUERY_BLOCK, 64), 64)
+
+
+@functools.partial(jax.jit, static_argnames=("heads", "backend"))
+def attention(qkv: jax.Array, plan: Plan, *, heads: int, backend: Backend) -> jax.Array:
+    """From queries, keys and values side by side, [B, L, 3D], to [B, L, D] of the same type."""
+    op = functools.partial(reference, heads=heads)
+    return (mosaic.differentiable(pallas, op) if backend.is_pallas else op)(qkv, plan)
+
+
+def reference(qkv: jax.Array, plan: Plan, *, heads: int) -> jax.Array:
+    lines, length, _ = qkv.shape
+    q, k, v = qkv.reshape(lines, length, 3, heads, -1).transpose(2, 0, 3, 1, 4)
+    einsum = functools.partial(
+        jnp.einsum, precision=precision_for(qkv.dtype), preferred_element_type=jnp.float32
+    )
+    size = max(n for n in range(1, _REFERENCE_QUERIES + 1) if length % n == 0)
+
+    def attend(start: jax.Array | int) -> jax.Array:
+        queries = lax.dynamic_slice_in_dim(q, start, size, axis=2)
+        scores = einsum("bhqd,bhkd->bhqk", queries, k) / math.sqrt(q.shape[-1])
+        scores = jnp.where(plan.visibility.mask(start, size)[:, None], scores, -jnp.inf)
+        out = einsum("bhqk,bhkd->bhqd", jax.nn.softmax(scores).astype(v.dtype), v)
+        return out.transpose(0, 2, 1, 3).reshape(lines, size, -1).astype(qkv.dtype)
+
+    if size == length:
+        return attend(0)
+    # A few queries at a time, so that memory grows with L and not with its square.
+    blocks = lax.map(jax.checkpoint(attend), jnp.arange(0, length, size))
+    return blocks.swapaxes(0, 1).reshape(lines, length, -1)
+
+
+class _Scratch(NamedTuple):
+    q: Ref
+    k: Ref
+    v: Ref
+    q_loaded: Ref
+    k_loaded: Ref
+    v_loaded: Ref
+
+
+def pallas(qkv: jax.Array, plan: Plan) -> jax.Array:
+    """Flash attention. A block is one warpgroup on one head; several share a core and overlap."""
+    lines, length, width = *qkv.shape[:2], qkv.shape[2] // 3
+    stages = min(2, length // plan.key_block)
+    keys = mosaic.swizzled((stages, plan.key_block, HEAD_DIM), qkv.dtype)
+    barriers = plgpu.Barrier(num_barriers=stages)
+    queries = mosaic.swizzled((QUERY_BLOCK, HEAD_DIM), qkv.dtype)
+    return mosaic.kernel(
+        _attend_block,
+        name="attention",
+        out_type=jax.ShapeDtypeStruct((lines, length, width), qkv.dtype),
+        scratch_types=tuple(_Scratch(queries, keys, keys, plgpu.Barrier(), barriers, barriers)),
+        grid=(lines, length // QUERY_BLOCK, width // HEAD_DIM),
+        grid_names=("line", "block", "head"),
+    )(qkv, plan)
+
+
+def _attend_block(qkv_ref: Ref, plan: Plan, out_ref: Ref, *refs: Ref) -> None:
+    scratch = _Scratch(*refs)
+    (lines, length, width), stages = out_ref.shape, scratch.k.shape[0]
+    # Last tokens first: those are the ones that the projection left in the cache.
+    line = lines - 1 - lax.axis_index("line")
+    block = length // QUERY_BLOCK - 1 - lax.axis_index("block")
+    queries = pl.ds(block * QUERY_BLOCK, QUERY_BLOCK)
+    head = lax.axis_index("head") * HEAD_DIM
+    q_columns, k_columns, v_columns = (pl.ds(part * width + head, HEAD_DIM) for part in range(3))
+
+    plgpu.copy_gmem_to_smem(qkv_ref.at[line, queries, q_columns], scratch.q, scratch.q_loaded)
+    first, stop, clear, clear_stop = (
+        (0, 1, 0, 0) if plan.ranges is None else (plan.ranges[line, block, i] for i in range(4))
+    )
+
+    def keys_of(index: jax.Array | int) -> Span:
+        return pl.ds(index * plan.key_block, plan.key_block)
+
+    def fetch(index: jax.Array | int, slot: jax.Array | int) -> None:
+        @pl.when(index < stop)
+        def _() -> None:
+            k, v = (qkv_ref.at[line, keys_of(index), part] for part in (k_columns, v_columns))
+            plgpu.copy_gmem_to_smem(k, scratch.k.at[slot], scratch.k_loaded.at[slot])
+            plgpu.copy_gmem_to_smem(v, scratch.v.at[slot], scratch.v_loaded.at[slot])
+
+    for slot in range(stages):
+        fetch(first + slot, slot)
+    query_ids = _load_ids(plan.visibility, line, queries, axis=0)
+    plgpu.barrier_wait(scratch.q_loaded)
+
+    def step(index: jax.Array, softmax: _Softmax) -> _Softmax:
+        slot = lax.rem(index - first, stages)
+        key_ids = _load_ids(plan.visibility, line, keys_of(index), axis=1)
+        scores = _scores(scratch, slot)
+        scores = lax.cond(
+            (index >= clear) & (index < clear_stop),
+            lambda: scores,
+            lambda: _masked(scores, query_ids, key_ids, plan.visibility.reach),
+        )
+        softmax = _accumulate(softmax, scores, scratch, slot)
+        if plan.ranges is not None:
+            fetch(index + stages, slot)
+        return softmax
+
+    weighted, _, total = lax.fori_loop(first, stop, step, _empty_softmax())
+    scratch.q[...] = (weighted * spread(1 / total, weighted, 0)).astype(out_ref.dtype)
+    plgpu.commit_smem()
+    plgpu.copy_smem_to_gmem(scratch.q, out_ref.at[line, queries, q_columns])
+    plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+
+def _load_ids(visibility: Visibility, line: Ref, span: Span, axis: int) -> list[jax.Array]:
+    """The places of some tokens, and their options if those matter."""
+    refs: list[Ref] = [visibility.places, visibility.options]
+    return [mosaic.load_along(ref.at[line, span], axis) for ref in refs if ref is not None]
+
+
+def _scores(scratch: _Scratch, slot: jax.Array) -> jax.Array:
+    def multiply(accumulator: Ref) -> jax.Array:
+        plgpu.wgmma(accumulator, scratch.q, scratch.k.at[slot].transpose((1, 0)))
+        return accumulator[...]
+
+    plgpu.barrier_wait(scratch.k_loaded.at[slot])
+    return pl.run_scoped(multiply, plgpu.ACC((QUERY_BLOCK, scratch.k.shape[1]), jnp.float32))
+
+
+def _masked(
+    scores: jax.Array, query_ids: list[jax.Array], key_ids: list[jax.Array], reach: int
+) -> jax.Array:
+    low, high = (spread(query_ids[0] + offset, scores, 0) for offset in (-reach, reach))
+    place = spread(key_ids[0], scores, 1)
+    visible = (place >= low) & (place <= high)
+    if len(query_ids) > 1:
+        visible &= compatible(spread(query_ids[1], scores, 0), spread(key_ids[1], scores, 1))
+    return jnp.where(visible, scores, -jnp.inf)
+
+
+def _empty_softmax() -> _Softmax:
+    tile, column = plgpu.Layout.WGMMA, plgpu.Layout.WGMMA.reduce(1)
+    # A finite start keeps a block that hides all its keys from a query from giving inf - inf.
+    return (
+        plgpu.layout_cast(jnp.zeros((QUERY_BLOCK, HEAD_DIM), jnp.float32), tile),
+        plgpu.layout_cast(jnp.full((QUERY_BLOCK,), -1e30, jnp.float32), column),
+        plgpu.layout_cast(jnp.zeros((QUERY_BLOCK,), jnp.float32), column),
+    )
+
+
+def _accumulate(
+    softmax: _Softmax, scores: jax.Array, scratch: _Scratch, slot: jax.Array
+) -> _Softmax:
+    weighted, previous, total = softmax
+    highest = jnp.maximum(previous, scores.max(axis=1) * _SCALE)
+    decay = jnp.exp2(previous - highest)
+    weights = jnp.exp2(scores * _SCALE - spread(highest, scores, 0))
+    total = total * decay + weights.sum(axis=1)
+    weighted *= spread(decay, weighted, 0)
+    operand = weights.astype(scratch.v.dtype)
+
+    plgpu.barrier_wait(scratch.v_loaded.at[slot])
+    add_values = pl.run_state(lambda acc: plgpu.wgmma(acc, operand, scratch.v.at[slot]))
+    return add_values(plgpu.ACC.init(weighted)), highest, total

@@ -1,0 +1,67 @@
+"""The encoder MLP's gate and up projections, fused with the GeGLU that joins them."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from laya_jax.kernels import mosaic
+from laya_jax.kernels.backend import Backend
+from laya_jax.kernels.matmul import Finish, matmul
+from laya_jax.kernels.tiles import Tiles, choose_tiles
+from laya_jax.kernels.weights import Affine, apply_linear
+
+# By the least number of tokens. Measured on an H100 with 1,024 inputs and twice 2,624 outputs.
+TILES = {
+    64: Tiles(64, 64),
+    128: Tiles(128, 64),
+    192: Tiles(192, 64),
+    256: Tiles(128, 128, partners=2),
+    512: Tiles(128, 192, partners=2),
+    768: Tiles(128, 256, partners=2),
+    1024: Tiles(128, 128, teams=2, cluster=2),
+    4096: Tiles(128, 256, partners=2, cluster=2),
+}
+# A minimax fit of log2(Φ(-t)) on [0, 6], highest power first.
+_LOG2_TAIL = (-0.00049162999, 0.00722398982, -0.0522096631, -0.459531636, -1.15102278, -1.0)
+
+
+@functools.partial(jax.jit, static_argnames="backend")
+def project_geglu(x: jax.Array, gate_up: Affine, *, backend: Backend) -> jax.Array:
+    """`gelu(gate) * up` in x's type, where gate and up are the halves of x's projection."""
+    if backend.is_pallas:
+        op = mosaic.differentiable(functools.partial(pallas, cores=backend.cores), reference)
+        return op(x, gate_up)
+    return reference(x, gate_up)
+
+
+def reference(x: jax.Array, gate_up: Affine) -> jax.Array:
+    gate, up = jnp.split(apply_linear(x, gate_up), 2, axis=-1)
+    return (jax.nn.gelu(gate, approximate=False) * up).astype(x.dtype)
+
+
+def pallas(x: jax.Array, gate_up: Affine, *, cores: int) -> jax.Array:
+    def geglu(_: object) -> Finish:
+        return lambda _, gate, up: gelu(gate) * up
+
+    flat = x.reshape(-1, x.shape[-1])
+    y = matmul(
+        flat,
+        gate_up,
+        name="project_geglu",
+        tiles=choose_tiles(TILES, len(flat), *gate_up.weight.shape),
+        cores=cores,
+        out_dtype=x.dtype,
+        epilogue=geglu,
+        halves=2,
+    )
+    return y.reshape(*x.shape[:-1], -1)
+
+
+def gelu(x: jax.Array) -> jax.Array:
+    """The erf form of GELU to within 1e-6, in a third of erf's instructions."""
+    t = jnp.minimum(jnp.abs(x), 6.0)
+    exponent = t * _LOG2_TAIL[0] + _LOG2_TAIL[1]
+    for coefficient in _LOG2_TAIL[2:]:
+        exponent = exponent * t + coefficient
+    return jnp.maximum(x, 0.0) - t * jnp.exp2(exponent)

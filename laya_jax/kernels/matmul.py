@@ -1,0 +1,277 @@
+"""The Hopper matrix product that the fused projections are built on.
+
+In each block one warpgroup copies operand tiles into a ring of shared-memory stages. The others
+multiply them, pass the product through an epilogue while it is still in registers, and store it.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+from laya_jax.kernels import mosaic
+from laya_jax.kernels.mosaic import WGMMA_ROWS, Ref, Span
+from laya_jax.kernels.tiles import DEPTH, Tiles
+from laya_jax.kernels.weights import Affine, as_ref
+
+# epilogue(rows, *extras) prepares for 64 rows and returns finish(columns, *products).
+Finish = Callable[..., jax.Array]
+Epilogue = Callable[..., Finish]
+Index = Any  # A Python integer, or one that is known only inside the kernel.
+
+
+class _Scratch(NamedTuple):
+    x: Ref  # [stages, rows, DEPTH]
+    weight: Ref  # [stages, columns, DEPTH]
+    out: Ref  # [warpgroups, 2, 64, chunk]
+    # A waiter must see every phase of a barrier, so each team has its own for each stage.
+    loaded: Ref
+    consumed: Ref
+
+
+@dataclasses.dataclass(frozen=True)
+class _Schedule:
+    """Which block computes what. A block takes one tile at each of its turns."""
+
+    tiles: Tiles
+    rows: int
+    columns: int  # Of the output.
+    depth: int
+    halves: int  # Two when each output column needs a column from each half of the weights.
+    cores: int
+
+    @property
+    def width(self) -> int:
+        return self.tiles.columns // self.halves
+
+    @property
+    def chunk(self) -> int:
+        """Columns that are finished and stored together."""
+        return 32 if self.width % 64 else 64
+
+    @property
+    def tile_count(self) -> int:
+        down = self.rows // (self.tiles.rows * self.tiles.cluster)
+        return down * pl.cdiv(self.columns, self.width) * self.tiles.splits
+
+    @property
+    def grid(self) -> int:
+        if self.tiles.splits > 1:
+            return self.tile_count
+        return min(self.tile_count, self.cores // self.tiles.cluster)
+
+    def turns(self) -> Index:
+        if self.grid == self.tile_count:
+            return 1
+        return lax.div(self.tile_count - lax.axis_index("block") + self.grid - 1, self.grid)
+
+    def split(self) -> Index:
+        return lax.rem(lax.axis_index("block"), self.tiles.splits) if self.tiles.splits > 1 else 0
+
+    def steps(self) -> tuple[Index, Index]:
+        """This block's first step along the summed axis, and how many it takes."""
+        total, splits = self.depth // DEPTH, self.tiles.splits
+        if splits == 1:
+            return 0, total
+        first = lax.div(self.split() * total, splits)
+        return first, lax.div((self.split() + 1) * total, splits) - first
+
+    def corner(self, turn: Index) -> tuple[Index, Index, Index]:
+        """The tile's first row and column, and the first column that it must store.
+
+        A tile that would overhang the last column moves left instead, and skips the overlap.
+        """
+        tiles, across = self.tiles, pl.cdiv(self.columns, self.width)
+        tile = lax.div(lax.axis_index("block") + turn * self.grid, tiles.splits)
+        member = lax.axis_index("cluster") if tiles.cluster > 1 else 0
+        owned = lax.rem(tile, across) * self.width
+        row = (lax.div(tile, across) * tiles.cluster + member) * tiles.rows
+        return row, jnp.minimum(owned, self.columns - self.width), owned
+
+
+def matmul(
+    x: jax.Array,
+    linear: Affine,
+    *,
+    name: str,
+    tiles: Tiles,
+    cores: int,
+    out_dtype: DTypeLike,
+    epilogue: Epilogue | None = None,
+    extras: tuple[jax.Array, ...] = (),
+    halves: int = 1,
+) -> jax.Array:
+    """`epilogue(x @ weight.T + bias)` for x of [M, K], as [splits, M, N] to be summed."""
+    (rows, depth), columns = x.shape, linear.weight.shape[0] // halves
+    if rows % WGMMA_ROWS:
+        raise ValueError(f"the Pallas kernels take tokens in multiples of 64, not {rows}")
+    schedule = _Schedule(tiles, rows, columns, depth, halves, cores)
+
+    def body(x_ref: Ref, linear_ref: Affine, extra_refs: Ref, out_ref: Ref, *refs: Ref) -> None:
+        scratch, warpgroup = _Scratch(*refs), lax.axis_index("warpgroup")
+
+        @pl.when(warpgroup == tiles.warpgroups)
+        def _() -> None:
+            if tiles.warpgroups > 1:
+                plgpu.set_max_registers(40, action="decrease")
+            _produce(schedule, x_ref, as_ref(linear_ref.weight), scratch)
+
+        @pl.when(warpgroup < tiles.warpgroups)
+        def _() -> None:
+            if tiles.warpgroups > 1:
+                plgpu.set_max_registers(232, action="increase")
+            prepare = _with_bias(schedule, linear_ref.bias, epilogue, extra_refs)
+            _consume(schedule, prepare, out_ref.at[schedule.split()], scratch)
+
+    clustered = tiles.cluster > 1
+    return mosaic.kernel(
+        body,
+        name=name,
+        out_type=jax.ShapeDtypeStruct((tiles.splits, rows, columns), out_dtype),
+        scratch_types=tuple(_scratch_types(schedule, x.dtype, out_dtype)),
+        grid=(schedule.grid,),
+        grid_names=("block",),
+        cluster=(tiles.cluster,) if clustered else (),
+        cluster_names=("cluster",) if clustered else (),
+        num_threads=tiles.warpgroups + 1,
+        thread_name="warpgroup",
+    )(x, linear._replace(weight=linear.weight.astype(x.dtype)), extras)
+
+
+def _scratch_types(schedule: _Schedule, dtype: DTypeLike, out_dtype: DTypeLike) -> _Scratch:
+    tiles = schedule.tiles
+    out_bytes = tiles.warpgroups * 2 * WGMMA_ROWS * schedule.chunk * jnp.dtype(out_dtype).itemsize
+    stages = tiles.stages(pl.cdiv(schedule.depth // DEPTH, tiles.splits), out_bytes)
+    consumed: Any = plgpu.Barrier(num_arrivals=tiles.partners, num_barriers=stages)
+    if tiles.cluster > 1:
+        consumed = plgpu.ClusterBarrier(
+            collective_axes=("cluster",), num_arrivals=tiles.partners, num_barriers=stages
+        )
+    return _Scratch(
+        x=mosaic.swizzled((stages, tiles.rows, DEPTH), dtype),
+        weight=mosaic.swizzled((stages, tiles.columns, DEPTH), dtype),
+        out=mosaic.swizzled((tiles.warpgroups, 2, WGMMA_ROWS, schedule.chunk), out_dtype),
+        loaded=plgpu.Barrier(num_arrivals=1 + schedule.halves, num_barriers=tiles.teams * stages),
+        consumed=consumed,
+    )
+
+
+def _produce(schedule: _Schedule, x_ref: Ref, weight_ref: Ref, scratch: _Scratch) -> None:
+    tiles, width, stages = schedule.tiles, schedule.width, scratch.x.shape[0]
+    first_step, steps = schedule.steps()
+
+    @pl.loop(0, schedule.turns())
+    def _(turn: Index) -> None:
+        row, column, _ = schedule.corner(turn)
+
+        @pl.loop(0, steps)
+        def load(step: Index) -> None:
+            tick = turn * steps + step
+            slot = lax.rem(tick, stages)
+            pl.when(tick >= stages)(lambda: plgpu.barrier_wait(scratch.consumed.at[slot]))
+            loaded = scratch.loaded.at[lax.rem(turn, tiles.teams) * stages + slot]
+            depth = pl.ds((first_step + step) * DEPTH, DEPTH)
+            for half in range(schedule.halves):
+                plgpu.copy_gmem_to_smem(
+                    weight_ref.at[pl.ds(half * schedule.columns + column, width), depth],
+                    scratch.weight.at[slot, pl.ds(half * width, width)],
+                    loaded,
+                    collective_axes="cluster" if tiles.cluster > 1 else None,
+                )
+            plgpu.copy_gmem_to_smem(
+                x_ref.at[pl.ds(row, tiles.rows), depth], scratch.x.at[slot], loaded
+            )
+
+    if tiles.cluster > 1:
+        # A block must outlive the signals that the rest of its cluster still sends it.
+        used = jnp.minimum(stages, schedule.turns() * steps)
+        pl.loop(0, used)(lambda slot: plgpu.barrier_wait(scratch.consumed.at[slot]))
+
+
+def _consume(schedule: _Schedule, prepare: Epilogue, out_ref: Ref, scratch: _Scratch) -> None:
+    tiles, stages, warpgroup = schedule.tiles, scratch.x.shape[0], lax.axis_index("warpgroup")
+    height = tiles.rows // tiles.partners
+    team = lax.div(warpgroup, tiles.partners) if tiles.teams > 1 else 0
+    top = lax.rem(warpgroup, tiles.partners) * height if tiles.partners > 1 else 0
+    steps = schedule.steps()[1]
+
+    def release(tick: Index) -> None:
+        plgpu.barrier_arrive(scratch.consumed.at[lax.rem(tick, stages)])
+
+    @pl.loop(team, schedule.turns(), step=tiles.teams)
+    def _(turn: Index) -> None:
+        def multiply(accumulator: Ref) -> jax.Array:
+            @pl.loop(0, steps)
+            def _(step: Index) -> None:
+                tick = turn * steps + step
+                slot = lax.rem(tick, stages)
+                plgpu.barrier_wait(scratch.loaded.at[team * stages + slot])
+                weight = scratch.weight.at[slot].transpose((1, 0))
+                plgpu.wgmma(accumulator, scratch.x.at[slot, pl.ds(top, height)], weight)
+                plgpu.wgmma_wait(1)  # The previous step is done, and this one is under way.
+                pl.when(step > 0)(lambda: release(tick - 1))
+
+            return accumulator[...]
+
+        product = pl.run_scoped(multiply, plgpu.ACC((height, tiles.columns), jnp.float32))
+        release((turn + 1) * steps - 1)
+        row, column, owned = schedule.corner(turn)
+        corner = (row + top, column, owned)
+        _store(schedule, product, corner, prepare, scratch.out.at[warpgroup], out_ref)
+
+    plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+
+def _store(
+    schedule: _Schedule,
+    product: jax.Array,
+    corner: tuple[Index, Index, Index],
+    prepare: Epilogue,
+    buffers: Ref,
+    out_ref: Ref,
+) -> None:
+    """Finish and store a product in chunks, through two buffers that take turns."""
+    (row, column, owned), width, chunk = corner, schedule.width, schedule.chunk
+    drain = functools.partial(plgpu.wait_smem_to_gmem, 0, wait_read_only=True)
+    drain()
+    stored = 0
+    for top in range(0, product.shape[0], WGMMA_ROWS):
+        rows = pl.ds(row + top, WGMMA_ROWS)
+        finish = prepare(rows)
+        for left in range(0, width, chunk):
+            columns, buffer = pl.ds(column + left, chunk), buffers.at[stored % 2]
+            starts = range(left, schedule.tiles.columns, width)
+            halves = [product[top : top + WGMMA_ROWS, start : start + chunk] for start in starts]
+            value = finish(columns, *halves).astype(out_ref.dtype)
+            if stored >= 2:
+                plgpu.wait_smem_to_gmem(1, wait_read_only=True)
+            buffer[...] = value
+            plgpu.commit_smem()
+            copy = functools.partial(plgpu.copy_smem_to_gmem, buffer, out_ref.at[rows, columns])
+            if left < -schedule.columns % width:  # Overlap, if this tile is the last of its rows.
+                lax.cond(column == owned, copy, drain)
+            else:
+                copy()
+            stored += 1
+
+
+def _with_bias(schedule: _Schedule, bias: Ref, epilogue: Epilogue | None, extras: Ref) -> Epilogue:
+    def prepare(rows: Span) -> Finish:
+        finish = epilogue(rows, *extras) if epilogue else lambda _, product: product
+        if bias is None:
+            return finish
+
+        def add_then_finish(columns: Span, product: jax.Array) -> jax.Array:
+            shift = mosaic.load_along(as_ref(bias).at[columns], 1) / schedule.tiles.splits
+            return finish(columns, product + mosaic.spread(shift, product, 1))
+
+        return add_then_finish
+
+    return prepare

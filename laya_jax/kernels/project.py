@@ -1,0 +1,59 @@
+"""A projection with an optional activation, for the head."""
+
+import functools
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+
+from laya_jax.kernels import mosaic
+from laya_jax.kernels.backend import Backend
+from laya_jax.kernels.matmul import Finish, matmul
+from laya_jax.kernels.tiles import Tiles, choose_tiles
+from laya_jax.kernels.weights import Affine, apply_linear
+
+Activation = Literal["relu"] | None
+
+# By the least number of tokens. Measured on an H100 with 1,024 inputs and 3,072 outputs.
+TILES = {
+    64: Tiles(64, 64),
+    192: Tiles(64, 128),
+    256: Tiles(128, 64),
+    384: Tiles(128, 128, partners=2),
+    768: Tiles(128, 192, partners=2),
+    1536: Tiles(128, 192, teams=2, cluster=2),
+}
+
+
+@functools.partial(jax.jit, static_argnames=("backend", "activation"))
+def project(
+    x: jax.Array, linear: Affine, *, backend: Backend, activation: Activation = None
+) -> jax.Array:
+    """`activation(x @ kernel.T + bias)` in x's type."""
+    op = functools.partial(reference, activation=activation)
+    if backend.is_pallas:
+        op_kernel = functools.partial(pallas, activation=activation, cores=backend.cores)
+        return mosaic.differentiable(op_kernel, op)(x, linear)
+    return op(x, linear)
+
+
+def reference(x: jax.Array, linear: Affine, *, activation: Activation) -> jax.Array:
+    y = apply_linear(x, linear)
+    return (jax.nn.relu(y) if activation else y).astype(x.dtype)
+
+
+def pallas(x: jax.Array, linear: Affine, *, activation: Activation, cores: int) -> jax.Array:
+    def relu(_: object) -> Finish:
+        return lambda _, product: jnp.maximum(product, 0.0)
+
+    flat = x.reshape(-1, x.shape[-1])
+    y = matmul(
+        flat,
+        linear,
+        name="project",
+        tiles=choose_tiles(TILES, len(flat), *linear.weight.shape),
+        cores=cores,
+        out_dtype=x.dtype,
+        epilogue=relu if activation else None,
+    )
+    return y.reshape(*x.shape[:-1], -1)

@@ -1,0 +1,76 @@
+"""Rotary position embedding, fused into the projection that makes queries, keys and values."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from laya_jax.kernels import mosaic
+from laya_jax.kernels.backend import Backend
+from laya_jax.kernels.matmul import Finish, matmul
+from laya_jax.kernels.mosaic import Ref, Span
+from laya_jax.kernels.project import TILES
+from laya_jax.kernels.tiles import choose_tiles
+from laya_jax.kernels.weights import Affine, apply_linear
+
+
+class Rotation(NamedTuple):
+    """Each token's angles, as float32 [B, L, head_dim / 2]."""
+
+    cos: jax.Array
+    sin: jax.Array
+
+    @classmethod
+    def at(cls, positions: jax.Array, head_dim: int, theta: float) -> "Rotation":
+        exponents = np.arange(0, head_dim, 2, dtype=np.float32) / head_dim
+        angles = positions[..., None].astype(jnp.float32) * (1 / np.float32(theta) ** exponents)
+        return cls(jnp.cos(angles), jnp.sin(angles))
+
+
+@functools.partial(jax.jit, static_argnames="backend")
+def project_rope(x: jax.Array, qkv: Affine, rotation: Rotation, *, backend: Backend) -> jax.Array:
+    """Project [B, L, D] to [B, L, 3D], and rotate the heads of the first two thirds."""
+    if backend.is_pallas:
+        op = mosaic.differentiable(functools.partial(pallas, cores=backend.cores), reference)
+        return op(x, qkv, rotation)
+    return reference(x, qkv, rotation)
+
+
+def reference(x: jax.Array, qkv: Affine, rotation: Rotation) -> jax.Array:
+    cos, sin = (table[:, :, None, None] for table in rotation)
+    heads = apply_linear(x, qkv).reshape(*x.shape[:2], 3, -1, 2 * cos.shape[-1])
+    rotated = jnp.concatenate([_rotate(heads[:, :, :2], cos, sin), heads[:, :, 2:]], axis=2)
+    return rotated.reshape(*x.shape[:2], -1).astype(x.dtype)
+
+
+def pallas(x: jax.Array, qkv: Affine, rotation: Rotation, *, cores: int) -> jax.Array:
+    width = x.shape[-1]
+
+    # The product arrives one head at a time, and a thread holds both members of each pair that
+    # rotates together, so the rotation moves no data.
+    def rotate(rows: Span, cos_ref: Ref, sin_ref: Ref) -> Finish:
+        cos, sin = mosaic.load_tile(cos_ref.at[rows]), mosaic.load_tile(sin_ref.at[rows])
+        return lambda columns, head: jnp.where(
+            columns.start < 2 * width, _rotate(head, cos, sin), head
+        )
+
+    flat = x.reshape(-1, width)
+    y = matmul(
+        flat,
+        qkv,
+        name="project_rope",
+        tiles=choose_tiles(TILES, len(flat), *qkv.weight.shape),
+        cores=cores,
+        out_dtype=x.dtype,
+        epilogue=rotate,
+        extras=tuple(table.reshape(len(flat), -1) for table in rotation),
+    )
+    return y.reshape(*x.shape[:-1], -1)
+
+
+def _rotate(heads: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
+    half = heads.shape[-1] // 2
+    first, second = heads[..., :half], heads[..., half:]
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
