@@ -1,0 +1,93 @@
+"""The whole network, from a batch of ids to logits."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from laya_jax.kernels.attention import Plan
+from laya_jax.kernels.backend import Backend
+from laya_jax.kernels.mosaic import WGMMA_ROWS
+from laya_jax.kernels.residual import Residual
+from laya_jax.kernels.visibility import Visibility
+from laya_jax.model.batch import Batch
+from laya_jax.model.config import ModelConfig
+from laya_jax.model.encoder import Encoder
+from laya_jax.model.head import NO_OPTION, ActionHead, HeadLayer, Scorer, take
+from laya_jax.prompt.questions import QUESTION_TYPES
+
+
+class HiddenStates(NamedTuple):
+    """The residual stream along the way, each float32 [B, L, D]."""
+
+    encoder: tuple[jax.Array, ...]  # The normalised embeddings, then each layer's output.
+    encoded: jax.Array  # After the encoder's final norm.
+    head: tuple[jax.Array, ...]  # Each head layer's output.
+
+
+class Output(NamedTuple):
+    logits: jax.Array  # [B, K], one for each of `Batch.markers`; -1e4 where that is -1.
+    action_logits: jax.Array  # [B, R, actions], meaningless where `Batch.starts` is -1.
+    hidden: HiddenStates | None
+
+
+class DecisionModel(nnx.Module):
+    """Laya: an encoder, a few more layers that know the question's type, and two small heads."""
+
+    def __init__(
+        self, config: ModelConfig, backend: Backend | None = None, *, rngs: nnx.Rngs
+    ) -> None:
+        self.config = config
+        self.backend = backend or Backend()
+        self.encoder = Encoder(config, rngs=rngs)
+        self.type_embed = nnx.Embed(len(QUESTION_TYPES), config.width, rngs=rngs)
+        self.head = nnx.List(HeadLayer(config, rngs=rngs) for _ in range(config.head_layers))
+        self.scorer = Scorer(config.width, rngs=rngs)
+        self.action = ActionHead(config.width, config.actions, rngs=rngs)
+
+    def __call__(
+        self, batch: Batch, *, embeddings: jax.Array | None = None, return_hidden: bool = False
+    ) -> Output:
+        """Score every option of every row.
+
+        `embeddings` [B, L, D] stands in for `encoder.embed(batch.tokens)`, so that logits can be
+        differentiated with respect to the input.
+        """
+        if batch.tokens.ndim == 1:  # A single line, as `vmap` over a batch hands them out.
+            lines, embeddings = jax.tree.map(lambda x: x[None], (batch, embeddings))
+            output = self(lines, embeddings=embeddings, return_hidden=return_hidden)
+            return jax.tree.map(lambda x: x[0], output)
+
+        if embeddings is None:
+            embeddings = self.encoder.embed(batch.tokens)
+        encoded, encoder_states = self.encoder(embeddings, batch, self.backend)
+        read, head_states = self._run_head(encoded, batch, every_token=return_hidden)
+
+        options, rows = batch.markers.shape[1], batch.starts.shape[1]
+        used = batch.markers >= 0
+        logits = jnp.where(used, self.scorer(read, self.backend)[:, :options], NO_OPTION)
+        row_of_option = jnp.where(used, take(batch.segments, batch.markers), -1)
+        owns = row_of_option[:, None, :] == take(batch.segments, batch.starts)[:, :, None]
+        action_logits = self.action(read.total()[:, options : options + rows], logits, owns)
+
+        hidden = HiddenStates(tuple(encoder_states), encoded, tuple(head_states))
+        return Output(logits, action_logits, hidden if return_hidden else None)
+
+    def _run_head(
+        self, encoded: jax.Array, batch: Batch, *, every_token: bool
+    ) -> tuple[Residual, list[jax.Array]]:
+        """The final stream at the markers and then the starts, and each layer's output."""
+        backend = self.backend
+        keep = jnp.concatenate([batch.markers, batch.starts], axis=1)
+        if backend.is_pallas:
+            keep = jnp.pad(keep, [(0, 0), (0, -keep.shape[1] % WGMMA_ROWS)])
+        plan = Plan.of(Visibility.of(batch.segments, batch.positions), backend)
+        stream = Residual(encoded + self.type_embed(batch.types))
+        states: list[jax.Array] = []
+        for index, layer in enumerate(self.head, start=1):
+            if index == len(self.head) and not every_token:
+                return layer(stream, plan, backend, keep), states
+            stream = layer(stream, plan, backend)
+            states.append(stream.total())
+        return Residual(take(stream.total(), keep)), states
