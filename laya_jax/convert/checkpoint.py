@@ -1,0 +1,114 @@
+"""A checkpoint on the host: read, checked as a whole, and written in either format."""
+
+import contextlib
+import dataclasses
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from laya_jax.convert import configs, formats, hub, layout
+from laya_jax.convert.formats import Weights
+from laya_jax.convert.tensors import mismatches
+from laya_jax.errors import ArgumentError, CheckpointError, CheckpointNotFoundError, DataError
+from laya_jax.files import StrPath, atomic_folder, read_json
+from laya_jax.model.config import ModelConfig
+from laya_jax.prompt.prompts import Budget
+from laya_jax.prompt.tokenizer import Tokenizer
+
+Format = Literal["laya", "flax"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    settings: dict[str, Any]  # rl_agent_config.json
+    config: ModelConfig
+    budget: Budget
+    tokenizer: Tokenizer
+    weights: Weights
+    files: dict[str, Path]  # Everything but the weights, by its place in the folder.
+
+    def save(self, destination: StrPath, to: Format = "laya") -> None:
+        """Write a self-contained checkpoint to a new folder."""
+        if to not in ("laya", "flax"):
+            raise ArgumentError(f"the format must be 'laya' or 'flax', not {to!r}")
+        with atomic_folder(destination) as folder:
+            for name, source in self.files.items():
+                (folder / name).parent.mkdir(exist_ok=True)
+                shutil.copyfile(source, folder / name)
+            if to == "laya":
+                formats.write_laya(folder, self.weights)
+            else:
+                formats.write_flax(folder, self.weights, self.config)
+
+
+def read_checkpoint(folder: Path, token: str | bool | None = None) -> Checkpoint:
+    """Read a folder of either format. One error reports all that is wrong with it."""
+    is_flax = (folder / layout.MANIFEST).is_file()
+    required = [layout.SETTINGS] if is_flax else [layout.SETTINGS, layout.SAFETENSORS]
+    if missing := [name for name in required if not (folder / name).is_file()]:
+        raise CheckpointNotFoundError(
+            f"{folder} is not a whole Laya checkpoint: it has no {' and no '.join(missing)}"
+        )
+    problems: list[str] = []
+    settings: dict[str, Any] = {}
+    head: dict[str, Any] = {"head_layers": None}
+    budget, config, tokenizer, weights = Budget(), None, None, None
+    files = {layout.SETTINGS: folder / layout.SETTINGS}
+
+    def part(name: str, wanted: Sequence[str]) -> Path:
+        """A subfolder; if that is absent, its files come from the backbone."""
+        found = folder / name
+        if not found.is_dir() and isinstance(settings.get("encoder"), str):
+            found = _backbone_files(settings["encoder"], wanted, token)
+        files.update(
+            {f"{name}/{file}": found / file for file in wanted if (found / file).is_file()}
+        )
+        return found
+
+    with _noting(problems):
+        settings = _read_object(folder / layout.SETTINGS)
+        head, budget = configs.read_settings(settings, problems)
+    with _noting(problems):
+        encoder = part(layout.ENCODER, [layout.ENCODER_CONFIG]) / layout.ENCODER_CONFIG
+        config = configs.read_encoder(_read_object(encoder), head, problems)
+    with _noting(problems):
+        tokenizer = Tokenizer.from_folder(part(layout.TOKENIZER, layout.TOKENIZER_FILES))
+    with _noting(problems):
+        if not is_flax:
+            weights = formats.read_laya(folder)
+        elif config:
+            weights = formats.read_flax(folder, config)
+
+    if config and weights:
+        problems += mismatches(weights.tensors, config)
+    if config and tokenizer and (highest := tokenizer.highest_id()) >= config.vocab_size:
+        problems.append(
+            f"the tokenizer has ids up to {highest}, but 'vocab_size' is {config.vocab_size}"
+        )
+    if problems or not (config and tokenizer and weights):
+        raise CheckpointError(folder, problems)
+    return Checkpoint(settings, config, budget, tokenizer, weights, files)
+
+
+@contextlib.contextmanager
+def _noting(problems: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except CheckpointError as error:
+        problems += error.problems
+    except (DataError, OSError) as error:
+        problems.append(str(error))
+
+
+def _read_object(file: Path) -> dict[str, Any]:
+    value = read_json(file)
+    if not isinstance(value, dict):
+        raise DataError(f"{file} must hold a JSON object")
+    return value
+
+
+def _backbone_files(backbone: str, names: Sequence[str], token: str | bool | None) -> Path:
+    if Path(backbone).is_dir():
+        return Path(backbone)
+    return hub.download(backbone, names, revision=None, token=token)

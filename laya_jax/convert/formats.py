@@ -1,0 +1,109 @@
+"""The two ways of storing weights: Laya's safetensors file, and Orbax under Flax names."""
+
+import shutil
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+from flax import traverse_util
+
+from laya_jax.convert import layout
+from laya_jax.convert.tensors import Tensors, inventory
+from laya_jax.errors import CheckpointError, DataError, brief
+from laya_jax.files import read_json, write_json
+from laya_jax.model.config import ModelConfig
+
+FLAX_FORMAT = "laya-jax-flax"
+FLAX_VERSION = 1
+
+
+class Weights(NamedTuple):
+    tensors: Tensors  # By Laya name, in the types that they are stored in.
+    metadata: dict[str, str] | None = None  # The free-form part of a safetensors header.
+
+
+def read_laya(folder: Path) -> Weights:
+    file = folder / layout.SAFETENSORS
+    try:
+        with safetensors.safe_open(file, framework="numpy") as stored:
+            names = stored.keys()
+            return Weights({name: stored.get_tensor(name) for name in names}, stored.metadata())
+    except (safetensors.SafetensorError, OSError, TypeError, AttributeError) as error:
+        size = file.stat().st_size
+        pointer = size < 1000 and file.read_bytes().startswith(b"version https://git-lfs")
+        problem = (
+            "is a Git LFS pointer; run `git lfs pull` to fetch the weights"
+            if pointer
+            else f"({size:,} bytes) is truncated or damaged; fetch it again ({error})"
+        )
+        raise CheckpointError(folder, [f"{file.name} {problem}"]) from None
+
+
+def write_laya(folder: Path, weights: Weights) -> None:
+    file = folder / layout.SAFETENSORS
+    tensors = {name: np.ascontiguousarray(tensor) for name, tensor in weights.tensors.items()}
+    try:
+        safetensors.numpy.save_file(tensors, file, weights.metadata)
+    except safetensors.SafetensorError as error:
+        raise OSError(f"cannot write {layout.SAFETENSORS}: {error}") from None
+    shutil.copymode(folder / layout.SETTINGS, file)  # The library makes it private to its owner.
+
+
+def read_flax(folder: Path, config: ModelConfig) -> Weights:
+    manifest = _read_manifest(folder)
+    try:
+        with _checkpointer() as checkpointer:
+            tree = checkpointer.restore((folder / layout.PARAMS).resolve())
+    except Exception as error:  # Orbax and TensorStore raise many types.
+        cause = str(error).partition("\n")[0][:200]
+        raise CheckpointError(
+            folder, [f"{layout.PARAMS}/ is missing or damaged ({cause})"]
+        ) from None
+    names = {_flax_name(slot.path): name for name, slot in inventory(config).items()}
+    stored = traverse_util.flatten_dict(tree, sep="/")
+    tensors = {names.get(path, path): np.asarray(value) for path, value in stored.items()}
+    return Weights(tensors, manifest.get("safetensors_metadata"))
+
+
+def write_flax(folder: Path, weights: Weights, config: ModelConfig) -> None:
+    flat = {
+        _flax_name(slot.path): weights.tensors[name] for name, slot in inventory(config).items()
+    }
+    with _checkpointer() as checkpointer:
+        checkpointer.save(folder / layout.PARAMS, traverse_util.unflatten_dict(flat, sep="/"))
+    # Orbax writes the absolute path into this marker, and checkpoints get published.
+    for marker in (folder / layout.PARAMS).glob("commit_success.txt"):
+        marker.write_text("")
+    write_json(
+        folder / layout.MANIFEST,
+        {"format": FLAX_FORMAT, "version": FLAX_VERSION, "safetensors_metadata": weights.metadata},
+    )
+
+
+def _read_manifest(folder: Path) -> dict[str, Any]:
+    try:
+        manifest = read_json(folder / layout.MANIFEST)
+    except DataError as error:
+        raise CheckpointError(folder, [str(error)]) from None
+    if not isinstance(manifest, dict) or manifest.get("format") != FLAX_FORMAT:
+        raise CheckpointError(folder, [f"{layout.MANIFEST} does not describe {FLAX_FORMAT!r}"])
+    if manifest.get("version") != FLAX_VERSION:
+        problem = (
+            f"its format has version {brief(manifest.get('version'))}, and this laya-jax reads "
+            f"version {FLAX_VERSION}; upgrade laya-jax"
+        )
+        raise CheckpointError(folder, [problem])
+    return manifest
+
+
+def _flax_name(path: tuple[Any, ...]) -> str:
+    return "/".join(map(str, path))
+
+
+def _checkpointer() -> Any:
+    # Orbax takes about a second to import, which users of Laya's format should not pay.
+    import orbax.checkpoint as ocp
+
+    return ocp.PyTreeCheckpointer()

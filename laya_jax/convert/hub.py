@@ -1,0 +1,155 @@
+"""From a folder, hub id or alias to a folder on this machine."""
+
+import dataclasses
+import hashlib
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path, PurePosixPath
+
+import huggingface_hub
+from huggingface_hub import errors as hub_errors
+
+from laya_jax.convert import layout
+from laya_jax.errors import (
+    ArgumentError,
+    CheckpointError,
+    CheckpointNotFoundError,
+    HubError,
+    brief,
+    suggestion,
+)
+from laya_jax.files import StrPath
+
+DEFAULT_REPO = "convaiinnovations/laya"
+# Each alias names a subfolder of the default repository.
+ALIASES = {
+    **dict.fromkeys(("english", "en", "laya", "default")),
+    **dict.fromkeys(("multilingual", "multi", "ml", "laya-multilingual"), "multilingual"),
+    **dict.fromkeys(
+        ("typed-decisions", "typed", "typed_decisions", "decisions", "laya-typed-decisions"),
+        "typed-decisions",
+    ),
+}
+REVIEWED_REVISIONS = {
+    DEFAULT_REPO: "55cf4c4ebb4ebe31b2550e8bdf3bd21b99753851",
+    f"{DEFAULT_REPO}-multilingual": "e4e9ddf21a7b1903b7acffd8814ad4307bf63a67",
+    f"{DEFAULT_REPO}-typed-decisions": "1a793eb568e6718f15941d08f85432581df534e3",
+}
+_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
+
+
+@dataclasses.dataclass(frozen=True)
+class Location:
+    folder: Path
+    name: str  # The hub id, or the path as it was given.
+    subfolder: str | None
+    revision: str | None  # The hub commit.
+
+
+def locate(
+    source: StrPath,
+    *,
+    subfolder: str | None = None,
+    revision: str | None = None,
+    token: str | bool | None = None,
+) -> Location:
+    """Find a checkpoint, downloading its files, and no others, if it is on the hub."""
+    if not isinstance(source, str | os.PathLike) or not str(source).strip():
+        raise ArgumentError(f"the model must be a folder, hub id or alias, not {brief(source)}")
+    name = os.fspath(source)
+    path = Path(name).expanduser()
+    alias = name.strip().lower()
+    if isinstance(source, str) and alias in ALIASES and not (path / layout.SETTINGS).is_file():
+        name, subfolder = DEFAULT_REPO, subfolder or ALIASES[alias]
+    elif path.exists() or not isinstance(source, str) or not _HUB_ID.fullmatch(name):
+        return Location(_existing(path / (subfolder or ""), name), name, subfolder, None)
+
+    prefix = f"{subfolder.strip('/')}/" if subfolder else ""
+    patterns = [prefix + pattern for pattern in layout.DOWNLOADS]
+    snapshot = download(name, patterns, revision=_pinned(name, revision), token=token)
+    if not (snapshot / prefix / layout.SETTINGS).is_file():
+        raise CheckpointNotFoundError(
+            f"found no {prefix}{layout.SETTINGS} in {name}: either that is not a Laya checkpoint, "
+            "or the hub is out of reach and it is not in the cache"
+        )
+    return Location(snapshot / prefix, name, subfolder, snapshot.name)
+
+
+def download(
+    repo: str, patterns: Sequence[str], *, revision: str | None, token: str | bool | None
+) -> Path:
+    """The folder that holds a repository's matching files. Offline, the cache answers."""
+    try:
+        return Path(
+            huggingface_hub.snapshot_download(
+                repo, allow_patterns=list(patterns), revision=revision, token=token
+            )
+        )
+    # Besides the hub's own errors, those of whichever HTTP client it uses can come through.
+    except Exception as error:
+        raise HubError(f"cannot download {repo}: {_explain(error, revision)}") from None
+
+
+def verify_digests(folder: Path, expected: Mapping[str, str]) -> None:
+    """Compare files, named relative to `folder`, with their SHA-256 digests."""
+    if not isinstance(expected, Mapping):
+        raise ArgumentError(
+            "expected_sha256 must be a dict such as {'model.safetensors': '891102d3...'}"
+        )
+    problems = []
+    for name, wanted in expected.items():
+        relative = PurePosixPath(str(name).replace("\\", "/"))
+        if relative.is_absolute() or ".." in relative.parts:
+            raise ArgumentError(f"expected_sha256 names {name!r}, which is outside the checkpoint")
+        if not (folder / relative).is_file():
+            problems.append(f"{name} is missing, so its digest cannot be checked")
+            continue
+        with (folder / relative).open("rb") as file:
+            found = hashlib.file_digest(file, "sha256").hexdigest()
+        if found != str(wanted).strip().lower():
+            problems.append(f"{name} has SHA-256 {found}, not the expected {wanted}")
+    if problems:
+        raise CheckpointError(folder, problems)
+
+
+def _existing(folder: Path, name: str) -> Path:
+    if folder.is_file():
+        raise CheckpointNotFoundError(f"{folder} is a file; give the checkpoint's folder")
+    if not folder.is_dir():
+        raise CheckpointNotFoundError(
+            f"there is no folder {folder}; give a checkpoint's folder, a hub id such as "
+            f"{DEFAULT_REPO!r}, or an alias such as 'english'{suggestion(name, ALIASES)}"
+        )
+    return folder
+
+
+def _pinned(repo: str, revision: str | None) -> str | None:
+    if revision != "reviewed":
+        return revision or None
+    if repo.lower() not in REVIEWED_REVISIONS:
+        raise ArgumentError(f"{repo} has no reviewed revision; give a commit, branch or tag")
+    return REVIEWED_REVISIONS[repo.lower()]
+
+
+def _explain(error: Exception, revision: str | None) -> str:
+    if isinstance(error, hub_errors.RevisionNotFoundError):
+        return f"it has no revision {revision!r}; check the commit, branch or tag"
+    cause: BaseException | None = error
+    while cause and getattr(cause, "response", None) is None:
+        cause = cause.__cause__
+    status = getattr(getattr(cause, "response", None), "status_code", None)
+    if status in (401, 403, 404):
+        return (
+            f"the hub answered {status}. Check the name; if the model is private or gated, "
+            "set HF_TOKEN or pass token=; if you meant a local folder, check its path"
+        )
+    if isinstance(error, hub_errors.HFValidationError):
+        return "that is neither a hub id nor an existing folder"
+    if isinstance(error, OSError) and error.errno and error.filename:
+        return f"{error.strerror} ({error.filename}); set HF_HOME to a folder with room to write"
+    trouble = f"answered {status}" if status else f"cannot be reached ({type(error).__name__})"
+    return (
+        f"the hub {trouble} and the files are not in the cache. Check the connection and "
+        "HF_HUB_OFFLINE, or give a local folder instead"
+    )

@@ -1,0 +1,13 @@
+"""The names of the files in a checkpoint's folder."""
+
+SETTINGS = "rl_agent_config.json"
+ENCODER = "encoder"
+TOKENIZER = "tokenizer"
+ENCODER_CONFIG = "config.json"
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
+
+SAFETENSORS = "model.safetensors"  # The weights in Laya's format.
+MANIFEST = "laya_jax.json"  # The weights in the Flax format: this file and the folder below.
+PARAMS = "params"
+
+DOWNLOADS = (SETTINGS, f"{ENCODER}/*", f"{TOKENIZER}/*", SAFETENSORS, MANIFEST, f"{PARAMS}/*")
