@@ -1,0 +1,359 @@
+"""`load`, and the agent that it returns."""
+
+import itertools
+import math
+import numbers
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+from laya_jax.calibration.abstention import MinConfidence, parse_thresholds
+from laya_jax.calibration.temperatures import (
+    Temperatures,
+    parse_languages,
+    parse_temperatures,
+    primary_language,
+)
+from laya_jax.convert import hub
+from laya_jax.convert.checkpoint import read_checkpoint
+from laya_jax.convert.tensors import build_model
+from laya_jax.decoding import decode
+from laya_jax.errors import ArgumentError, NonFiniteError, brief
+from laya_jax.files import StrPath
+from laya_jax.kernels.backend import Backend, Kernels, choose_backend
+from laya_jax.logits import Logits, Scored
+from laya_jax.model.batch import Batch
+from laya_jax.model.network import DecisionModel
+from laya_jax.prompt.prompts import MAX_LEN, Prompt
+from laya_jax.prompt.questions import Question, Questions, parse_questions
+from laya_jax.prompt.rows import RowBuilder
+from laya_jax.prompt.states import State, parse_state, parse_states
+from laya_jax.results import Result
+from laya_jax.runtime.buckets import Bucket, default_ladder
+from laya_jax.runtime.devices import Device, Devices, choose_placement
+from laya_jax.runtime.packing import Size, best_bucket
+from laya_jax.runtime.runner import RowOutput, Runner
+from laya_jax.runtime.stats import Stats
+
+
+class Agent:
+    """A loaded checkpoint that answers typed questions. Safe to call from many threads.
+
+    Args:
+        model_id_or_path: A checkpoint's folder in either format, a hub id, or an alias such as
+            "english", "multilingual" or "typed-decisions".
+        device: "cpu", "cuda", "cuda:1", "tpu" or a `jax.Device`. By default, JAX's first.
+        token: A hub token. By default, the hub library's own.
+        subfolder: Where the checkpoint lies within the folder or repository.
+        revision: A hub commit, branch or tag, or "reviewed".
+        expected_sha256: Digests that the checkpoint's files must have, by relative path.
+        lang_temperatures: For each language, `temperature` and `temperature_by_options`.
+        dtype: The type of matrix operands. "auto" is float32 on a CPU and 16-bit elsewhere.
+        kernels: "pallas", "xla", or "auto" for Pallas where it runs.
+        devices: Several devices to split batches over: "all", a count, a list or a mesh.
+        token_budget: The most tokens in one step on one device, which bounds its memory.
+        cache_dir: A folder, writable only by you, that keeps compiled steps across processes.
+    """
+
+    def __init__(
+        self,
+        model_id_or_path: StrPath = hub.DEFAULT_REPO,
+        device: Device | str | None = None,
+        token: str | bool | None = None,
+        subfolder: str | None = None,
+        *,
+        revision: str | None = None,
+        expected_sha256: Mapping[str, str] | None = None,
+        lang_temperatures: Mapping[str, Mapping[str, Any] | None] | None = None,
+        dtype: DTypeLike = "auto",
+        kernels: Kernels = "auto",
+        devices: Devices | None = None,
+        token_budget: int | None = None,
+        cache_dir: StrPath | None = None,
+    ) -> None:
+        token_budget = _count("token_budget", token_budget)
+        placement = choose_placement(device, devices)
+        place = hub.locate(model_id_or_path, subfolder=subfolder, revision=revision, token=token)
+        if expected_sha256 is not None:
+            hub.verify_digests(place.folder, expected_sha256)
+        checkpoint = read_checkpoint(place.folder, token)
+        config = checkpoint.config
+
+        self.model_id, self.subfolder, self.revision = place.name, place.subfolder, place.revision
+        self.cfg = checkpoint.settings
+        self.device = placement.devices[0]
+        served = parse_temperatures(self.cfg, f"checkpoint {place.name}")
+        self.temperature = list(served.by_type)
+        self.temperature_by_options = dict(served.by_options)
+        self._languages = parse_languages(lang_temperatures, served)
+        self._budget = checkpoint.budget
+        self._builder = RowBuilder(checkpoint.tokenizer, config.option_layout)
+
+        head_dims = {config.head_dim, config.width // config.decision_heads}
+        backend = choose_backend(
+            kernels, dtype, self.device, head_dims=head_dims, mlp_width=config.mlp_width
+        )
+        ladder = default_ladder(
+            self.device.platform,
+            backend.is_pallas,
+            self._budget.max_len,
+            token_budget,
+            len(placement.devices),
+        )
+        model = build_model(config, checkpoint.weights.tensors, backend, self.device)
+        self._open_runner: Runner | None = Runner(model, placement, ladder, cache_dir)
+
+    def predict(
+        self,
+        state: object,
+        questions: Questions,
+        lang: str | None = None,
+        *,
+        max_len: int | None = None,
+        head_max_len: int | None = None,
+        min_confidence: MinConfidence | None = None,
+    ) -> Result:
+        """Answer each question about one state: text, or anything that can be written as JSON.
+
+        Args:
+            lang: Selects an entry of `lang_temperatures`.
+            max_len, head_max_len: Token budgets for a row, and for its question's part.
+            min_confidence: Flags answers that are less sure. A number, or one for each bucket.
+        """
+        states = [parse_state(state)]
+        (result,) = self._answer(
+            states, questions, None, lang, max_len, head_max_len, min_confidence
+        )
+        return result
+
+    system_one = predict
+
+    def predict_batch(
+        self,
+        states: Iterable[object],
+        questions: Questions,
+        batch_size: int | None = None,
+        lang: str | None = None,
+        *,
+        max_len: int | None = None,
+        head_max_len: int | None = None,
+        min_confidence: MinConfidence | None = None,
+        sort_by_length: bool = False,
+    ) -> list[Result]:
+        """`predict` for each state, in order. All states are checked before any runs.
+
+        Args:
+            batch_size: Caps a step at this many states' worth of rows. Rarely needed, since the
+                token budget bounds memory.
+            sort_by_length: Has no effect. Packing removes the padding that sorting would.
+        """
+        checked = list(parse_states(states))
+        return list(
+            self._answer(
+                checked, questions, batch_size, lang, max_len, head_max_len, min_confidence
+            )
+        )
+
+    def predict_stream(
+        self,
+        states: Iterable[object],
+        questions: Questions,
+        batch_size: int | None = None,
+        lang: str | None = None,
+        *,
+        max_len: int | None = None,
+        head_max_len: int | None = None,
+        min_confidence: MinConfidence | None = None,
+    ) -> Iterator[Result]:
+        """Like `predict_batch` in constant memory: states are drawn as results are consumed.
+
+        If a state is bad or its source fails, the results before it come first, then the error.
+        """
+        source, failures = parse_states(states), []
+
+        def until_failure() -> Iterator[State]:
+            try:
+                yield from source
+            except Exception as error:
+                failures.append(error)
+
+        def then_raise(results: Iterator[Result]) -> Iterator[Result]:
+            yield from results
+            if failures:
+                raise failures[0]
+
+        return then_raise(
+            self._answer(
+                until_failure(), questions, batch_size, lang, max_len, head_max_len, min_confidence
+            )
+        )
+
+    def logits(
+        self,
+        states: Iterable[object],
+        questions: Questions,
+        *,
+        max_len: int | None = None,
+        head_max_len: int | None = None,
+    ) -> Logits:
+        """The raw logits for each state and question, with options in declared order."""
+        asked, prompts = self._prepare(questions, max_len, head_max_len)
+        scored = self._score(list(parse_states(states)), asked, prompts)
+        return Logits.from_states(scored, self.model.config.actions)
+
+    def encode(
+        self,
+        states: Iterable[object],
+        questions: Questions,
+        *,
+        max_len: int | None = None,
+        head_max_len: int | None = None,
+    ) -> Batch:
+        """The input for `model`: one line for each state and question, states outermost."""
+        _, prompts = self._prepare(questions, max_len, head_max_len)
+        return Batch.of_rows(list(self._builder.rows(parse_states(states), prompts)))
+
+    def warmup(self, shapes: Iterable[Sequence[int]] | None = None) -> float:
+        """Compile ahead of the first request, and return the seconds that it took.
+
+        Args:
+            shapes: (rows, tokens) pairs to prepare for. By default, every bucket that the
+                checkpoint's own `max_len` can lead to.
+        """
+        start, ladder = time.perf_counter(), self._runner.ladder
+        if shapes is None:
+            longest = best_bucket([Size(self._budget.max_len, 1)], ladder)
+            buckets = [b for b in ladder.buckets if b in ladder.batched or b <= longest]
+        else:
+            buckets = sorted({best_bucket(_rows_of(shape), ladder) for shape in shapes})
+        self._runner.warm_up(buckets)
+        return time.perf_counter() - start
+
+    @property
+    def model(self) -> DecisionModel:
+        """The network. Edited weights take effect at once; assign it after any other edit."""
+        return self._runner.model
+
+    @model.setter
+    def model(self, model: DecisionModel) -> None:
+        self._runner.set_model(model)
+
+    @property
+    def backend(self) -> Backend:
+        """The kernels and precision in use, and why."""
+        return self.model.backend
+
+    @property
+    def ladder(self) -> tuple[Bucket, ...]:
+        """Every (B, L) shape that a step can have."""
+        return self._runner.ladder.buckets
+
+    @property
+    def stats(self) -> Stats:
+        return self._runner.counters.snapshot()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        """Let go of the weights."""
+        self._open_runner = None
+
+    def __repr__(self) -> str:
+        return f"Agent({self.model_id!r}, device={self.device})"
+
+    @property
+    def _runner(self) -> Runner:
+        if self._open_runner is None:
+            raise ArgumentError("this agent's `with` block has ended; load it again")
+        return self._open_runner
+
+    def _prepare(
+        self, questions: Questions, max_len: int | None, head_max_len: int | None
+    ) -> tuple[tuple[Question, ...], list[Prompt]]:
+        budget = self._budget.override(max_len, head_max_len)
+        asked = parse_questions(questions)
+        return asked, [self._builder.prompt(question, budget) for question in asked]
+
+    def _answer(
+        self,
+        states: Iterable[State],
+        questions: Questions,
+        batch_size: int | None,
+        lang: str | None,
+        max_len: int | None,
+        head_max_len: int | None,
+        min_confidence: MinConfidence | None,
+    ) -> Iterator[Result]:
+        """Check the arguments now, and answer lazily."""
+        thresholds = None if min_confidence is None else parse_thresholds(min_confidence)
+        temperatures = Temperatures(tuple(self.temperature), self.temperature_by_options)
+        if lang is not None:
+            temperatures = self._languages.get(primary_language(lang), temperatures)
+        batch_size = _count("batch_size", batch_size or None)
+        asked, prompts = self._prepare(questions, max_len, head_max_len)
+        scored = self._score(states, asked, prompts, batch_size)
+        return (decode(state, temperatures, thresholds) for state in scored)
+
+    def _score(
+        self,
+        states: Iterable[State],
+        questions: Sequence[Question],
+        prompts: Sequence[Prompt],
+        batch_size: int | None = None,
+    ) -> Iterator[list[Scored]]:
+        if not questions:
+            yield from ([] for _ in states)
+            return
+        rows = self._builder.rows(states, prompts)
+        outputs = self._runner.run(rows, batch_size and batch_size * len(questions))
+        for index in itertools.count():
+            pairs = zip(questions, outputs, strict=False)
+            if not (state := [self._declared(index, *pair) for pair in pairs]):
+                return
+            yield state
+
+    def _declared(self, state_index: int, question: Question, output: RowOutput) -> Scored:
+        if not math.isfinite(sum(output.logits) + sum(output.action_logits)):
+            raise NonFiniteError(
+                f"the logits for state {state_index}, question {brief(question.id)} are not "
+                f"finite: {_why_not_finite(self.model)}"
+            )
+        logits = [0.0] * len(output.logits)
+        for option, logit in zip(question.order, output.logits, strict=True):
+            logits[option] = logit
+        return Scored(question, output.row, logits, output.action_logits)
+
+
+load = Agent
+
+
+def _count(name: str, value: object) -> int | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
+        raise ArgumentError(f"{name} must be a positive integer, not {brief(value)}")
+    return int(value)
+
+
+def _rows_of(shape: Sequence[int]) -> list[Size]:
+    if not isinstance(shape, Sequence) or len(shape) < 2:
+        raise ArgumentError(f"warmup takes a list of (rows, tokens) pairs, not of {brief(shape)}")
+    rows, tokens = _count("rows", shape[0]) or 1, _count("tokens", shape[1]) or 1
+    return [Size(min(tokens, MAX_LEN), 1)] * min(rows, MAX_LEN)
+
+
+def _why_not_finite(model: DecisionModel) -> str:
+    damaged = [
+        ".".join(map(str, path))
+        for path, param in nnx.to_flat_state(nnx.state(model, nnx.Param))
+        if not jnp.isfinite(param.get_value()).all()
+    ]
+    if damaged:
+        return f"the weights {brief(damaged)} hold NaN or infinity in {model.backend.dtype}"
+    advice = "; load with dtype='bfloat16' or 'float32'" * (model.backend.dtype == "float16")
+    return f"a value overflowed {model.backend.dtype}{advice}"

@@ -1,0 +1,1 @@
+"""From rows to logits: buckets, packing, compiled steps and devices."""

@@ -1,0 +1,92 @@
+"""Which devices an agent runs on, and how arrays are laid across them."""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+
+from laya_jax.errors import ArgumentError, brief, warn
+
+Device = Any  # jax.Device, which is not a type to type checkers.
+Devices = str | int | Mesh | Sequence[Device]
+LINES = "lines"  # The mesh axis that a bucket's lines are split over.
+
+_DEVICE_NAME = re.compile(r"(cpu|cuda|gpu|tpu|mps|xpu)(?::(\d+))?")
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """Every device holds all the weights and takes an equal share of each bucket's lines."""
+
+    devices: tuple[Device, ...]
+
+    @functools.cached_property
+    def mesh(self) -> Mesh:
+        return Mesh(np.array(self.devices), (LINES,))
+
+    @property
+    def is_single_gpu(self) -> bool:
+        return len(self.devices) == 1 and self.devices[0].platform == "gpu"
+
+    @functools.cached_property
+    def weights(self) -> Sharding:
+        if len(self.devices) == 1:
+            return jax.sharding.make_single_device_sharding(self.devices[0])
+        return NamedSharding(self.mesh, PartitionSpec())
+
+    @functools.cached_property
+    def buffers(self) -> Sharding:
+        """For a step's input and output. In pinned memory, the step itself makes both copies."""
+        if self.is_single_gpu:
+            return self.weights.with_memory_kind("pinned_host")
+        if len(self.devices) == 1:
+            return self.weights
+        return NamedSharding(self.mesh, PartitionSpec(LINES))
+
+
+def choose_placement(device: Device | str | None, devices: Devices | None) -> Placement:
+    if devices is None:
+        return Placement((_one(device),))
+    if device is not None:
+        raise ArgumentError("give device or devices, not both")
+    available = jax.local_devices()
+    chosen: Sequence[Device] = ()
+    if isinstance(devices, Mesh):
+        chosen = list(devices.devices.flat)
+    elif isinstance(devices, str):
+        chosen = available if devices == "all" else ()
+    elif isinstance(devices, int):
+        chosen = available[:devices] if 0 < devices <= len(available) else ()
+    elif isinstance(devices, Sequence | np.ndarray):
+        chosen = [_one(item) for item in devices]
+    if len({item.platform for item in chosen}) != 1 or len(set(chosen)) != len(chosen):
+        raise ArgumentError(
+            f"devices must be 'all', a count up to {len(available)}, a mesh, or a list of "
+            f"different devices of one kind, not {brief(devices)}"
+        )
+    return Placement(tuple(chosen))
+
+
+def _one(device: Device | str | None) -> Device:
+    if isinstance(device, jax.Device):
+        return device
+    name = "auto" if device is None else str(device).strip().lower()
+    if name == "auto":
+        return jax.local_devices()[0]
+    match = _DEVICE_NAME.fullmatch(name)
+    if not match:
+        raise ArgumentError(
+            f"device must be 'cpu', 'cuda', 'cuda:1', 'tpu' or a jax.Device, not {brief(device)}"
+        )
+    platform, index = match[1].replace("cuda", "gpu"), int(match[2] or 0)
+    try:
+        return jax.local_devices(backend=platform)[index]
+    except (RuntimeError, IndexError):
+        hint = " (for a GPU, install laya-jax's cuda12 or cuda13 extra)" * (platform == "gpu")
+        warn(f"JAX finds no device {name!r}, so the model runs on the CPU{hint}")
+        return jax.local_devices(backend="cpu")[0]

@@ -1,0 +1,104 @@
+"""Compiled steps on disk.
+
+JAX's own persistent cache is a global setting, and is keyed by the lowered program, so a hit still
+pays for tracing and lowering every kernel. This one is keyed by what went into the program.
+"""
+
+import contextlib
+import functools
+import hashlib
+import os
+import platform
+from pathlib import Path
+
+import flax
+import jax
+from jax.experimental import serialize_executable
+
+from laya_jax.errors import warn
+from laya_jax.files import StrPath, atomic_file
+from laya_jax.runtime.buckets import Bucket
+from laya_jax.runtime.program import Program
+from laya_jax.runtime.stats import Counters
+
+MOST_FILES = 128
+_SUFFIX = ".laya-step"
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+
+class DiskCache:
+    """The steps of one program. Any failure here costs a compile and nothing more."""
+
+    def __init__(self, folder: StrPath, program: Program, model: str, counters: Counters) -> None:
+        """`model` must describe all that distinguishes the program from others of this package."""
+        self.folder = Path(folder).expanduser()
+        self.program = program
+        self._counters = counters
+        device = program.placement.devices[0]
+        self._identity = (
+            model,
+            [(weight.shape, weight.dtype.name) for weight in program.weight_types],
+            [(item.device_kind, item.id) for item in program.placement.devices],
+            (jax.__version__, flax.__version__, device.client.platform_version, _source_digest()),
+            # A CPU executable uses the instructions of the machine that compiled it.
+            platform.node() if device.platform == "cpu" else None,
+            os.environ.get("XLA_FLAGS"),
+        )
+
+    def load(self, bucket: Bucket) -> jax.stages.Compiled | None:
+        file = self._file(bucket)
+        if not os.path.isfile(file):  # noqa: PTH113 (pathlib raises in a forbidden folder)
+            return None
+        try:
+            stored = file.read_bytes()
+            payload = stored[_CHECKSUM_BYTES:]
+            if stored[:_CHECKSUM_BYTES] != _checksum(file, payload):
+                raise ValueError("the checksum differs")
+            devices = self.program.placement.devices
+            executable = serialize_executable.deserialize_and_load(
+                payload,
+                in_tree=jax.tree.structure(((self.program.weight_types, 0), {})),
+                out_tree=jax.tree.structure(0),
+                backend=devices[0].client,
+                execution_devices=devices,
+            )
+        except Exception:
+            self._counters.add(disk_errors=1)
+            return None
+        with contextlib.suppress(OSError):
+            file.touch()  # Marks it as recently used.
+        self._counters.add(disk_hits=1)
+        return executable
+
+    def store(self, bucket: Bucket, executable: jax.stages.Compiled) -> None:
+        file = self._file(bucket)
+        try:
+            payload, _, _ = serialize_executable.serialize(executable)
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with atomic_file(file, binary=True) as out:
+                out.write(_checksum(file, payload) + payload)
+        except Exception as error:
+            self._counters.add(disk_errors=1)
+            warn(f"compiled steps cannot be saved in {self.folder}: {type(error).__name__}")
+        with contextlib.suppress(OSError):  # Another process may be pruning too.
+            files = sorted(self.folder.glob(f"*{_SUFFIX}"), key=lambda path: path.stat().st_mtime)
+            for stale in files[:-MOST_FILES]:
+                stale.unlink()
+
+    def _file(self, bucket: Bucket) -> Path:
+        key = hashlib.sha256(repr((self._identity, bucket)).encode()).hexdigest()[:32]
+        return self.folder / f"{bucket.lines}x{bucket.length}-{key}{_SUFFIX}"
+
+
+def _checksum(file: Path, payload: bytes) -> bytes:
+    return hashlib.sha256(file.name.encode() + payload).digest()
+
+
+@functools.cache
+def _source_digest() -> str:
+    """Covers edits that leave the version as it is, as in a checkout."""
+    package = Path(__file__).parent.parent
+    files = [
+        file for part in ("kernels", "model", "runtime") for file in package.glob(f"{part}/*.py")
+    ]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).hexdigest()

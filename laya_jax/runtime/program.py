@@ -1,0 +1,64 @@
+"""The step that is compiled for each bucket: one buffer of ids in, one of logits out."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+
+from laya_jax.model.batch import Batch
+from laya_jax.model.network import DecisionModel
+from laya_jax.model.stacking import with_stacked_layers
+from laya_jax.runtime.buckets import Bucket
+from laya_jax.runtime.devices import LINES, Placement
+
+# A flat tuple dispatches about ten times sooner than a module does.
+FlatWeights = tuple[jax.Array, ...]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Program:
+    """A model's structure without its weights. Models of one architecture share one `Program`."""
+
+    structure: Any
+    weight_types: tuple[jax.ShapeDtypeStruct, ...]
+    placement: Placement
+
+    def step(self, bucket: Bucket, weights: FlatWeights, buffer: jax.Array) -> jax.Array:
+        """Each line's option logits, followed by the action logits of each of its rows."""
+        if self.placement.is_single_gpu:
+            buffer = jax.device_put(buffer, jax.memory.Space.Device)
+        model = jax.tree.unflatten(self.structure, weights)
+        output = model(Batch.view(buffer, bucket.length, bucket.options))
+        return jnp.concatenate([output.logits, output.action_logits.reshape(len(buffer), -1)], 1)
+
+    def trace(self, bucket: Bucket) -> jax.stages.Traced:
+        placement = self.placement
+        step: Any = functools.partial(self.step, bucket)
+        if len(placement.devices) > 1:
+            # XLA cannot partition a Pallas kernel, so each device is given its lines explicitly.
+            lines = PartitionSpec(LINES)
+            step = jax.shard_map(
+                step,
+                mesh=placement.mesh,
+                in_specs=(PartitionSpec(), lines),
+                out_specs=lines,
+                check_vma=False,
+            )
+        buffer = jax.ShapeDtypeStruct(bucket.buffer_shape, jnp.int32, sharding=placement.buffers)
+        return jax.jit(step, out_shardings=placement.buffers).trace(self.weight_types, buffer)
+
+
+def prepare(model: DecisionModel, placement: Placement) -> tuple[Program, FlatWeights]:
+    """Split a model into its program and the weights that the program's steps take."""
+    if model.backend.is_pallas:  # XLA would copy each layer out of a stack before using it.
+        model = with_stacked_layers(model)
+    leaves, structure = jax.tree.flatten(model)
+    weights = tuple(jax.device_put(leaves, placement.weights))
+    types = tuple(jax.ShapeDtypeStruct(w.shape, w.dtype, sharding=w.sharding) for w in weights)
+    return _shared_program(structure, types, placement), weights
+
+
+_shared_program = functools.lru_cache(maxsize=64)(Program)

@@ -1,0 +1,214 @@
+"""Running a stream of rows through the model, with the host a step ahead of the device."""
+
+import collections
+import dataclasses
+import operator
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from flax import nnx
+
+from laya_jax.errors import DeviceMemoryError
+from laya_jax.files import StrPath
+from laya_jax.model import batch
+from laya_jax.model.network import DecisionModel
+from laya_jax.prompt.rows import Row
+from laya_jax.runtime import executables, packing
+from laya_jax.runtime.buckets import Bucket, Ladder
+from laya_jax.runtime.devices import Placement
+from laya_jax.runtime.disk_cache import DiskCache
+from laya_jax.runtime.executables import Executables
+from laya_jax.runtime.packing import Size
+from laya_jax.runtime.program import FlatWeights, prepare
+from laya_jax.runtime.staging import Buffer, Staging
+from laya_jax.runtime.stats import Counters
+
+_STEPS_IN_FLIGHT = 2
+_SPARE_TOKENS = 8192  # Waiting rows beyond a step's worth, from which to fill its gaps.
+
+
+class RowOutput(NamedTuple):
+    row: Row
+    logits: list[float]  # In slot order.
+    action_logits: list[float]
+
+
+class _Ticket(NamedTuple):
+    number: int
+    row: Row
+    size: Size
+
+
+class _Loaded(NamedTuple):
+    """What steps need of a model, as of the moment when its variables held `values`."""
+
+    variables: list[nnx.Variable]
+    values: list[jax.Array]
+    weights: FlatWeights
+    executables: Executables
+
+
+class _Flight(NamedTuple):
+    bucket: Bucket
+    lines: list[list[_Ticket]]
+    buffer: Buffer
+    output: jax.Array
+
+
+class _OutOfMemoryError(Exception):
+    def __init__(self, bucket: Bucket, tickets: list[_Ticket]) -> None:
+        self.bucket, self.tickets = bucket, tickets
+
+
+class Runner:
+    """Safe to call from many threads: each call has its own queue, and they share executables."""
+
+    def __init__(
+        self, model: DecisionModel, placement: Placement, ladder: Ladder, cache_dir: StrPath | None
+    ) -> None:
+        self.placement, self.ladder = placement, ladder
+        self.counters = Counters()
+        self._staging = Staging(placement)
+        self._lock = threading.Lock()
+        self._disk: DiskCache | None = None
+        self.set_model(model, cache_dir)
+
+    def set_model(self, model: DecisionModel, cache_dir: StrPath | None = None) -> None:
+        """`cache_dir` is for a model that its config describes fully, so not for an edited one."""
+        program, weights = prepare(model, self.placement)
+        if cache_dir is not None:
+            description = repr((model.config, dataclasses.replace(model.backend, reason="")))
+            self._disk = DiskCache(cache_dir, program, description, self.counters)
+        disk = self._disk if self._disk and self._disk.program is program else None
+        variables = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, nnx.Variable))
+        variables = [variable for variable in variables if isinstance(variable, nnx.Variable)]
+        steps = Executables(program, self.counters, disk, executables.SHARED)
+        self.model = model
+        self._loaded = _Loaded(variables, _values(variables), weights, steps)
+
+    def compiled(self) -> list[Bucket]:
+        return self._loaded.executables.compiled()
+
+    def warm_up(self, buckets: Sequence[Bucket]) -> None:
+        """Compile the buckets side by side, and run each once."""
+        loaded = self._current()
+        with ThreadPoolExecutor(4) as pool:
+            ready = list(pool.map(loaded.executables.get, buckets))
+        for bucket, executable in zip(buckets, ready, strict=True):
+            buffer = self._staging.take(bucket)
+            batch.fill(buffer.host, [], bucket.length, bucket.options)
+            executable(loaded.weights, buffer.argument).block_until_ready()
+            self._staging.give_back(bucket, buffer)
+
+    def run(self, rows: Iterable[Row], most_rows: int | None = None) -> Iterator[RowOutput]:
+        """Each row's logits, in order. Rows are drawn only as they are needed."""
+        loaded = self._current()
+        source = (
+            _Ticket(number, row, Size(len(row), len(row.prompt.markers)))
+            for number, row in enumerate(rows)
+        )
+        waiting: list[_Ticket] = []
+        flights: collections.deque[_Flight] = collections.deque()
+        finished: dict[int, RowOutput] = {}
+        due = 0
+        while self._top_up(waiting, source) or flights:
+            try:
+                if waiting and len(flights) < _STEPS_IN_FLIGHT:
+                    flights.append(self._launch(loaded, waiting, most_rows))
+                else:
+                    finished.update(self._land(flights.popleft()))
+            except _OutOfMemoryError as failure:
+                waiting[:] = sorted(waiting + failure.tickets, key=operator.attrgetter("number"))
+                self._shrink(failure.bucket, waiting[0].size)
+            while due in finished:
+                yield finished.pop(due)
+                due += 1
+
+    def _current(self) -> _Loaded:
+        """Take up any weights that were changed in place since the last call."""
+        loaded = self._loaded
+        if any(map(operator.is_not, _values(loaded.variables), loaded.values)):
+            with self._lock:
+                if self._loaded is loaded:
+                    self.set_model(self.model)
+        return self._loaded
+
+    def _top_up(self, waiting: list[_Ticket], source: Iterator[_Ticket]) -> bool:
+        missing = self.ladder.batched[-1].tokens + _SPARE_TOKENS
+        missing -= sum(ticket.size.tokens for ticket in waiting)
+        while missing > 0 and (ticket := next(source, None)):
+            waiting.append(ticket)
+            missing -= ticket.size.tokens
+        return bool(waiting)
+
+    def _launch(self, loaded: _Loaded, waiting: list[_Ticket], most_rows: int | None) -> _Flight:
+        """Start a step on some of the waiting rows, and strike them from the list."""
+        ladder, sizes = self.ladder, [ticket.size for ticket in waiting[:most_rows]]
+        bucket = wanted = packing.best_bucket(sizes, ladder)
+
+        def fits(other: Bucket) -> bool:
+            within_budget = other in ladder.batched or not self.counters.snapshot().out_of_memory
+            return (
+                other.length >= wanted.length and packing.holds(other, sizes[0]) and within_budget
+            )
+
+        try:
+            bucket, executable = loaded.executables.for_step(wanted, ladder, fits)
+            lines = [[waiting[index] for index in line] for line in packing.pack(sizes, bucket)]
+            buffer = self._staging.take(bucket)
+            rows = [[ticket.row for ticket in line] for line in lines]
+            batch.fill(buffer.host, rows, bucket.length, bucket.options)
+            output = executable(loaded.weights, buffer.argument)
+        except jax.errors.JaxRuntimeError as error:
+            raise _OutOfMemoryError(bucket, []) if _is_out_of_memory(error) else error from None
+        launched = {ticket.number for line in lines for ticket in line}
+        waiting[:] = [ticket for ticket in waiting if ticket.number not in launched]
+        return _Flight(bucket, lines, buffer, output)
+
+    def _land(self, flight: _Flight) -> dict[int, RowOutput]:
+        bucket, tickets = flight.bucket, [ticket for line in flight.lines for ticket in line]
+        try:
+            output = np.asarray(flight.output)
+        except jax.errors.JaxRuntimeError as error:
+            raise (
+                _OutOfMemoryError(bucket, tickets) if _is_out_of_memory(error) else error
+            ) from None
+        self._staging.give_back(bucket, flight.buffer)
+        tokens = sum(ticket.size.tokens for ticket in tickets)
+        self.counters.add(steps=1, rows=len(tickets), tokens=tokens, padded_tokens=bucket.tokens)
+
+        outputs = {}
+        for line, values in zip(flight.lines, output, strict=True):
+            actions = values[bucket.options :].reshape(bucket.rows, -1)
+            slot = 0
+            for index, (number, row, size) in enumerate(line):
+                logits = values[slot : slot + size.options].tolist()
+                outputs[number] = RowOutput(row, logits, actions[index].tolist())
+                slot += size.options
+        return outputs
+
+    def _shrink(self, failed: Bucket, oldest: Size) -> None:
+        """Halve the token budget for good, after the device could not hold a bucket."""
+        ladder = self.ladder
+        halved = min(ladder.token_budget, failed.tokens // ladder.devices // 2)
+        smaller = dataclasses.replace(ladder, token_budget=halved)
+        if packing.best_bucket([oldest], smaller).tokens >= failed.tokens:
+            raise DeviceMemoryError(
+                f"the device has no memory for a row of {oldest.tokens} tokens; lower max_len, "
+                "or free the memory that other arrays or programs hold"
+            ) from None
+        if smaller != ladder:  # Steps that were in flight together fail together.
+            self.ladder = smaller
+            self.counters.add(out_of_memory=1)
+
+
+def _values(variables: list[nnx.Variable]) -> list[jax.Array]:
+    return [variable.get_raw_value() for variable in variables]
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    return "RESOURCE_EXHAUSTED" in str(error) or "out of memory" in str(error).lower()
