@@ -1,0 +1,1 @@
+"""The `laya-jax` command. Only this package reads the environment or configures the process."""

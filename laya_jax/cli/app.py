@@ -1,0 +1,55 @@
+"""The command's entry point, and how it reports trouble."""
+
+import io
+import logging
+import os
+import sys
+import warnings
+from typing import Annotated
+
+import typer
+
+from laya_jax.cli import terminal
+from laya_jax.cli.convert import convert
+from laya_jax.cli.predict import predict
+from laya_jax.errors import LayaError
+from laya_jax.version import __version__
+
+BAD_INPUT, FAILURE = 2, 1
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(predict)
+app.command()(convert)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"laya-jax {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Typed answers about texts, from the Laya decision model in JAX."""
+
+
+def main() -> None:
+    # JAX would otherwise reserve three quarters of a GPU for a model that needs a few gigabytes.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    logging.getLogger("absl").setLevel(logging.ERROR)
+    if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
+        sys.stdout.reconfigure(encoding="utf-8")
+    warnings.showwarning = lambda message, *_, **__: terminal.say("warning", message, "yellow")
+    try:
+        app()
+    except (LayaError, OSError) as error:
+        message = str(error)
+        if isinstance(error, OSError) and error.filename:
+            message = f"{error.filename}: {error.strerror}"
+        terminal.say("error", message, "bold red")
+        is_input = isinstance(error, ValueError | TypeError | FileNotFoundError | IsADirectoryError)
+        sys.exit(BAD_INPUT if is_input else FAILURE)

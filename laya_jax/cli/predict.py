@@ -1,0 +1,155 @@
+"""`laya-jax predict`."""
+
+import contextlib
+import itertools
+import sys
+import time
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, cast
+
+import typer
+from rich.console import Console
+from rich.progress import Progress
+
+from laya_jax.agent import load
+from laya_jax.calibration.abstention import parse_thresholds
+from laya_jax.cli import options, terminal, writers
+from laya_jax.convert.hub import DEFAULT_REPO
+from laya_jax.datasets.inputs import InputFormat, read_questions, read_states
+from laya_jax.errors import ArgumentError, DataError
+from laya_jax.files import atomic_file, decode_lines, read_lines
+from laya_jax.kernels.backend import Kernels
+from laya_jax.prompt.prompts import Budget
+from laya_jax.prompt.states import parse_state
+
+_DELIMITERS = {".csv": ",", ".tsv": "\t"}
+_REPORT_SECONDS = 30
+
+
+def predict(
+    questions: Annotated[
+        Path, typer.Option("--questions", "-q", help="A JSON file of questions by id.")
+    ],
+    text: Annotated[str | None, typer.Argument(help="One text to ask about.")] = None,
+    source: Annotated[
+        Path | None,
+        typer.Option("--input", "-i", help="Texts as lines, CSV or JSON Lines. Default: stdin."),
+    ] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", help="Where to write JSON Lines, or a .csv or .tsv table."),
+    ] = None,
+    kind: Annotated[InputFormat, typer.Option("--format", help="The input's format.")] = "auto",
+    column: Annotated[str | None, typer.Option(help="The column or field with the text.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON on a terminal too.")] = False,
+    min_confidence: Annotated[float | None, typer.Option(help="Flag less sure answers.")] = None,
+    max_len: Annotated[int | None, typer.Option(help="Tokens allowed to a row.")] = None,
+    head_max_len: Annotated[int | None, typer.Option(help="Tokens allowed to a question.")] = None,
+    model: options.Model = DEFAULT_REPO,
+    subfolder: options.Subfolder = None,
+    revision: options.Revision = None,
+    device: options.Device = None,
+    devices: options.DeviceCount = None,
+    dtype: options.Dtype = "auto",
+    kernels: options.KernelChoice = "auto",
+    cache: options.Cache = True,
+    cache_dir: options.CacheDir = None,
+) -> None:
+    """Answer questions about one text, or about every text in a file."""
+    # Whatever can be checked without the model is, since it may take a while to fetch.
+    asked = read_questions(questions)
+    Budget().override(max_len, head_max_len)
+    parse_thresholds(min_confidence or 0)
+    output = None if output == Path("-") else output
+    _check_output(output, [questions, source])
+    states, total = _states(text, source, kind, column)
+
+    with atomic_file(output) if output else contextlib.nullcontext(sys.stdout) as out:
+        agent = load(
+            model,
+            device,
+            subfolder=subfolder,
+            revision=revision,
+            dtype=dtype,
+            kernels=cast(Kernels, kernels),
+            devices=devices,
+            cache_dir=options.cache_folder(cache, cache_dir),
+        )
+        started = time.perf_counter()
+        shown, states = itertools.tee(states)
+        results = agent.predict_stream(
+            states, asked, max_len=max_len, head_max_len=head_max_len, min_confidence=min_confidence
+        )
+        with terminal.progress_bar() as bar:
+            pairs = ((state, result) for result, state in zip(results, shown, strict=True))
+            _write(_tracked(pairs, bar, total), out, output, as_json, bar)
+    if output:
+        count, seconds = agent.stats.rows // len(asked), time.perf_counter() - started
+        terminal.say("done", f"{count:,} results in {output}, {seconds:.1f} s on {agent.backend}")
+
+
+def _states(
+    text: str | None, source: Path | None, kind: InputFormat, column: str | None
+) -> tuple[Iterator[Any], int | None]:
+    """The states, and their number if that can be known in advance."""
+    if text is not None:
+        if source is not None:
+            raise ArgumentError("give a text or --input, not both")
+        return iter([parse_state(text, "the text").text]), 1
+    if source is None and sys.stdin.isatty():
+        raise ArgumentError("give a text, name a file with --input, or pipe texts in")
+
+    total = None
+    if source is None or source == Path("-"):
+        name = "standard input"
+        lines = decode_lines(cast(Any, sys.stdin.buffer), name)
+    else:
+        name, lines = str(source), read_lines(source)
+        if source.is_file():
+            # A first pass finds a bad line before any work is spent on the good ones.
+            with warnings.catch_warnings(action="ignore"):
+                total = sum(1 for _ in read_states(read_lines(source), name, kind, column))
+    states = read_states(lines, name, kind, column)
+    if not (first := list(itertools.islice(states, 1))):
+        raise DataError(f"{name} holds no texts")
+    return itertools.chain(first, states), total
+
+
+def _check_output(output: Path | None, inputs: list[Path | None]) -> None:
+    if output is None:
+        return
+    if output.suffix.lower() in (".xlsx", ".xls", ".parquet"):
+        raise ArgumentError(f"cannot write {output.suffix}; name a .jsonl, .csv or .tsv file")
+    for path in inputs:
+        if path and path.is_file() and output.is_file() and output.samefile(path):
+            raise ArgumentError(f"--output would overwrite the input {path}; choose another file")
+
+
+def _tracked(answered: writers.Answered, bar: Progress, total: int | None) -> writers.Answered:
+    task = bar.add_task("Preparing", total=total)
+    reported = time.monotonic()
+    for done, item in enumerate(answered, start=1):
+        bar.update(task, description="Answering", completed=done)
+        if bar.disable and time.monotonic() - reported > _REPORT_SECONDS:  # For logs.
+            terminal.say("progress", f"{done:,} of {total:,}" if total else f"{done:,}")
+            reported = time.monotonic()
+        yield item
+
+
+def _write(
+    answered: writers.Answered, out: Any, output: Path | None, as_json: bool, bar: Progress
+) -> None:
+    if output and output.suffix.lower() in _DELIMITERS:
+        writers.write_csv(answered, out, _DELIMITERS[output.suffix.lower()])
+    elif not out.isatty():
+        writers.write_json_lines(answered, out)
+    elif as_json:
+        bar.stop()  # The lines would cut through it.
+        writers.write_json_lines(answered, out)
+    else:
+        # The bar's own console knows how to print above it.
+        console = Console(file=out) if bar.disable else bar.console
+        for table in writers.tables(answered, console.width):
+            console.print(table)

@@ -1,0 +1,42 @@
+"""JSON Lines, or one JSON document that holds a list."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from laya_jax.errors import DataError
+from laya_jax.files import parse_json
+
+
+def read_records(lines: Iterable[str], name: str) -> Iterator[tuple[str, Any]]:
+    """Each value with its place in the file. Blank lines and `#` comments are skipped.
+
+    Only JSON Lines are streamed; a document is read whole.
+    """
+    numbered = enumerate(lines, start=1)
+    content = ((number, line) for number, line in numbered if line.strip()[:1] not in ("", "#"))
+    number, line = next(content, (0, ""))
+    if not line:
+        return
+    try:
+        first = parse_json(line, name, number)
+    except DataError:
+        rest = "".join(text for _, text in numbered)
+        yield from _items(parse_json(line + rest, name, number), name)
+        return
+    second = list(itertools.islice(content, 1))
+    # In JSON Lines a list is one state, a conversation. Alone in a .json file it is many.
+    if not second and name.lower().endswith(".json"):
+        yield from _items(first, name)
+        return
+    yield f"{name}, line {number}", first
+    for number, line in itertools.chain(second, content):
+        yield f"{name}, line {number}", parse_json(line.rstrip(), name, number)
+
+
+def _items(document: Any, name: str) -> Iterator[tuple[str, Any]]:
+    if not isinstance(document, list):
+        yield name, document
+        return
+    for number, item in enumerate(document, start=1):
+        yield f"{name}, item {number}", item

@@ -1,0 +1,100 @@
+"""CSV and TSV files: finding the delimiter and the header, and checking each row."""
+
+import csv
+import dataclasses
+import itertools
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
+
+from laya_jax.errors import DataError, brief, warn
+from laya_jax.files import MAX_LINE_CHARS
+
+DELIMITERS = (",", "\t", ";", "|")
+_HEADER_WITHIN_LINES = 30
+_EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    columns: tuple[str, ...]
+    rows: Iterator[tuple[int, list[str]]]  # The line that a row starts on, and its cells.
+
+
+def column_key(name: str) -> str:
+    """A column's name without the case and spacing that people vary."""
+    return re.sub(r"[\s_-]+", " ", name).strip().casefold()
+
+
+def open_table(lines: Iterable[str], name: str, known: Collection[str]) -> Table | None:
+    """Read the table whose header has one of the `known` column keys, if there is such a header."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARS))
+    lines = iter(lines)
+    sample = list(itertools.islice(lines, _HEADER_WITHIN_LINES))
+    hint = _EXCEL_HINT.fullmatch(sample[0]) if sample else None
+    if hint:
+        sample[0] = "\n"
+    delimiters = [hint[1]] if hint else sorted(DELIMITERS, key=lambda d: not _is_named_for(name, d))
+    headers = [found for d in delimiters if (found := _find_header(sample, d, known))]
+    if not headers:
+        return None
+    # A wrong delimiter leaves a header in one piece. Ties go to the most usual delimiter.
+    index, columns, delimiter = max(headers, key=lambda found: len(found[1]))
+    if titles := sum(bool(line.strip(f"{delimiter} \r\n")) for line in sample[:index]):
+        warn(
+            f"{name}: the header is on line {index + 1}; skipped {titles} line(s) of text above it"
+        )
+    body = itertools.chain(sample[index + 1 :], lines)
+    return Table(columns, _rows(body, name, index + 2, columns, delimiter))
+
+
+def _is_named_for(name: str, delimiter: str) -> bool:
+    return delimiter == "\t" and name.lower().endswith((".tsv", ".tab"))
+
+
+def _find_header(
+    sample: Sequence[str], delimiter: str, known: Collection[str]
+) -> tuple[int, tuple[str, ...], str] | None:
+    rows = [
+        _trimmed(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []))
+        for line in sample
+    ]
+    candidates = [i for i, row in enumerate(rows) if any(column_key(cell) in known for cell in row)]
+    # A one-word title can look like a column's name, so a wider header goes first.
+    for index in sorted(candidates, key=lambda i: len(rows[i]) == 1):
+        width = len(rows[index])
+        # Under several rows of its own width, this is data that happens to hold a known word.
+        if width == 1 or sum(len(row) == width for row in rows[:index]) < 2:
+            return index, tuple(cell.strip() for cell in rows[index]), delimiter
+    return None
+
+
+def _rows(
+    lines: Iterable[str], name: str, first_line: int, columns: tuple[str, ...], delimiter: str
+) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    line = first_line
+    try:
+        for cells in reader:
+            filled = _trimmed(cells)
+            if len(filled) > len(columns):
+                raise DataError(
+                    f"{name}, line {line}: {len(filled)} cells under a header of {len(columns)}; "
+                    f"put double quotes around a text that holds {delimiter!r}: {brief(filled)}"
+                )
+            # Files that were joined repeat their header.
+            if filled and (len(columns) == 1 or tuple(map(str.strip, filled)) != columns):
+                yield line, [re.sub("\r\n?", "\n", cell) for cell in cells]
+            line = first_line + reader.line_num
+    except csv.Error as error:
+        raise DataError(
+            f"{name}, line {line}: broken quoting ({error}); a quoted text must end with a "
+            'quote, and a quote inside it is written ""'
+        ) from None
+
+
+def _trimmed(cells: list[str]) -> list[str]:
+    """The cells without the empty ones that spreadsheets append."""
+    count = len(cells)
+    while count and not cells[count - 1].strip():
+        count -= 1
+    return cells[:count]
