@@ -1,0 +1,156 @@
+import contextlib
+import csv
+import io
+import json
+import os
+import pty
+import re
+import subprocess
+import sys
+
+import pytest
+
+from laya_jax.cli import app
+from laya_jax.convert.upstream import differences
+from tests.support.standins import ROOT, read_json_lines
+
+QUESTIONS_FILE = ROOT / "examples/questions.json"
+QUESTIONS = json.loads(QUESTIONS_FILE.read_text())
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    """Runs the command in this process, and returns its exit code, output and messages."""
+
+    def command(*arguments, stdin=b""):
+        monkeypatch.setattr(sys, "argv", ["laya-jax", *map(str, arguments)])
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(stdin))))
+        with pytest.raises(SystemExit) as caught:
+            app.main()
+        return caught.value.code, *capsys.readouterr()
+
+    return command
+
+
+@pytest.fixture
+def predict(checkpoints):
+    return [
+        "predict",
+        "--model",
+        checkpoints(),
+        "--questions",
+        QUESTIONS_FILE,
+        "--dtype",
+        "float32",
+    ]
+
+
+def assert_answers(results, agent, states, **options):
+    expected = agent.predict_batch(states, QUESTIONS, **options)
+    assert differences(dict(enumerate(results)), dict(enumerate(expected))) == []
+
+
+def test_one_text(run, predict, agent):
+    code, out, err = run(*predict, "the chain", "--min-confidence", 0.4, "--max-len", 150)
+    assert (code, err) == (0, "")
+    assert_answers([json.loads(out)], agent, ["the chain"], min_confidence=0.4, max_len=150)
+
+
+def test_piped_texts_give_one_result_a_line(run, predict, agent):
+    _, out, _ = run(*predict, stdin="vélo\n\nthe chain\n".encode())
+    assert_answers(map(json.loads, out.splitlines()), agent, ["vélo", "the chain"])
+
+
+def test_a_file_in_and_a_file_out(run, predict, agent, tmp_path):
+    source = ROOT / "examples/messages.csv"
+    code, out, err = run(*predict, "--input", source, "--output", tmp_path / "new/out.jsonl")
+    assert (code, out) == (0, "")
+    assert "3 results" in err
+    texts = [row["text"] for row in csv.DictReader(source.read_text().splitlines())]
+    assert_answers(read_json_lines(tmp_path / "new/out.jsonl"), agent, texts)
+
+
+def test_a_spreadsheet_gets_text_and_never_a_formula(run, predict, agent, tmp_path):
+    run(*predict, "=1+1, é", "--output", tmp_path / "out.csv")
+    (row,) = csv.DictReader((tmp_path / "out.csv").read_text("utf-8-sig").splitlines())
+    assert row["text"] == "'=1+1, é"
+    assert row["team"] == agent.predict("=1+1, é", QUESTIONS)["answers"]["team"]["choice"]
+
+
+def test_a_bad_line_is_found_before_the_model_loads_and_the_old_output_stays(run, tmp_path):
+    (tmp_path / "in.jsonl").write_text('"fine"\n' * 500 + "null\n")
+    (tmp_path / "out").write_text("old")
+    options = ["-q", QUESTIONS_FILE, "-i", tmp_path / "in.jsonl", "-o", tmp_path / "out"]
+    code, _, err = run("predict", "-m", tmp_path / "absent", *options)
+    assert (code, (tmp_path / "out").read_text()) == (2, "old")
+    assert "in.jsonl, line 501" in err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["a", "--model", "./absent"], "there is no folder"),
+        (["a", "--questions", "absent.json"], "absent.json: No such file"),
+        (["a", "--input", "b"], "not both"),
+        (["--input", ROOT], "Is a directory"),
+        ([], "holds no texts"),
+        (["a", "--min-confidence", "85"], "from 0 to 1"),
+        (["a", "--kernels", "pallas"], "cannot run"),
+        (["a", "--output", "out.xlsx"], "cannot write .xlsx"),
+    ],
+)
+def test_bad_input_gets_one_line(run, predict, arguments, message):
+    code, out, err = run(*predict, *arguments)
+    assert (code, out) == (2, "")
+    assert re.fullmatch(f"error: .*{message}.*\n", err)
+
+
+def test_the_input_is_never_overwritten(run, predict, tmp_path):
+    (tmp_path / "in.txt").write_text("a\n")
+    code, _, _ = run(*predict, "-i", tmp_path / "in.txt", "-o", tmp_path / "in.txt")
+    assert (code, (tmp_path / "in.txt").read_text()) == (2, "a\n")
+
+
+def test_convert(run, checkpoints, tmp_path):
+    assert run("convert", checkpoints(), tmp_path / "flax", "--to", "flax")[0] == 0
+    assert run("convert", tmp_path / "flax", tmp_path / "back", "--to", "laya")[0] == 0
+    weights = [
+        (folder / "model.safetensors").read_bytes() for folder in (checkpoints(), tmp_path / "back")
+    ]
+    assert weights[0] == weights[1]
+    code, _, err = run("convert", checkpoints(), tmp_path / "back", "--to", "flax")
+    assert code == 2
+    assert "already exists" in err
+
+
+def command_line(*arguments):
+    return [sys.executable, "-m", "laya_jax.cli", *map(str, arguments)]
+
+
+def test_a_terminal_gets_a_table_and_progress_and_shows_text_as_text(predict):
+    reader, terminal = pty.openpty()
+    environment = os.environ | {"TERM": "xterm", "COLUMNS": "120", "NO_COLOR": "1"}
+    command = command_line(*predict, "[red]hi[/red] \x1b]0;title\x07")
+    with subprocess.Popen(command, stdout=terminal, stderr=terminal, env=environment, cwd=ROOT):
+        os.close(terminal)
+        screen = b""
+        with contextlib.suppress(OSError):  # How Linux ends a terminal's output.
+            while chunk := os.read(reader, 4096):
+                screen += chunk
+    os.close(reader)
+    assert b"\x1b]0;" not in screen
+    plain = re.sub(r"\x1b\[[?\d;]*\w", "", screen.decode())
+    assert re.search(r"text +question +answer +confidence", plain)
+    assert re.search(r"\[red]hi\[/red] \\x1b]0;title\\x07 +team +\w+ +\d+%", plain)
+    assert "1/1" in plain
+
+
+def test_a_reader_that_stops_early_causes_no_traceback(predict, tmp_path):
+    (tmp_path / "in.txt").write_text("a\n" * 5000)
+    command = command_line(*predict, "-i", tmp_path / "in.txt", "--device", "cpu")
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, cwd=ROOT
+    ) as process:
+        assert json.loads(process.stdout.readline())["answers"]
+        process.stdout.close()
+        assert b"Error" not in process.stderr.read()

@@ -1,0 +1,74 @@
+import functools
+import os
+import shutil
+
+# Several test processes may share one GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import pytest
+
+pytest.register_assert_rewrite("tests.support")
+
+import laya_jax  # noqa: E402
+from laya_jax.lru import LRU  # noqa: E402
+from laya_jax.runtime import executables  # noqa: E402
+from tests.support import standins  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def checkpoints(tmp_path_factory):
+    """A function from a variant's name to its stand-in's folder, which tests must not change."""
+
+    @functools.cache
+    def folder(variant="english-sequential"):
+        return standins.write_variant(tmp_path_factory.mktemp(variant), variant)
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def agents(checkpoints):
+    """Float32 agents, on the GPU if there is one."""
+
+    @functools.cache
+    def agent(variant="english-sequential"):
+        folder, languages = checkpoints(variant), standins.LANG_TEMPERATURES
+        return laya_jax.load(folder, dtype="float32", lang_temperatures=languages)
+
+    return agent
+
+
+@pytest.fixture
+def agent(agents):
+    return agents()
+
+
+@pytest.fixture
+def new_agent(checkpoints):
+    """Makes agents with counters and caches of their own."""
+    return functools.partial(laya_jax.load, checkpoints(), dtype="float32")
+
+
+@pytest.fixture
+def folder(checkpoints, tmp_path):
+    """A stand-in that the test may damage."""
+    return shutil.copytree(checkpoints(), tmp_path / "model")
+
+
+@pytest.fixture
+def small_folder(tmp_path):
+    """A stand-in that compiles quickly."""
+    sizes = {"width": 32, "mlp_width": 32, "global_layers": (True,), "head_layers": 0}
+    return standins.write_variant(tmp_path / "small", **sizes)
+
+
+@pytest.fixture
+def empty_cache(monkeypatch):
+    """Start without the executables that other tests compiled."""
+    monkeypatch.setattr(executables, "SHARED", LRU(executables.SHARED.capacity))
+    return executables.SHARED
+
+
+@pytest.fixture(autouse=True)
+def private_cache_folder(monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("LAYA_JAX_CACHE", str(tmp_path_factory.getbasetemp() / "steps"))

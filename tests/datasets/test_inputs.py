@@ -1,0 +1,106 @@
+import io
+import json
+
+import pytest
+
+from laya_jax import DataError, LayaError, LayaWarning
+from laya_jax.datasets.inputs import read_questions, read_states
+from tests.support.requests import NOUL
+
+TEXTS = ["a, b; c", "two\nlines"]
+
+
+def read(name, content, **options):
+    return list(read_states(io.StringIO(content, newline=""), name, **options))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        'id,text\n1,"a, b; c"\n2,"two\nlines"\n',
+        'id,text\r\n1,"a, b; c"\r\n2,"two\r\nlines"',
+        'id,text\r1,"a, b; c"\r2,"two\rlines"\r',
+        'ID; Text \n1;"a, b; c"\n2;"two\nlines"\n',
+        'id\tMessage\n1\ta, b; c\n2\t"two\nlines"\n',
+        'sep=|\nid|text\n1|a, b; c\n2|"two\nlines"\n',
+        '\n,,\nid,text,,\n1, "a, b; c",,\n,,\n\n2,"two\nlines",,\n',
+        'text\n"a, b; c"\n"two\nlines"\n',
+        'comment,text\nx,"a, b; c"\ncomment,text\ny,"two\nlines"\n',
+    ],
+)
+def test_tables_as_people_save_them(content):
+    assert read("in.csv", content) == TEXTS
+
+
+@pytest.mark.parametrize("title", ["Exported messages\n\n", "Review,\nExported:,today\n"])
+def test_title_rows_are_skipped_with_a_warning(title):
+    with pytest.warns(LayaWarning, match="header is on line 3"):
+        assert read("in.csv", title + 'id,text\n1,"a, b; c"\n2,"two\nlines"\n') == TEXTS
+
+
+def test_an_empty_cell_keeps_its_row_and_a_long_one_is_read():
+    assert read("in.csv", f"id,text\n1,\n2,{'x' * 200_000}\n") == ["", "x" * 200_000]
+
+
+def test_a_named_column():
+    assert read("in.csv", "text,Ticket Body\na,b\n", column="ticket_body") == ["b"]
+    assert read("in.jsonl", '{"text": "a", "body": {"n": 1}}', column="body") == [{"n": 1}]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "states"),
+    [
+        ("in.txt", "a, b\r\n\n  c \n{not json", ["a, b", "  c ", "{not json"]),
+        (
+            "in.jsonl",
+            '# note\n"a"\n\n{"state": ["b"], "id": 1}\n["c", "d"]\n',
+            ["a", ["b"], ["c", "d"]],
+        ),
+        ("in.jsonl", '{"plan": "pro", "seats": 3}', [{"plan": "pro", "seats": 3}]),
+        ("in.jsonl", '["one", "conversation"]', [["one", "conversation"]]),
+        ("in.json", '["a", {"Text": "b"}]', ["a", "b"]),
+        ("in.json", '{"text": "a"}\n{"text": "b"}', ["a", "b"]),
+        ("in.jsonl", '[\n  "a",\n  "b"\n]', ["a", "b"]),
+        ("standard input", '{"text": "a"}\n', ["a"]),
+        ("standard input", "label,text\nx,a\n", ["a"]),
+        ("standard input", "text\nme later\n", ["text", "me later"]),
+    ],
+)
+def test_other_formats(name, content, states):
+    assert read(name, content) == states
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("in.csv", 'text,label\n"a\nb",x\nhello, world,y\n', "line 4: 3 cells under a header of 2"),
+        ("in.csv", 'id,text\n1,"never closed\n2,b\n', "line 2: broken quoting"),
+        ("in.csv", "id,text\n1,a\n2\n", "line 3: no 'text' cell"),
+        ("in.csv", "id,words\n1,a\n", "no column named 'text'; it starts with 'id,words'"),
+        ("in.csv", "a,thanks\nb,praise\nc,query\nd,praise\n", "no column named 'text'"),
+        ("in.csv", "body,comment\na,b\n", "any of"),
+        ("in.jsonl", '"a"\n{"text": \n', "line 2, column 9: not valid JSON"),
+        ("in.jsonl", '{"text": "a"}\n{"txt": "b"}\n', "line 2: no 'text' field"),
+        ("in.jsonl", '"a"\n{"text": null}\n', "line 2: the state is None"),
+        ("in.json", '["a", "\\ud83d"]', "item 2: the state has a lone surrogate"),
+    ],
+)
+def test_refusals_name_the_file_and_the_place(name, content, message):
+    with pytest.raises(LayaError, match=f"^{name}.*{message}"):
+        read(name, content)
+
+
+@pytest.mark.parametrize("content", [NOUL, {"state": "a", "questions": NOUL}])
+def test_a_questions_file_or_a_whole_request(tmp_path, content):
+    (tmp_path / "q.json").write_text(json.dumps(content), encoding="utf-16")
+    assert read_questions(tmp_path / "q.json") == NOUL
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [("{}", "no questions"), ("[]", "a dict"), ('{"q": {}}', "question 'q'")],
+)
+def test_a_bad_questions_file(tmp_path, content, message):
+    (tmp_path / "q.json").write_text(content)
+    with pytest.raises(DataError, match=f"q.json: .*{message}"):
+        read_questions(tmp_path / "q.json")

@@ -1,0 +1,76 @@
+"""Live against upstream, with pretrained ModernBERT encoders and their outliers."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import laya_jax
+from laya_jax.convert import formats, hub, standin
+from laya_jax.convert.upstream import Upstream
+from tests.support.oracle import assert_matches, record
+from tests.support.standins import ROOT
+
+pytestmark = pytest.mark.parity
+STORY = " ".join(f"Parcel {n} reached depot {n % 9} late, so it was sent on." for n in range(60))
+
+
+@pytest.fixture(scope="module")
+def full_size(tmp_path_factory, modernbert_tokenizer):
+    source = hub.download(
+        "answerdotai/ModernBERT-large", ["model.safetensors"], revision=None, token=None
+    )
+    pretrained = formats.read_laya(source).tensors
+    tensors = {name.replace("model.", "encoder.", 1): value for name, value in pretrained.items()}
+    folder = tmp_path_factory.mktemp("full")
+    standin.write_standin(folder, standin.FULL_SIZE, modernbert_tokenizer, tensors=tensors)
+    agent = laya_jax.load(folder, "cpu")
+    loaded = agent.model.encoder.layers[27].down.kernel[...]
+    np.testing.assert_allclose(loaded, pretrained["model.layers.27.mlp.Wo.weight"], 1e-3, 1e-6)
+    return agent, Upstream(folder)
+
+
+@pytest.mark.parametrize("length", [20, 64, 129, 176, 512])
+def test_full_size(full_size, length):
+    agent, upstream = full_size
+    question = {"type": "choice", "instructions": "Why?", "criteria": ["late", "lost", "fine"]}
+    request = {
+        "id": length,
+        "state": STORY,
+        "questions": {"q": question},
+        "kwargs": {"max_len": length},
+    }
+    expected = record(upstream, request)
+    assert expected["rows"][0].startswith(f"{length} tokens")
+    assert_matches(agent, request, expected, logit_tolerance=1e-3)
+
+
+def script(name, *arguments):
+    command = [sys.executable, ROOT / "convert" / name, *arguments]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def test_upstream_runs_a_checkpoint_made_from_a_backbone(tmp_path):
+    made = script("from_backbone.py", "answerdotai/ModernBERT-base", tmp_path, "--max-len", "192")
+    assert made.returncode == 0, made.stderr
+    verified = script("verify.py", tmp_path)
+    assert "7 of 7 requests agree" in verified.stdout, verified.stdout + verified.stderr
+    assert verified.returncode == 0
+
+
+def test_verify_fails_on_a_difference(checkpoints, tmp_path):
+    (tmp_path / "requests.jsonl").write_text(
+        '{"state": "a b", "questions": {"q": {"type": "noul", "instructions": "Safe?"}}}'
+    )
+    options = [
+        "--dtype",
+        "bfloat16",
+        "--tolerance",
+        "1e-6",
+        "--requests",
+        tmp_path / "requests.jsonl",
+    ]
+    verified = script("verify.py", checkpoints(), *options)
+    assert "0 of 1 requests agree" in verified.stdout, verified.stdout + verified.stderr
+    assert verified.returncode == 1

@@ -1,0 +1,94 @@
+import os
+import subprocess
+import sys
+
+import jax
+import pytest
+
+from laya_jax import ArgumentError, LayaWarning
+from laya_jax.runtime.devices import choose_placement
+from tests.support.standins import ROOT
+
+
+def on_four_devices(program, *arguments):
+    """The number of CPU devices is fixed when JAX starts, so these need a process of their own."""
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
+    command = [sys.executable, "-c", program, *map(str, arguments)]
+    finished = subprocess.run(
+        command, env=environment, cwd=ROOT, capture_output=True, text=True, timeout=300
+    )
+    assert finished.returncode == 0, finished.stderr[-3000:]
+
+
+def test_several_devices_give_one_devices_results(checkpoints, tmp_path):
+    program = """
+import sys, jax, numpy as np, laya_jax
+from laya_jax.runtime.executables import SHARED
+from tests.support.requests import QUESTIONS, text_of
+
+states = [text_of(count) for count in range(1, 400, 30)]
+expected = laya_jax.load(sys.argv[1], "cpu:3").logits(states, QUESTIONS)
+for devices in ("all", jax.devices()[1:]):
+    agent = laya_jax.load(sys.argv[1], devices=devices, cache_dir=sys.argv[2])
+    actual = agent.logits(states, QUESTIONS)
+    np.testing.assert_allclose(actual.values, expected.values, atol=1e-5)
+    np.testing.assert_allclose(actual.action, expected.action, atol=1e-5)
+    single = agent.logits(states[:1], QUESTIONS)
+    np.testing.assert_allclose(single.values, expected.values[:3], atol=1e-5)
+    program, bucket = SHARED.held()[-1]
+    sharding = SHARED.get((program, bucket)).output_shardings
+    assert len(sharding.device_set) == bucket.lines > 2 and not sharding.is_fully_replicated
+
+SHARED._values.clear()
+agent = laya_jax.load(sys.argv[1], devices=jax.make_mesh((2, 2), ("x", "y")), cache_dir=sys.argv[2])
+np.testing.assert_allclose(agent.logits(states, QUESTIONS).values, expected.values, atol=1e-5)
+assert agent.stats.disk_hits and not agent.stats.compiles, agent.stats
+"""
+    on_four_devices(program, checkpoints("english-parallel"), tmp_path)
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 12, 1), reason="needs JAX 0.12.1's interpreter")
+def test_pallas_kernels_are_sharded_too(tmp_path):
+    program = """
+import sys, pathlib, numpy as np, laya_jax
+from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from tests.support.requests import NOUL, text_of
+from tests.support.standins import write_variant
+
+# When one device finishes, the interpreter checks that no device holds a barrier. Others still do.
+gpu_callbacks.call_assert_no_barriers_allocated = lambda token: token
+
+sizes = {"global_layers": (True,), "mlp_width": 64, "head_layers": 0}
+folder = write_variant(pathlib.Path(sys.argv[1]), **sizes)
+states = [text_of(20), text_of(15)]
+expected = laya_jax.load(folder).logits(states, NOUL)
+laya_jax.agent.choose_backend = lambda *_, **__: laya_jax.Backend("pallas", "float16")
+agent = laya_jax.load(folder, devices=2)
+with plgpu.force_gpu_interpret_mode():
+    np.testing.assert_allclose(agent.logits(states, NOUL).values, expected.values, atol=5e-3)
+assert agent.backend.is_pallas and agent.stats.padded_tokens == 2 * 64, agent.stats
+"""
+    on_four_devices(program, tmp_path)
+
+
+def test_a_missing_accelerator_falls_back_to_the_cpu_with_a_warning():
+    with pytest.warns(LayaWarning, match="no device 'cuda:99'"):
+        assert choose_placement("cuda:99", None).devices[0].platform == "cpu"
+
+
+@pytest.mark.parametrize(
+    ("device", "devices"),
+    [
+        ("abacus", None),
+        ("cpu", "all"),
+        (None, []),
+        (None, 0),
+        (None, 99),
+        (None, "cpu"),
+        (None, ["cpu", "cpu"]),
+    ],
+)
+def test_bad_devices(device, devices):
+    with pytest.raises(ArgumentError, match="device"):
+        choose_placement(device, devices)

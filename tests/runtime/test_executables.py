@@ -1,0 +1,121 @@
+import numpy as np
+import pytest
+
+import laya_jax
+from laya_jax.lru import LRU
+from laya_jax.runtime import disk_cache, executables
+from tests.support.requests import NOUL, text_of
+from tests.support.standins import edit_json
+
+SHORT, MIDDLE, LONG = text_of(2), text_of(70), text_of(130)
+
+
+@pytest.fixture
+def load(small_folder, empty_cache):
+    return lambda **options: laya_jax.load(small_folder, **{"dtype": "float32"} | options)
+
+
+@pytest.fixture
+def restart(load, monkeypatch, tmp_path):
+    """An agent as a new process would have it, after its first answer."""
+
+    def agent(**options):
+        monkeypatch.setattr(executables, "SHARED", LRU(8))
+        loaded = load(**{"cache_dir": tmp_path / "steps"} | options)
+        return loaded, loaded.logits([SHORT], NOUL).values
+
+    return agent
+
+
+def test_agents_of_one_architecture_share_executables_but_not_weights(load):
+    first, second = load(), load()
+    second.model.scorer.out.bias[...] += 1
+    np.testing.assert_allclose(
+        first.logits([SHORT], NOUL)[0] + 1, second.logits([SHORT], NOUL)[0], atol=1e-5
+    )
+    assert (first.stats.compiles, second.stats.compiles, second.stats.hits) == (1, 0, 1)
+
+
+def test_a_rare_shape_borrows_and_a_frequent_one_earns_its_own(load):
+    agent = load()
+    agent.predict(LONG, NOUL)
+    for _ in range(executables.EARNING_USES + 1):  # Each time too long after the last.
+        agent.predict(SHORT, NOUL)
+        for _ in range(executables.EARNING_STEPS):
+            agent.predict(LONG, NOUL)
+    assert (agent.stats.compiles, agent.stats.borrowed) == (1, executables.EARNING_USES + 1)
+    for _ in range(executables.EARNING_USES):
+        assert agent.stats.compiles == 1
+        agent.predict(SHORT, NOUL)
+    assert agent.stats.compiles == 2
+
+
+def test_a_far_larger_bucket_is_not_borrowed(load):
+    agent = load(token_budget=64)
+    agent.predict(LONG, NOUL)
+    agent.predict(SHORT, NOUL)
+    assert (agent.stats.compiles, agent.stats.borrowed) == (2, 0)
+
+
+def test_mixed_traffic_cannot_thrash_a_full_cache(load, empty_cache):
+    empty_cache.capacity = 2
+    agent = load()
+    for state in [SHORT, MIDDLE, LONG] * 100:
+        agent.predict(state, NOUL)
+    assert len(empty_cache.held()) == 2
+    assert (agent.stats.compiles, agent.stats.evictions) == (3, 1)
+
+
+def test_a_new_process_loads_from_disk_without_tracing(restart, monkeypatch):
+    first, expected = restart()
+    monkeypatch.delattr(laya_jax.DecisionModel, "__call__")
+    second, actual = restart()
+    np.testing.assert_array_equal(actual, expected)
+    assert (first.stats.compiles, second.stats.compiles, second.stats.disk_hits) == (1, 0, 1)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: b"",
+        lambda data: data[:-99],
+        lambda data: data[:999] + b"\xff" * 9 + data[1008:],
+    ],
+    ids=["emptied", "truncated", "overwritten"],
+)
+def test_a_damaged_cache_costs_one_compile(restart, tmp_path, damage):
+    _, expected = restart()
+    (file,) = (tmp_path / "steps").iterdir()
+    file.write_bytes(damage(file.read_bytes()))
+    agent, actual = restart()
+    np.testing.assert_allclose(actual, expected, atol=1e-6)
+    assert (agent.stats.compiles, agent.stats.disk_errors) == (1, 1)
+    assert restart()[0].stats.disk_hits == 1
+
+
+def test_another_model_or_precision_misses_the_disk(restart, small_folder):
+    agent, _ = restart()
+    assert restart(dtype="bfloat16")[0].stats.disk_hits == 0
+    edit_json(small_folder / "encoder/config.json", norm_eps=0.5)
+    assert restart()[0].stats.disk_hits == 0
+
+    edited = agent.model
+    edited.scorer.norm.epsilon = 0.5
+    agent.model = edited
+    agent.predict(SHORT, NOUL)
+    assert (agent.stats.compiles, agent.stats.disk_hits) == (2, 0)
+
+
+def test_an_unwritable_cache_is_only_a_warning(restart, tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.warns(laya_jax.LayaWarning, match="cannot be saved"):
+        agent, _ = restart(cache_dir=tmp_path / "file/steps")
+    assert agent.stats.disk_errors == 1
+
+
+def test_the_disk_cache_is_bounded_and_leaves_other_files(restart, tmp_path, monkeypatch):
+    monkeypatch.setattr(disk_cache, "MOST_FILES", 1)
+    agent, _ = restart()
+    (tmp_path / "steps/notes.txt").touch()
+    agent.predict(MIDDLE, NOUL)
+    assert sorted(file.name[:5] for file in (tmp_path / "steps").iterdir()) == ["1x128", "notes"]

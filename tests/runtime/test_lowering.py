@@ -1,0 +1,35 @@
+"""Lowering for CUDA finds layout and shared-memory faults without a GPU."""
+
+import dataclasses
+
+import jax
+import pytest
+from flax import nnx
+
+from laya_jax import Backend, Batch, DecisionModel
+from laya_jax.convert.standin import FULL_SIZE
+from laya_jax.model.stacking import with_stacked_layers
+from laya_jax.runtime.buckets import Bucket, default_ladder
+from tests.support.pallas import CAN_LOWER
+
+pytestmark = pytest.mark.skipif(not CAN_LOWER, reason="the kernels need JAX 0.11.2")
+LARGE = dataclasses.replace(FULL_SIZE, global_layers=FULL_SIZE.global_layers[:7])
+BASE = dataclasses.replace(LARGE, width=768, heads=12, mlp_width=1152, option_layout="parallel")
+
+
+@pytest.mark.parametrize(
+    ("config", "bucket"),
+    [(LARGE, bucket) for bucket in default_ladder("gpu", True, 512, None, 1).buckets]
+    + [(BASE, Bucket(1, 64)), (BASE, Bucket(1, 512)), (BASE, Bucket(2, 8192))],
+    ids=lambda value: getattr(value, "width", str(value)),
+)
+def test_every_bucket_lowers_to_pallas_kernels(config, bucket):
+    backend = Backend("pallas", "float16")
+    model = nnx.eval_shape(lambda: DecisionModel(config, backend, rngs=nnx.Rngs(0)))
+
+    def step(model, buffer):
+        return with_stacked_layers(model)(Batch.view(buffer, bucket.length, bucket.options))
+
+    traced = jax.jit(step).trace(model, jax.ShapeDtypeStruct(bucket.buffer_shape, "int32"))
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert text.count("custom_call @mosaic_gpu") >= 7  # An encoder layer's worth, at the least.

@@ -1,0 +1,94 @@
+import os
+import stat
+import threading
+
+import pytest
+
+from laya_jax import ArgumentError, DataError, files
+
+TEXT = "café “ok” €5\r\nsecond\n"
+
+
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+)
+def test_encodings(tmp_path, encoding):
+    (tmp_path / "a").write_bytes(TEXT.encode(encoding))
+    assert list(files.read_lines(tmp_path / "a")) == ["café “ok” €5\r\n", "second\n"]
+
+
+@pytest.mark.parametrize("ending", [b"\xe9", b"\xe9\n"])
+def test_a_windows_letter_late_in_a_long_file(tmp_path, ending):
+    (tmp_path / "a").write_bytes(b"plain\n" * 300_000 + b"caf" + ending)
+    assert list(files.read_lines(tmp_path / "a"))[-1].strip() == "café"
+
+
+def test_damaged_utf8_is_refused_with_its_line_and_not_read_as_mojibake(tmp_path):
+    (tmp_path / "a").write_bytes("Größe für später\nok\n".encode() + b"bad \xff\n")
+    with pytest.raises(DataError, match="line 3: not valid utf-8"):
+        list(files.read_lines(tmp_path / "a"))
+
+
+def test_a_spreadsheet_is_named_as_one(tmp_path):
+    (tmp_path / "a.csv").write_bytes(b"PK\x03\x04" + bytes(40))
+    with pytest.raises(DataError, match="spreadsheet"):
+        list(files.read_lines(tmp_path / "a.csv"))
+
+
+def test_the_line_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "MAX_LINE_CHARS", 10)
+    (tmp_path / "a").write_text("x" * 9 + "\n" + "x" * 11)
+    with pytest.raises(DataError, match="line 2: over 10"):
+        list(files.read_lines(tmp_path / "a"))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{\n"a": 1,\n"b" 2}', "line 3, column 5"),
+        ('{"a": 1, "a": 2}', "'a' appears twice"),
+        ("[" * 10**6, "too deeply"),
+    ],
+    ids=["syntax", "repeat", "depth"],
+)
+def test_bad_json(text, message):
+    with pytest.raises(DataError, match=message):
+        files.parse_json(text, "file")
+
+
+def write_then_fail(context, write):
+    with context as target:
+        write(target)
+        raise KeyboardInterrupt
+
+
+def test_a_failed_write_keeps_the_old_file_and_leaves_nothing(tmp_path):
+    (tmp_path / "a").write_text("old")
+    with pytest.raises(KeyboardInterrupt):
+        write_then_fail(files.atomic_file(tmp_path / "a"), lambda file: file.write("new"))
+    with pytest.raises(KeyboardInterrupt):
+        write_then_fail(files.atomic_folder(tmp_path / "b"), lambda folder: (folder / "c").touch())
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("a", "old")]
+
+
+def test_a_write_keeps_links_and_permissions(tmp_path):
+    (tmp_path / "real").touch(mode=0o600)
+    (tmp_path / "link").symlink_to("real")
+    files.write_json(tmp_path / "link", [])
+    assert (tmp_path / "real").read_text() == "[]\n"
+    assert stat.S_IMODE((tmp_path / "real").stat().st_mode) == 0o600
+
+
+def test_a_pipe_is_written_to_and_not_replaced(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    writer = threading.Thread(target=files.write_json, args=(tmp_path / "pipe", 7))
+    writer.start()
+    assert (tmp_path / "pipe").read_text() == "7\n"
+    writer.join()
+    assert (tmp_path / "pipe").is_fifo()
+
+
+def test_a_folder_in_use_is_never_replaced(tmp_path):
+    (tmp_path / "mine").touch()
+    with pytest.raises(ArgumentError, match="already exists"), files.atomic_folder(tmp_path):
+        pass

@@ -1,0 +1,99 @@
+"""The whole runtime on a Hopper GPU. The other tests also run there when there is one."""
+
+import dataclasses
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import numpy as np
+import pytest
+
+import laya_jax
+from laya_jax.convert import standin
+from laya_jax.runtime.buckets import default_ladder
+from tests.support.pallas import needs_hopper
+from tests.support.requests import NOUL, QUESTIONS, text_of
+from tests.support.standins import BYTE_LEVEL
+
+pytestmark = [pytest.mark.gpu, needs_hopper]
+LARGE = dataclasses.replace(
+    standin.FULL_SIZE, vocab_size=1280, global_layers=standin.FULL_SIZE.global_layers[:7]
+)
+BASE = dataclasses.replace(LARGE, width=768, heads=12, mlp_width=1152, option_layout="parallel")
+FLOAT16_ERROR = 5e-3  # Rounding moves these logits by about 1e-3.
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    paths = {config: tmp_path_factory.mktemp("wide") for config in (LARGE, BASE)}
+    for config, path in paths.items():
+        standin.write_standin(path, config, BYTE_LEVEL)
+    return paths
+
+
+def states_filling(tokens):
+    rng, states = random.Random(tokens), []
+    while tokens > 40:
+        states.append(text_of(rng.randint(1, min(450, tokens - 40))))
+        tokens -= len(states[-1].split()) + 40
+    return states
+
+
+@pytest.mark.parametrize(
+    ("config", "bucket"),
+    [(LARGE, bucket) for bucket in default_ladder("gpu", True, 512, None, 1).buckets]
+    + [(BASE, bucket) for bucket in default_ladder("gpu", True, 512, None, 1).buckets[2::3]],
+    ids=lambda value: getattr(value, "width", str(value)),
+)
+def test_each_bucket_agrees_with_float32(folders, config, bucket, empty_cache):
+    agent, states = laya_jax.load(folders[config]), states_filling(bucket.tokens - 20)
+    assert (agent.backend.kernels, agent.backend.dtype) == ("pallas", "float16")
+    actual = agent.logits(states, NOUL)
+    assert agent.stats.padded_tokens == bucket.tokens
+    sample = np.linspace(0, len(states) - 1, 4).astype(int)
+    expected = laya_jax.load(folders[config], "cpu").logits([states[i] for i in sample], NOUL)
+    np.testing.assert_allclose(actual.values[sample], expected.values, atol=FLOAT16_ERROR)
+    np.testing.assert_allclose(actual.action[sample], expected.action, atol=FLOAT16_ERROR)
+    for _ in range(20):  # A result that moves is a race.
+        np.testing.assert_array_equal(agent.logits(states, NOUL).values, actual.values)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float16", FLOAT16_ERROR), ("bfloat16", 4e-2)])
+def test_the_longest_row(new_agent, dtype, tolerance):
+    actual, expected = (
+        new_agent(dtype=name).logits([text_of(9000)], NOUL, max_len=8192)
+        for name in (dtype, "float32")
+    )
+    np.testing.assert_allclose(actual.values, expected.values, atol=tolerance)
+
+
+def test_float32_is_not_tf32(folders):
+    on_gpu, on_cpu = (
+        laya_jax.load(folders[LARGE], device, dtype="float32").logits([text_of(50)], NOUL)
+        for device in ("cuda", "cpu")
+    )
+    np.testing.assert_allclose(on_gpu.values, on_cpu.values, atol=2e-5)
+
+
+def test_threads_never_share_a_pinned_buffer(new_agent):
+    agent, states = new_agent(dtype="float16"), [text_of(count) for count in range(1, 20)]
+    agent.warmup([(1, 64)])
+    expected = [agent.predict(state, NOUL) for state in states]
+    with ThreadPoolExecutor(16) as pool:
+        assert (
+            list(pool.map(lambda state: agent.predict(state, NOUL), states * 50)) == expected * 50
+        )
+
+
+def test_grad_and_vmap_through_the_kernels(new_agent):
+    def transformed(agent):
+        batch = agent.encode(["the chain slips"], QUESTIONS)
+        gradient = jax.jit(jax.grad(lambda model: model(batch).logits[:, 0].sum()))(agent.model)
+        mapped = jax.jit(jax.vmap(lambda model, line: model(line).logits, (None, 0)))
+        return np.float32(gradient.encoder.layers[0].qkv.kernel[...]), mapped(agent.model, batch)
+
+    (gradient, logits), (exact_gradient, exact_logits) = (
+        transformed(new_agent(dtype=dtype)) for dtype in ("float16", "float32")
+    )
+    assert np.linalg.norm(gradient - exact_gradient) < 0.02 * np.linalg.norm(exact_gradient)
+    np.testing.assert_allclose(logits, exact_logits, atol=FLOAT16_ERROR)

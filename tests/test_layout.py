@@ -1,0 +1,82 @@
+"""The package's structure: imports point one way, and importing has no side effects."""
+
+import ast
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.standins import ROOT
+
+# Each may import only from itself and from those before it.
+ORDER = [
+    "version",
+    "errors",
+    "files",
+    "lru",
+    "prompt",
+    "kernels",
+    "model",
+    "calibration",
+    "convert",
+    "runtime",
+    "datasets",
+    "logits",
+    "results",
+    "decoding",
+    "agent",
+    "cli",
+    "__init__",
+]
+SOURCES = sorted((ROOT / "laya_jax").rglob("*.py"))
+
+
+def part_of(file):
+    return file.relative_to(ROOT / "laya_jax").parts[0].removesuffix(".py")
+
+
+def imports(file):
+    for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_point_one_way():
+    upward = [
+        f"{file.name} imports {name}"
+        for file in SOURCES
+        for name in imports(file)
+        if name.startswith("laya_jax.")
+        and ORDER.index(name.split(".")[1]) > ORDER.index(part_of(file))
+    ]
+    assert upward == []
+
+
+@pytest.mark.parametrize("part", ["prompt", "datasets", "decoding"])
+def test_host_code_uses_no_jax(part):
+    names = {
+        name.split(".")[0] for file in SOURCES if part_of(file) == part for name in imports(file)
+    }
+    assert "laya_jax" in names
+    assert not names & {"jax", "flax"}
+
+
+def test_importing_and_predicting_make_a_good_guest(small_folder):
+    program = f"""
+import os, sys, jax, flax.nnx, jax.experimental.pallas.mosaic_gpu
+from jax._src import xla_bridge
+settings, environment = dict(jax.config.values), dict(os.environ)
+import laya_jax
+assert not xla_bridge.backends_are_initialized()
+assert dict(os.environ) == environment
+agent = laya_jax.load({str(small_folder)!r}, "cpu", cache_dir={str(small_folder / "steps")!r})
+agent.predict("a", {{"q": {{"type": "noul", "instructions": "b"}}}})
+assert dict(jax.config.values) == settings
+assert not {{"torch", "transformers", "orbax"}} & set(sys.modules)
+"""
+    finished = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, cwd=ROOT
+    )
+    assert finished.returncode == 0, finished.stderr
