@@ -1,0 +1,1 @@
+"""Speed, memory and precision beside other Laya runtimes. See docs/performance.md."""

@@ -1,0 +1,80 @@
+"""Write the full-size stand-in, run every contender on it, and save the raw samples.
+
+python -m benchmarks --out benchmarks/results/h100.json
+"""
+
+import argparse
+import contextlib
+import datetime
+import importlib.metadata
+import json
+import os
+import platform
+import re
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from benchmarks import report
+from benchmarks.sections import ON_A_CPU, SECTIONS, Bench
+from laya_jax import __version__
+from laya_jax.convert import hub, standin
+from laya_jax.files import atomic_file
+
+PACKAGES = ("jax", "flax", "numpy", "tokenizers", "torch", "transformers", "laya", "laya-cuda")
+
+
+def environment(bench: Bench) -> dict[str, Any]:
+    versions = {"laya-jax": __version__, "python": platform.python_version()}
+    for package in PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return {
+        "date": datetime.date.today().isoformat(),
+        "device": bench.agent.device.device_kind,
+        "host": f"{cpu[1] if cpu else platform.machine()}, {len(os.sched_getaffinity(0))} cores",
+        "backend": str(bench.agent.backend),
+        "versions": versions,
+    }
+
+
+def write_model(folder: Path, tokenizer: Path | None) -> Path:
+    if tokenizer is None:
+        files = hub.download(
+            "answerdotai/ModernBERT-large", ["tokenizer.json"], revision=None, token=None
+        )
+        tokenizer = files / "tokenizer.json"
+    standin.write_standin(folder, standin.FULL_SIZE, tokenizer)
+    return folder
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--out", type=Path, required=True, help="where the samples go, as JSON")
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, help="run just these sections")
+    parser.add_argument("--model", type=Path, help="a checkpoint to use in place of the stand-in")
+    parser.add_argument("--tokenizer", type=Path, help="ModernBERT's tokenizer.json, if offline")
+    args = parser.parse_args()
+    # The contenders share the GPU, and the profiler should see the graphs that users run.
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    flag = "--xla_enable_command_buffers_during_profiling=true"
+    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {flag}".strip()
+
+    with tempfile.TemporaryDirectory() as scratch:
+        model = args.model or write_model(Path(scratch, "model"), args.tokenizer)
+        bench = Bench(model, Path(scratch))
+        samples = {"environment": environment(bench)}
+        for name in args.only or (SECTIONS if bench.on_gpu else ON_A_CPU):
+            start = time.perf_counter()
+            samples[name] = SECTIONS[name](bench)
+            print(f"{name}: {time.perf_counter() - start:.0f} s", file=sys.stderr, flush=True)
+            with atomic_file(args.out) as file:
+                file.write(json.dumps(samples, separators=(",", ":")) + "\n")
+    print(report.markdown(samples))
+
+
+if __name__ == "__main__":
+    main()

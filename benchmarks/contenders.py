@@ -1,0 +1,77 @@
+"""The runtimes under test, behind one interface."""
+
+import dataclasses
+import functools
+import importlib.util
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import laya_jax
+from benchmarks.workloads import QUESTIONS
+from laya_jax.convert.upstream import Upstream
+
+OURS, UPSTREAM, LAYA_CUDA = "laya-jax", "laya", "laya-cuda"
+
+
+@dataclasses.dataclass(frozen=True)
+class Contender:
+    name: str
+    runtime: Any
+    one: Callable[[str], Any]
+    many: Callable[[Sequence[str]], list[Any]]
+    peak_bytes: Callable[[], int | None]  # Of device memory.
+
+
+def ours(agent: laya_jax.Agent, name: str = OURS) -> Contender:
+    return Contender(
+        name,
+        agent,
+        lambda state: agent.predict(state, QUESTIONS),
+        lambda states: agent.predict_batch(states, QUESTIONS),
+        lambda: (agent.device.memory_stats() or {}).get("peak_bytes_in_use"),
+    )
+
+
+def peers(model: Path, on_gpu: bool) -> list[Contender]:
+    """Those that are installed and can run here."""
+    found = []
+    if importlib.util.find_spec("laya"):
+        found.append(_upstream(model, on_gpu))
+    if on_gpu and importlib.util.find_spec("laya_cuda"):
+        found.append(_laya_cuda(model))
+    return found
+
+
+def _upstream(model: Path, on_gpu: bool) -> Contender:
+    import torch
+
+    upstream = Upstream(model, "cuda" if on_gpu else "cpu")
+    options = {"batch_size": 64 if on_gpu else 8, "sort_by_length": True}
+    return Contender(
+        UPSTREAM,
+        upstream,
+        lambda state: upstream.agent.predict(state, QUESTIONS),
+        lambda states: upstream.agent.predict_batch(list(states), QUESTIONS, **options),
+        lambda: torch.cuda.max_memory_allocated() if on_gpu else None,
+    )
+
+
+def _laya_cuda(model: Path) -> Contender:
+    import laya_cuda
+
+    engine = laya_cuda.Engine(str(model))
+
+    @functools.cache
+    def batcher() -> Any:
+        limits = {"max_batch_size": 64, "max_batch_tokens": 16_384, "max_pending": 10**6}
+        return laya_cuda.BatchEngine(str(model), **limits)
+
+    def many(states: Sequence[str]) -> list[Any]:
+        futures = [batcher().submit(state, QUESTIONS) for state in states]
+        return [future.result() for future in futures]
+
+    # It allocates outside the pools that can be asked for their peak.
+    return Contender(
+        LAYA_CUDA, engine, lambda state: engine.predict(state, QUESTIONS), many, lambda: None
+    )

@@ -1,0 +1,52 @@
+"""Measurements that need a process of their own. Prints them as JSON.
+
+python -m benchmarks.process MODEL CACHE_DIR [STATES]
+"""
+
+import dataclasses
+import json
+import resource
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import laya_jax
+from benchmarks.workloads import QUESTIONS, Texts
+
+
+def first_answer(model: Path, cache_dir: Path) -> dict[str, Any]:
+    start = time.perf_counter()
+    agent = laya_jax.load(model, cache_dir=cache_dir)
+    loaded = time.perf_counter()
+    agent.predict("I was charged twice.", QUESTIONS)
+    seconds = {"load_s": loaded - start, "first_answer_s": time.perf_counter() - start}
+    return seconds | {"stats": dataclasses.asdict(agent.stats)}
+
+
+def stream(model: Path, cache_dir: Path, count: int) -> list[dict[str, Any]]:
+    """Time and memory after each tenth of a stream."""
+    agent, texts = laya_jax.load(model, cache_dir=cache_dir), Texts(model)
+    agent.predict_batch(texts.mixed(count // 100), QUESTIONS)
+    marks, start = [], time.perf_counter()
+    for done, _ in enumerate(agent.predict_stream(texts.mixed(count), QUESTIONS), start=1):
+        if done % (count // 10) == 0:
+            # Loading sets the process's peak, so what it holds now is recorded too.
+            pages = int(Path("/proc/self/statm").read_text().split()[1])
+            marks.append(
+                {
+                    "states": done,
+                    "seconds": round(time.perf_counter() - start, 3),
+                    "host_bytes": pages * resource.getpagesize(),
+                    "host_peak_bytes": 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss,
+                    "device_peak_bytes": (agent.device.memory_stats() or {}).get(
+                        "peak_bytes_in_use"
+                    ),
+                }
+            )
+    return marks
+
+
+if __name__ == "__main__":
+    paths = Path(sys.argv[1]), Path(sys.argv[2])
+    print(json.dumps(stream(*paths, int(sys.argv[3])) if sys.argv[3:] else first_answer(*paths)))

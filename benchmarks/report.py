@@ -1,0 +1,154 @@
+"""Tables from saved samples.
+
+python -m benchmarks.report benchmarks/results/h100.json
+"""
+
+import json
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+OURS = "laya-jax"
+# The full-size model's needs, and what an H100 was measured to deliver.
+WEIGHT_BYTES, FLOPS_PER_TOKEN = 739e6, 0.74e9
+H100_BYTES_PER_SECOND, H100_FLOPS = 3.0e12, 798e12
+_OWN_KERNELS = ("project", "attention", "read_normed")
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [header, ["---", *["--:"] * (len(header) - 1)], *rows]
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+
+
+def tokens_per_second(race: dict[str, Any], name: str) -> float:
+    return float(np.median(np.divide(race["tokens"], race["contenders"][name]["seconds"])))
+
+
+class Report:
+    """One method for each section, returning Markdown."""
+
+    def __init__(self, samples: dict[str, Any]) -> None:
+        self.on_h100 = "H100" in samples["environment"]["device"]
+
+    def share(self, tokens: float, seconds: float) -> str:
+        """Of the hardware limit: the time to read the weights once or to multiply, if longer."""
+        floor = max(WEIGHT_BYTES / H100_BYTES_PER_SECOND, tokens * FLOPS_PER_TOKEN / H100_FLOPS)
+        return f"{floor / seconds:.0%}" if self.on_h100 else "-"
+
+    def environment(self, values: dict[str, Any]) -> str:
+        versions = ", ".join(f"{name} {version}" for name, version in values["versions"].items())
+        return f"{values['date']}. Device: {values['device']}. Host: {values['host']}.\n{versions}."
+
+    def compiling(self, values: dict[str, Any]) -> str:
+        return f"`warmup()` compiled {values['buckets']} buckets in {values['warmup_s']} s."
+
+    def latency(self, races: dict[str, Any]) -> str:
+        rows = []
+        for length, entries in races.items():
+            for name, entry in entries.items():
+                ms = entry["ms"]
+                cells = [f"{value:.2f}" for value in np.percentile(ms, [50, 90, 95, 99])]
+                ratio = np.median(entries[OURS]["ms"]) / np.median(ms)
+                rate, share = 1e3 / np.mean(ms), self.share(int(length), np.median(ms) / 1e3)
+                rows.append([name, length, len(ms), *cells, f"{rate:.4g}", share, f"{ratio:.2f}"])
+        header = ["ms", "Tokens", "n", "p50", "p90", "p95", "p99", "Requests/s", "Of limit"]
+        return table([*header, "Our p50 over it"], rows)
+
+    def longest(self, entries: dict[str, Any]) -> str:
+        return self.latency({"8192": entries})
+
+    def mixed(self, race: dict[str, Any]) -> str:
+        rows = []
+        for name, entry in race["contenders"].items():
+            rate, peak = tokens_per_second(race, name), race["peak_bytes"][name]
+            rows.append(
+                [
+                    name,
+                    f"{rate:,.0f}",
+                    f"{race['states'] / np.median(entry['seconds']):,.1f}",
+                    self.share(rate, 1),
+                    f"{tokens_per_second(race, OURS) / rate:.2f}",
+                    f"{peak / 1e9:.1f} GB" if peak else "-",
+                ]
+            )
+        header = ["", "Tokens/s", "Requests/s", "Of limit", "Ours over it", "Peak device memory"]
+        return f"{table(header, rows)}\n\nPadding was {race['padding_share']:.1%} of our tokens."
+
+    def dense(self, values: dict[str, Any]) -> str:
+        rates = {
+            "One step, ids to logits": 32 * 512e3 / np.median(values["step_ms"]),
+            "40 steps, texts to answers": tokens_per_second(values["sustained"], OURS),
+        }
+        rows = [[name, f"{rate:,.0f}", self.share(rate, 1)] for name, rate in rates.items()]
+        return table(["32 x 512", "Tokens/s", "Of limit"], rows)
+
+    def precision(self, errors: dict[str, Any]) -> str:
+        rows = [
+            [name, f"{error['mean']:.1e}", f"{error['max']:.1e}"] for name, error in errors.items()
+        ]
+        return table(["Logit error", "Mean", "Largest"], rows)
+
+    def start(self, runs: dict[str, Any]) -> str:
+        rows = [
+            [name, f"{run['load_s']:.1f}", f"{run['first_answer_s']:.1f}", run["stats"]["compiles"]]
+            for name, run in runs.items()
+        ]
+        return table(["Disk cache", "`load`, s", "To the first answer, s", "Compiles"], rows)
+
+    def stream(self, marks: list[dict[str, Any]]) -> str:
+        sizes = ("host_bytes", "host_peak_bytes", "device_peak_bytes")
+        rows = [
+            [f"{mark['states']:,}", f"{mark['seconds']:.2f}"]
+            + [f"{(mark[size] or 0) / 1e6:,.0f}" for size in sizes]
+            for mark in (marks[0], marks[4], marks[-1])
+        ]
+        return table(["States", "Seconds", "Host, MB", "Host peak, MB", "Device peak, MB"], rows)
+
+    def ablations(self, values: dict[str, Any]) -> str:
+        requests, mixed = values["requests"], values["mixed"]
+        rows = [
+            [
+                name,
+                f"{np.median(requests[name]['ms']):.2f}" if name in requests else "-",
+                f"{tokens_per_second(mixed, name):,.0f}" if name in mixed["contenders"] else "-",
+            ]
+            for name in requests | mixed["contenders"]
+        ]
+        return table(["", "p50 at 64 tokens, ms", "Mixed batch, tokens/s"], rows)
+
+    def profile(self, jobs: dict[str, dict[str, float]]) -> str:
+        own = sorted(
+            {name for job in jobs.values() for name in job if name.startswith(_OWN_KERNELS)}
+        )
+        groups: dict[str, Callable[[str], bool]] = {f"`{name}`": name.__eq__ for name in own}
+        groups |= {"XLA's kernels and copies": lambda name: name not in own, "All": bool}
+        rows = [
+            [
+                title,
+                *(
+                    f"{sum(us for name, us in job.items() if has(name)):,.0f}"
+                    for job in jobs.values()
+                ),
+            ]
+            for title, has in groups.items()
+        ]
+        return table(["µs in a step", *jobs], rows)
+
+    def kernels(self, ops: dict[str, dict[str, float]]) -> str:
+        kinds = list(dict.fromkeys(kind for times in ops.values() for kind in times))
+        rows = [[op, *(times.get(kind, "-") for kind in kinds)] for op, times in ops.items()]
+        return table(["µs", *kinds], rows)
+
+
+def markdown(samples: dict[str, Any]) -> str:
+    report = Report(samples)
+    return "\n\n".join(
+        f"## {name}\n\n{getattr(report, name)(part)}" for name, part in samples.items()
+    )
+
+
+if __name__ == "__main__":
+    print(markdown(json.loads(Path(sys.argv[1]).read_text())))

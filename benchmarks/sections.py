@@ -1,0 +1,157 @@
+"""The benchmark's sections. Each returns its raw samples."""
+
+import dataclasses
+import functools
+import json
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import laya_jax
+from benchmarks import ablations, contenders, kernels
+from benchmarks.contenders import UPSTREAM, Contender
+from benchmarks.device_time import kernel_microseconds
+from benchmarks.races import race_batches, race_requests, timed
+from benchmarks.workloads import LENGTHS, QUESTIONS, Texts
+from laya_jax.prompt.states import parse_states
+
+
+class Bench:
+    """The model, its contenders, and sample sizes that suit the device."""
+
+    def __init__(self, model: Path, scratch: Path) -> None:
+        self.model, self.scratch = model, scratch
+        self.agent = laya_jax.load(model)
+        self.on_gpu = self.agent.device.platform == "gpu"
+        self.texts = Texts(model)
+        self.overhead = int((self.agent.encode([""], QUESTIONS).segments > 0).sum())
+        self.mixed_states = 4000 if self.on_gpu else 100
+
+    @functools.cached_property
+    def field(self) -> list[Contender]:
+        return [contenders.ours(self.agent), *contenders.peers(self.model, self.on_gpu)]
+
+    def rows_of(self, length: int, count: int) -> list[str]:
+        return [self.texts.of(length - self.overhead) for _ in range(count)]
+
+    def requests(self, field: list[Contender], length: int, turns: int = 10) -> dict[str, Any]:
+        warm_ups, block = (20, 100) if self.on_gpu else (2, 1)
+        states = self.rows_of(length, warm_ups + turns * block)
+        return race_requests(field, states, warm_ups=warm_ups, block=block)
+
+    def mixed(self, field: list[Contender], turns: int) -> dict[str, Any]:
+        batches = [list(self.texts.mixed(self.mixed_states)) for _ in range(1 + turns)]
+        return race_batches(field, batches)
+
+    def in_a_new_process(self, *arguments: object) -> Any:
+        command = ["-m", "benchmarks.process", self.model, self.scratch / "steps", *arguments]
+        output = subprocess.check_output([sys.executable, *map(str, command)], text=True)
+        return json.loads(output.splitlines()[-1])
+
+
+def compiling(bench: Bench) -> dict[str, Any]:
+    seconds = bench.agent.warmup()
+    return {"warmup_s": round(seconds, 1), "buckets": bench.agent.stats.compiles}
+
+
+def latency(bench: Bench) -> dict[str, Any]:
+    return {str(length): bench.requests(bench.field, length) for length in LENGTHS}
+
+
+def mixed(bench: Bench) -> dict[str, Any]:
+    before = bench.agent.stats
+    race = bench.mixed(bench.field, turns=3)
+    after = bench.agent.stats
+    real, padded = after.tokens - before.tokens, after.padded_tokens - before.padded_tokens
+    peaks = {contender.name: contender.peak_bytes() for contender in bench.field}
+    return race | {"padding_share": round(1 - real / padded, 4), "peak_bytes": peaks}
+
+
+def dense(bench: Bench) -> dict[str, Any]:
+    """Rows of 512 tokens: one step of 32 from ids to logits, and 40 such from texts to answers."""
+    agent = bench.agent
+    _, prompts = agent._prepare(QUESTIONS, None, None)
+    states = parse_states(bench.rows_of(512, 32))
+    rows = list(agent._builder.rows(states, prompts))
+    steps = []
+    for _ in range(30):
+        time.sleep(0.05)  # The device is otherwise held back by its power limit, as it is below.
+        steps.append(round(1e3 * timed(lambda: list(agent._runner.run(rows)))[0], 3))
+    batches = [bench.rows_of(512, 32 * 40) for _ in range(4)]
+    return {"step_ms": steps, "sustained": race_batches(bench.field[:1], batches)}
+
+
+def longest(bench: Bench) -> dict[str, Any]:
+    def at_8192(contender: Contender) -> Contender:
+        runtime = getattr(contender.runtime, "agent", contender.runtime)
+        one = functools.partial(runtime.predict, questions=QUESTIONS, max_len=8192)
+        return dataclasses.replace(contender, one=one)
+
+    field = [at_8192(c) for c in bench.field if c.name != contenders.LAYA_CUDA]
+    return race_requests(field, bench.rows_of(8192, 23), warm_ups=3, block=5)
+
+
+def precision(bench: Bench) -> dict[str, Any]:
+    """How far each 16-bit runtime's logits lie from upstream's in float32."""
+    states = list(bench.texts.mixed(100))
+    upstream = next(c.runtime for c in bench.field if c.name == UPSTREAM)
+
+    def traced() -> np.ndarray:
+        return np.array([upstream.trace(state, QUESTIONS).logits[0] for state in states])
+
+    logits = {f"{UPSTREAM}, its default ({upstream.agent.dtype})": traced()}
+    upstream.agent.amp_enabled = False
+    exact = traced()
+    upstream.agent.amp_enabled = True
+    for dtype in ("float16", "bfloat16", "float32"):
+        agent = laya_jax.load(bench.model, dtype=dtype)
+        logits[f"laya-jax, {agent.backend.kernels}, {dtype}"] = agent.logits(
+            states, QUESTIONS
+        ).values
+    errors = {name: np.abs(values - exact) for name, values in logits.items()}
+    return {name: {"mean": error.mean(), "max": error.max()} for name, error in errors.items()}
+
+
+def profile(bench: Bench) -> dict[str, Any]:
+    jobs = {str(length): bench.rows_of(length, 1) for length in LENGTHS[1:]}
+    jobs["32 x 512"] = bench.rows_of(512, 32)
+    return {
+        name: kernel_microseconds(
+            functools.partial(bench.agent.predict_batch, states, QUESTIONS), 3
+        )
+        for name, states in jobs.items()
+    }
+
+
+def ablated(bench: Bench) -> dict[str, Any]:
+    whole = contenders.ours(bench.agent)
+    return {
+        "requests": bench.requests([whole, *ablations.for_requests(bench.model)], 64, turns=5),
+        "mixed": bench.mixed([whole, *ablations.for_batches(bench.model)], turns=1),
+    }
+
+
+def start(bench: Bench) -> dict[str, Any]:
+    return {"cold": bench.in_a_new_process(), "warm": bench.in_a_new_process()}
+
+
+SECTIONS: dict[str, Callable[[Bench], Any]] = {
+    "compiling": compiling,
+    "latency": latency,
+    "mixed": mixed,
+    "dense": dense,
+    "longest": longest,
+    "precision": precision,
+    "start": start,
+    "stream": lambda bench: bench.in_a_new_process(100_000),
+    "ablations": ablated,
+    # The profiler slows later launches, so the sections that use it come last.
+    "profile": profile,
+    "kernels": lambda bench: kernels.measure(bench.agent.backend),
+}
+ON_A_CPU = ("compiling", "latency", "mixed", "start")

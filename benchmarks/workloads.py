@@ -1,0 +1,44 @@
+"""The requests that every contender is given."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import tokenizers
+
+QUESTIONS = {
+    "team": {
+        "type": "choice",
+        "instructions": "Which team should handle this?",
+        "criteria": ["billing", "technical support", "sales"],
+    }
+}
+LENGTHS = (48, 64, 176, 512)
+
+
+class Texts:
+    """Seeded texts that never repeat, made of one-token words so that lengths are exact."""
+
+    def __init__(self, model: Path, seed: int = 0) -> None:
+        tokenizer = tokenizers.Tokenizer.from_file(str(model / "tokenizer/tokenizer.json"))
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        vocabulary = tokenizer.get_vocab()
+        spaced = [
+            token for token in sorted(vocabulary, key=vocabulary.__getitem__) if token[0] == "Ġ"
+        ]
+        words = [f" {token[1:]}" for token in spaced if token[1:].isascii() and token[1:].isalpha()]
+        encoded = tokenizer.encode_batch(words, add_special_tokens=False)
+        self._words = [word for word, ids in zip(words, encoded, strict=True) if len(ids) == 1]
+        # Zipf's law over the tokenizer's own order, which is by frequency.
+        self._cumulative = np.cumsum(1 / np.arange(1, len(self._words) + 1))
+        self._rng = np.random.default_rng(seed)
+
+    def of(self, words: int) -> str:
+        drawn = np.searchsorted(self._cumulative, self._rng.random(words) * self._cumulative[-1])
+        return "".join([self._words[index] for index in drawn.tolist()])
+
+    def mixed(self, count: int) -> Iterator[str]:
+        """Word counts from lognormal(4.0, 0.9), clipped to 5 to 480."""
+        for _ in range(count):
+            yield self.of(min(480, max(5, int(self._rng.lognormal(4.0, 0.9)))))
