@@ -203,7 +203,7 @@ class Agent:
         """The raw logits for each state and question, with options in declared order."""
         asked, prompts = self._prepare(questions, max_len, head_max_len)
         scored = self._score(list(parse_states(states)), asked, prompts)
-        return Logits.from_states(scored, self.model.config.actions)
+        return Logits.from_states(scored, self._runner.model.config.actions)
 
     def encode(
         self,
@@ -236,16 +236,17 @@ class Agent:
     @property
     def model(self) -> DecisionModel:
         """The network. Edited weights take effect at once; assign it after any other edit."""
-        return self._runner.model
+        return self._runner.lend_model()
 
     @model.setter
     def model(self, model: DecisionModel) -> None:
         self._runner.set_model(model)
+        self._runner.lend_model()
 
     @property
     def backend(self) -> Backend:
         """The kernels and precision in use, and why."""
-        return self.model.backend
+        return self._runner.model.backend
 
     @property
     def ladder(self) -> tuple[Bucket, ...]:

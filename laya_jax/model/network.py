@@ -85,8 +85,10 @@ class DecisionModel(nnx.Module):
         plan = Plan.of(Visibility.of(batch.segments, batch.positions), backend)
         stream = Residual(encoded + self.type_embed(batch.types))
         states: list[jax.Array] = []
+        # Dropping the other tokens early takes kernels of its own, so it must save a good share.
+        drop_early = not every_token and 2 * keep.shape[1] <= batch.tokens.shape[1]
         for index, layer in enumerate(self.head, start=1):
-            if index == len(self.head) and not every_token:
+            if index == len(self.head) and drop_early:
                 return layer(stream, plan, backend, keep), states
             stream = layer(stream, plan, backend)
             states.append(stream.total())

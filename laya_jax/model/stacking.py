@@ -5,6 +5,7 @@ is prepared once and launched while earlier rounds run, and its weights are a fe
 """
 
 from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,43 +17,69 @@ from laya_jax.kernels.weights import Stacked
 from laya_jax.model.encoder import EncoderLayer, Geometry
 from laya_jax.model.network import DecisionModel
 
+Module = TypeVar("Module", bound=nnx.Module)
+
 
 class Repeated(nnx.Module):
-    """Does what `layers` do in turn, given that they repeat every `period` layers."""
+    """Does what `first` and then `rest` do, given that `rest` repeats every `period` layers."""
 
-    def __init__(self, layers: Sequence[EncoderLayer], period: int) -> None:
-        self.rounds = len(layers) // period
-        self.block = nnx.List(
-            jax.tree.map(lambda *weights: jnp.stack(weights), *layers[offset::period])
-            for offset in range(period)
-        )
+    def __init__(self, first: EncoderLayer, rest: Sequence[EncoderLayer], period: int) -> None:
+        self.rounds = len(rest) // period
+        self.first_is_global = first.is_global
+        # The first layer has no attention norm, so it runs outside the loop. Its weights still lead
+        # each stack, because it then needs no kernels compiled for it alone.
+        leading = _copy(first)
+        leading.attention_norm = first.mlp_norm
+        self.block = nnx.List(_stack([leading, *rest[offset::period]]) for offset in range(period))
 
     def __call__(
         self, stream: Residual, geometries: Mapping[bool, Geometry], backend: Backend
     ) -> Residual:
-        def run_block(round_index: jax.Array, stream: Residual) -> Residual:
-            index = round_index.astype(jnp.int32).reshape(1)
+        def run_block(index: jax.Array, stream: Residual) -> Residual:
             for stacked in self.block:
-                layer = jax.tree.map(lambda stack: Stacked(stack, index), stacked)
-                stream = layer(stream, geometries, backend)
+                stream = _layer(stacked, index)(stream, geometries, backend)
             return stream
 
-        return jax.lax.fori_loop(0, self.rounds, run_block, stream)
+        first = _layer(self.block[0], 0)
+        first.attention_norm, first.is_global = None, self.first_is_global
+        return jax.lax.fori_loop(1, 1 + self.rounds, run_block, first(stream, geometries, backend))
 
 
 def with_stacked_layers(model: DecisionModel) -> DecisionModel:
     """A model with the same logits whose repeating layers are one `Repeated`, on copied weights."""
     first, *rest = model.encoder.layers
+    # A model that was edited into another shape runs as it is.
+    if not rest or type(first) is not EncoderLayer or _types(first) != _types(rest[0])[1:]:
+        return model
     shapes = [(jax.tree.structure(layer), _types(layer)) for layer in rest]
     for period in range(1, len(rest) // 2 + 1):
         if shapes[period:] == shapes[:-period]:
             looped = len(rest) - len(rest) % period
-            stacked = jax.tree.map(lambda weight: weight, model)
-            layers = [first, Repeated(rest[:looped], period), *rest[looped:]]
+            stacked = _copy(model)
+            layers = [Repeated(first, rest[:looped], period), *rest[looped:]]
             stacked.encoder.layers = nnx.List(layers)
             return stacked
     return model
 
 
-def _types(layer: EncoderLayer) -> list[tuple[object, object]]:
+def _stack(layers: Sequence[EncoderLayer]) -> EncoderLayer:
+    columns = zip(*map(jax.tree.leaves, layers), strict=True)
+    return jax.tree.unflatten(jax.tree.structure(layers[-1]), _stack_each(list(columns)))
+
+
+@jax.jit
+def _stack_each(columns: list[tuple[jax.Array, ...]]) -> list[jax.Array]:
+    return [jnp.stack(column) for column in columns]
+
+
+def _layer(stacked: EncoderLayer, index: jax.Array | int) -> EncoderLayer:
+    position = jnp.asarray(index, jnp.int32).reshape(1)
+    return jax.tree.map(lambda stack: Stacked(stack, position), stacked)
+
+
+def _copy(module: Module) -> Module:
+    return jax.tree.map(lambda weight: weight, module)
+
+
+def _types(layer: EncoderLayer) -> list[tuple[Any, Any]]:
     return [(weight.shape, weight.dtype) for weight in jax.tree.leaves(layer)]

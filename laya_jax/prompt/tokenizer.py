@@ -9,6 +9,7 @@ import tokenizers
 
 from laya_jax.errors import CheckpointError, DataError
 from laya_jax.files import read_json
+from laya_jax.prompt.words import WordCache, splits_at_spaces
 
 # The library needs about 150 bytes for each character it holds, so long texts go in pieces.
 PIECE_CHARS = 65_536
@@ -25,6 +26,7 @@ class Tokenizer:
         backend.no_padding()
         self.backend = backend
         self.mask_token = mask
+        self._words = WordCache(backend) if splits_at_spaces(backend) else None
         self.cls_id, self.sep_id, self.mask_id = map(backend.token_to_id, (cls, sep, mask))
 
     @classmethod
@@ -50,6 +52,9 @@ class Tokenizer:
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """The ids of each text. The mask token is blanked, so that text cannot forge a marker."""
         cleaned = [text.replace(self.mask_token, " ") for text in texts]
+        # Several texts are spread over the library's threads. One cannot be.
+        if self._words and len(cleaned) == 1:
+            return [self._words.encode(cleaned[0])]
         encodings = self.backend.encode_batch_fast(cleaned, add_special_tokens=False)
         return [encoding.ids for encoding in encodings]
 

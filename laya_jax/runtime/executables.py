@@ -36,9 +36,6 @@ class Executables:
         self._recent: collections.deque[Bucket] = collections.deque(maxlen=EARNING_STEPS)
         self._steps_since_build = 0
 
-    def compiled(self) -> list[Bucket]:
-        return sorted(bucket for program, bucket in self._cache.held() if program is self.program)
-
     def for_step(
         self, wanted: Bucket, ladder: Ladder, fits: Callable[[Bucket], bool]
     ) -> tuple[Bucket, jax.stages.Compiled]:
@@ -81,7 +78,7 @@ class Executables:
 
     def _compile(self, bucket: Bucket) -> jax.stages.Compiled:
         start = time.perf_counter()
-        executable = self.program.trace(bucket).lower().compile()
+        executable = self.program.compile(bucket)
         self._counters.add(compiles=1, compile_seconds=time.perf_counter() - start)
         if self._disk:
             self._disk.store(bucket, executable)

@@ -25,6 +25,7 @@ class Program:
     structure: Any
     weight_types: tuple[jax.ShapeDtypeStruct, ...]
     placement: Placement
+    is_pallas: bool
 
     def step(self, bucket: Bucket, weights: FlatWeights, buffer: jax.Array) -> jax.Array:
         """Each line's option logits, followed by the action logits of each of its rows."""
@@ -34,7 +35,7 @@ class Program:
         output = model(Batch.view(buffer, bucket.length, bucket.options))
         return jnp.concatenate([output.logits, output.action_logits.reshape(len(buffer), -1)], 1)
 
-    def trace(self, bucket: Bucket) -> jax.stages.Traced:
+    def _trace(self, bucket: Bucket) -> jax.stages.Traced:
         placement = self.placement
         step: Any = functools.partial(self.step, bucket)
         if len(placement.devices) > 1:
@@ -50,6 +51,11 @@ class Program:
         buffer = jax.ShapeDtypeStruct(bucket.buffer_shape, jnp.int32, sharding=placement.buffers)
         return jax.jit(step, out_shardings=placement.buffers).trace(self.weight_types, buffer)
 
+    def compile(self, bucket: Bucket) -> jax.stages.Compiled:
+        # Beside the Pallas kernels XLA has only tiny products left, not worth seconds of tuning.
+        options: Any = {"xla_gpu_autotune_level": 0} if self.is_pallas else None
+        return self._trace(bucket).lower().compile(options)
+
 
 def prepare(model: DecisionModel, placement: Placement) -> tuple[Program, FlatWeights]:
     """Split a model into its program and the weights that the program's steps take."""
@@ -58,7 +64,7 @@ def prepare(model: DecisionModel, placement: Placement) -> tuple[Program, FlatWe
     leaves, structure = jax.tree.flatten(model)
     weights = tuple(jax.device_put(leaves, placement.weights))
     types = tuple(jax.ShapeDtypeStruct(w.shape, w.dtype, sharding=w.sharding) for w in weights)
-    return _shared_program(structure, types, placement), weights
+    return _shared_program(structure, types, placement, model.backend.is_pallas), weights
 
 
 _shared_program = functools.lru_cache(maxsize=64)(Program)

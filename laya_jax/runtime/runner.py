@@ -75,6 +75,7 @@ class Runner:
         self._staging = Staging(placement)
         self._lock = threading.Lock()
         self._disk: DiskCache | None = None
+        self._lent = False
         self.set_model(model, cache_dir)
 
     def set_model(self, model: DecisionModel, cache_dir: StrPath | None = None) -> None:
@@ -90,8 +91,10 @@ class Runner:
         self.model = model
         self._loaded = _Loaded(variables, _values(variables), weights, steps)
 
-    def compiled(self) -> list[Bucket]:
-        return self._loaded.executables.compiled()
+    def lend_model(self) -> DecisionModel:
+        """The model, for code that may edit it. From now on each call looks for edits."""
+        self._lent = True
+        return self.model
 
     def warm_up(self, buckets: Sequence[Bucket]) -> None:
         """Compile the buckets side by side, and run each once."""
@@ -131,7 +134,7 @@ class Runner:
     def _current(self) -> _Loaded:
         """Take up any weights that were changed in place since the last call."""
         loaded = self._loaded
-        if any(map(operator.is_not, _values(loaded.variables), loaded.values)):
+        if self._lent and any(map(operator.is_not, _values(loaded.variables), loaded.values)):
             with self._lock:
                 if self._loaded is loaded:
                     self.set_model(self.model)

@@ -119,7 +119,7 @@ def test_stacking_layers_changes_nothing(tmp_path, batch):
     folder = write_variant(tmp_path / "model", global_layers=(*SEVEN_LAYERS, False))
     model = laya_jax.load(folder, dtype="float32").model
     stacked = with_stacked_layers(model)
-    assert [isinstance(layer, Repeated) for layer in stacked.encoder.layers] == [False, True, False]
+    assert [isinstance(layer, Repeated) for layer in stacked.encoder.layers] == [True, False]
     assert len(model.encoder.layers) == 8
     np.testing.assert_allclose(
         forward(stacked, batch).logits, forward(model, batch).logits, atol=1e-5
