@@ -6,32 +6,40 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import numpy as np
-
 import laya_jax
 from benchmarks.contenders import Contender, ours
-from laya_jax.runtime import program, runner, staging
+from laya_jax.lru import LRU
+from laya_jax.runtime import executables, program, runner, transfers
 from laya_jax.runtime.buckets import Bucket
 
 
 def for_requests(model: Path) -> list[Contender]:
-    with mock.patch.object(program, "with_stacked_layers", lambda model: model):
+    with (
+        mock.patch.object(program, "with_stacked_layers", lambda model: model),
+        mock.patch.object(executables, "SHARED", LRU(1)),
+    ):
         unrolled = laya_jax.load(model)
 
-    uploading, forgetful = laya_jax.load(model), laya_jax.load(model)
-    forgetful._builder._prompts.capacity = 0
-
-    def plain_buffer(bucket: Any) -> staging.Buffer:
-        host = np.empty(bucket.buffer_shape, np.int32)
-        return staging.Buffer(host, host)
-
-    mock.patch.object(uploading._runner._staging, "take", plain_buffer).start()
+    with (
+        mock.patch.object(program, "transfers_for", transfers.Transfers),
+        mock.patch.object(runner, "transfers_for", transfers.Transfers),
+        mock.patch.object(executables, "SHARED", LRU(1)),
+    ):
+        plain = laya_jax.load(model)
+        plain.warmup([(1, 64)])
     return [
         ours(laya_jax.load(model, kernels="xla"), "XLA in place of Pallas"),
         ours(unrolled, "layers unrolled, weights not stacked"),
-        ours(uploading, "ids uploaded from NumPy"),
-        ours(forgetful, "no question cache"),
+        ours(plain, "JAX's own upload and readback"),
+        forgetful(model),
     ]
+
+
+def forgetful(model: Path) -> Contender:
+    agent = laya_jax.load(model)
+    agent._builder._prompts.capacity = agent._builder._asked.capacity = 0
+    agent._builder.tokenizer._words = None
+    return ours(agent, "no cache of questions or words")
 
 
 def for_batches(model: Path) -> list[Contender]:

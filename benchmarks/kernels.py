@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -37,6 +38,25 @@ def measure(pallas: Backend) -> dict[str, dict[str, float]]:
         kernels = kernel_microseconds(functools.partial(executable, *operands))
         times.setdefault(op, {})[implementation] = round(sum(kernels.values()), 1)
     return times
+
+
+def matmul_tflops() -> dict[str, int]:
+    """What one large XLA product achieves at first, and once the power limit has caught up."""
+    size = 8192
+    x = jnp.tile(_normal(1024, size), (size // 1024, 1))
+    product = (
+        jax.jit(lambda a, b: a @ b.T).lower(x, x).compile({"xla_gpu_enable_triton_gemm": False})
+    )
+    product(x, x).block_until_ready()
+    rates = {}
+    for name, calls in (("burst", 15), ("sustained", 700)):
+        time.sleep(0.3)
+        start = time.perf_counter()
+        for _ in range(calls):
+            result = product(x, x)
+        result.block_until_ready()
+        rates[name] = round(calls * 2 * size**3 / (time.perf_counter() - start) / 1e12)
+    return rates
 
 
 @functools.cache

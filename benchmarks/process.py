@@ -1,6 +1,6 @@
 """Measurements that need a process of their own. Prints them as JSON.
 
-python -m benchmarks.process MODEL CACHE_DIR [STATES]
+python -m benchmarks.process first_answer|compiled|stream MODEL CACHE_DIR [NUMBER...]
 """
 
 import dataclasses
@@ -22,6 +22,13 @@ def first_answer(model: Path, cache_dir: Path) -> dict[str, Any]:
     agent.predict("I was charged twice.", QUESTIONS)
     seconds = {"load_s": loaded - start, "first_answer_s": time.perf_counter() - start}
     return seconds | {"stats": dataclasses.asdict(agent.stats)}
+
+
+def compiled(model: Path, cache_dir: Path, lines: int, length: int) -> float:
+    """The seconds that one bucket takes to compile into the cache."""
+    agent = laya_jax.load(model, cache_dir=cache_dir)
+    agent.warmup([(lines, length)])
+    return round(agent.stats.compile_seconds, 1)
 
 
 def stream(model: Path, cache_dir: Path, count: int) -> list[dict[str, Any]]:
@@ -48,5 +55,6 @@ def stream(model: Path, cache_dir: Path, count: int) -> list[dict[str, Any]]:
 
 
 if __name__ == "__main__":
-    paths = Path(sys.argv[1]), Path(sys.argv[2])
-    print(json.dumps(stream(*paths, int(sys.argv[3])) if sys.argv[3:] else first_answer(*paths)))
+    name, model, cache_dir, *numbers = sys.argv[1:]
+    measure: Any = {"first_answer": first_answer, "compiled": compiled, "stream": stream}[name]
+    print(json.dumps(measure(Path(model), Path(cache_dir), *map(int, numbers))))

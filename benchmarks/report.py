@@ -43,7 +43,9 @@ class Report:
         return f"{values['date']}. Device: {values['device']}. Host: {values['host']}.\n{versions}."
 
     def compiling(self, values: dict[str, Any]) -> str:
-        return f"`warmup()` compiled {values['buckets']} buckets in {values['warmup_s']} s."
+        seconds = values["seconds"]
+        loading = f"`warmup()` then loads them all from disk in {values['warmup_s']:.1f} s."
+        return f"{table(['Bucket', *seconds], [['Compile, s', *seconds.values()]])}\n\n{loading}"
 
     def latency(self, races: dict[str, Any]) -> str:
         rows = []
@@ -83,7 +85,11 @@ class Report:
             "40 steps, texts to answers": tokens_per_second(values["sustained"], OURS),
         }
         rows = [[name, f"{rate:,.0f}", self.share(rate, 1)] for name, rate in rates.items()]
-        return table(["32 x 512", "Tokens/s", "Of limit"], rows)
+        burst, sustained = values["matmul_tflops"].values()
+        ceiling = (
+            f"A lone 8192³ product ran at {burst} TFLOP/s in a burst and {sustained} sustained."
+        )
+        return f"{table(['32 x 512', 'Tokens/s', 'Of limit'], rows)}\n\n{ceiling}"
 
     def precision(self, errors: dict[str, Any]) -> str:
         rows = [
@@ -108,16 +114,17 @@ class Report:
         return table(["States", "Seconds", "Host, MB", "Host peak, MB", "Device peak, MB"], rows)
 
     def ablations(self, values: dict[str, Any]) -> str:
-        requests, mixed = values["requests"], values["mixed"]
+        mixed = values["mixed"]
+        columns = {
+            f"p50 at {n} tokens, ms": {k: f"{np.median(v['ms']):.2f}" for k, v in values[n].items()}
+            for n in ("64", "512")
+        }
+        rates = {name: f"{tokens_per_second(mixed, name):,.0f}" for name in mixed["contenders"]}
+        columns["Mixed batch, tokens/s"] = rates
         rows = [
-            [
-                name,
-                f"{np.median(requests[name]['ms']):.2f}" if name in requests else "-",
-                f"{tokens_per_second(mixed, name):,.0f}" if name in mixed["contenders"] else "-",
-            ]
-            for name in requests | mixed["contenders"]
+            [name, *(c.get(name, "-") for c in columns.values())] for name in values["64"] | rates
         ]
-        return table(["", "p50 at 64 tokens, ms", "Mixed batch, tokens/s"], rows)
+        return table(["", *columns], rows)
 
     def profile(self, jobs: dict[str, dict[str, float]]) -> str:
         own = sorted(

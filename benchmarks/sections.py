@@ -2,11 +2,14 @@
 
 import dataclasses
 import functools
+import gc
 import json
+import os
 import subprocess
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +29,7 @@ class Bench:
 
     def __init__(self, model: Path, scratch: Path) -> None:
         self.model, self.scratch = model, scratch
-        self.agent = laya_jax.load(model)
+        self.agent = laya_jax.load(model, cache_dir=scratch / "steps")
         self.on_gpu = self.agent.device.platform == "gpu"
         self.texts = Texts(model)
         self.overhead = int((self.agent.encode([""], QUESTIONS).segments > 0).sum())
@@ -34,7 +37,9 @@ class Bench:
 
     @functools.cached_property
     def field(self) -> list[Contender]:
-        return [contenders.ours(self.agent), *contenders.peers(self.model, self.on_gpu)]
+        field = [contenders.ours(self.agent), *contenders.peers(self.model, self.on_gpu)]
+        gc.freeze()  # Or collecting three frameworks' objects lands on whoever is running.
+        return field
 
     def rows_of(self, length: int, count: int) -> list[str]:
         return [self.texts.of(length - self.overhead) for _ in range(count)]
@@ -48,15 +53,21 @@ class Bench:
         batches = [list(self.texts.mixed(self.mixed_states)) for _ in range(1 + turns)]
         return race_batches(field, batches)
 
-    def in_a_new_process(self, *arguments: object) -> Any:
-        command = ["-m", "benchmarks.process", self.model, self.scratch / "steps", *arguments]
+    def in_a_new_process(self, name: str, *numbers: int, cache: str = "steps") -> Any:
+        command = ["-m", "benchmarks.process", name, self.model, self.scratch / cache, *numbers]
         output = subprocess.check_output([sys.executable, *map(str, command)], text=True)
         return json.loads(output.splitlines()[-1])
 
 
 def compiling(bench: Bench) -> dict[str, Any]:
-    seconds = bench.agent.warmup()
-    return {"warmup_s": round(seconds, 1), "buckets": bench.agent.stats.compiles}
+    """Each bucket is compiled into the disk cache by its own process, several at a time."""
+    buckets = [bucket for bucket in bench.agent.ladder if bench.on_gpu or bucket.length <= 512]
+    with ThreadPoolExecutor(max(1, len(os.sched_getaffinity(0)) - 2)) as pool:
+        seconds = list(
+            pool.map(lambda bucket: bench.in_a_new_process("compiled", *bucket), buckets)
+        )
+    names = [f"{bucket.lines} x {bucket.length}" for bucket in buckets]
+    return {"seconds": dict(zip(names, seconds, strict=True)), "warmup_s": bench.agent.warmup()}
 
 
 def latency(bench: Bench) -> dict[str, Any]:
@@ -83,7 +94,8 @@ def dense(bench: Bench) -> dict[str, Any]:
         time.sleep(0.05)  # The device is otherwise held back by its power limit, as it is below.
         steps.append(round(1e3 * timed(lambda: list(agent._runner.run(rows)))[0], 3))
     batches = [bench.rows_of(512, 32 * 40) for _ in range(4)]
-    return {"step_ms": steps, "sustained": race_batches(bench.field[:1], batches)}
+    sustained = race_batches([contenders.ours(agent)], batches)
+    return {"step_ms": steps, "sustained": sustained, "matmul_tflops": kernels.matmul_tflops()}
 
 
 def longest(bench: Bench) -> dict[str, Any]:
@@ -131,13 +143,14 @@ def profile(bench: Bench) -> dict[str, Any]:
 def ablated(bench: Bench) -> dict[str, Any]:
     whole = contenders.ours(bench.agent)
     return {
-        "requests": bench.requests([whole, *ablations.for_requests(bench.model)], 64, turns=5),
+        "64": bench.requests([whole, *ablations.for_requests(bench.model)], 64, turns=3),
+        "512": bench.requests([whole, ablations.forgetful(bench.model)], 512, turns=3),
         "mixed": bench.mixed([whole, *ablations.for_batches(bench.model)], turns=1),
     }
 
 
 def start(bench: Bench) -> dict[str, Any]:
-    return {"cold": bench.in_a_new_process(), "warm": bench.in_a_new_process()}
+    return {name: bench.in_a_new_process("first_answer", cache="new") for name in ("cold", "warm")}
 
 
 SECTIONS: dict[str, Callable[[Bench], Any]] = {
@@ -148,7 +161,7 @@ SECTIONS: dict[str, Callable[[Bench], Any]] = {
     "longest": longest,
     "precision": precision,
     "start": start,
-    "stream": lambda bench: bench.in_a_new_process(100_000),
+    "stream": lambda bench: bench.in_a_new_process("stream", 100_000),
     "ablations": ablated,
     # The profiler slows later launches, so the sections that use it come last.
     "profile": profile,

@@ -17,7 +17,7 @@ LENGTHS = (48, 64, 176, 512)
 
 
 class Texts:
-    """Seeded texts that never repeat, made of one-token words so that lengths are exact."""
+    """Seeded texts that never repeat, of one-token words and marks so that lengths are exact."""
 
     def __init__(self, model: Path, seed: int = 0) -> None:
         tokenizer = tokenizers.Tokenizer.from_file(str(model / "tokenizer/tokenizer.json"))
@@ -36,7 +36,11 @@ class Texts:
 
     def of(self, words: int) -> str:
         drawn = np.searchsorted(self._cumulative, self._rng.random(words) * self._cumulative[-1])
-        return "".join([self._words[index] for index in drawn.tolist()])
+        pieces = [self._words[index] for index in drawn.tolist()]
+        # One in ten is a mark, and never two in a row, which would make one token.
+        for index in (1 + 2 * np.flatnonzero(self._rng.random(words // 2) < 0.2)).tolist():
+            pieces[index] = ",,..?"[index % 5]
+        return "".join(pieces)
 
     def mixed(self, count: int) -> Iterator[str]:
         """Word counts from lognormal(4.0, 0.9), clipped to 5 to 480."""

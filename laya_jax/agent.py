@@ -28,9 +28,9 @@ from laya_jax.kernels.backend import Backend, Kernels, choose_backend
 from laya_jax.logits import Logits, Scored
 from laya_jax.model.batch import Batch
 from laya_jax.model.network import DecisionModel
-from laya_jax.prompt.prompts import MAX_LEN, Prompt
-from laya_jax.prompt.questions import Question, Questions, parse_questions
-from laya_jax.prompt.rows import RowBuilder
+from laya_jax.prompt.prompts import MAX_LEN
+from laya_jax.prompt.questions import Question, Questions
+from laya_jax.prompt.rows import Asked, RowBuilder
 from laya_jax.prompt.states import State, parse_state, parse_states
 from laya_jax.results import Result
 from laya_jax.runtime.buckets import Bucket, default_ladder
@@ -201,8 +201,8 @@ class Agent:
         head_max_len: int | None = None,
     ) -> Logits:
         """The raw logits for each state and question, with options in declared order."""
-        asked, prompts = self._prepare(questions, max_len, head_max_len)
-        scored = self._score(list(parse_states(states)), asked, prompts)
+        asked = self._prepare(questions, max_len, head_max_len)
+        scored = self._score(list(parse_states(states)), asked)
         return Logits.from_states(scored, self._runner.model.config.actions)
 
     def encode(
@@ -275,10 +275,8 @@ class Agent:
 
     def _prepare(
         self, questions: Questions, max_len: int | None, head_max_len: int | None
-    ) -> tuple[tuple[Question, ...], list[Prompt]]:
-        budget = self._budget.override(max_len, head_max_len)
-        asked = parse_questions(questions)
-        return asked, [self._builder.prompt(question, budget) for question in asked]
+    ) -> Asked:
+        return self._builder.prepare(questions, self._budget.override(max_len, head_max_len))
 
     def _answer(
         self,
@@ -296,17 +294,14 @@ class Agent:
         if lang is not None:
             temperatures = self._languages.get(primary_language(lang), temperatures)
         batch_size = _count("batch_size", batch_size or None)
-        asked, prompts = self._prepare(questions, max_len, head_max_len)
-        scored = self._score(states, asked, prompts, batch_size)
+        asked = self._prepare(questions, max_len, head_max_len)
+        scored = self._score(states, asked, batch_size)
         return (decode(state, temperatures, thresholds) for state in scored)
 
     def _score(
-        self,
-        states: Iterable[State],
-        questions: Sequence[Question],
-        prompts: Sequence[Prompt],
-        batch_size: int | None = None,
+        self, states: Iterable[State], asked: Asked, batch_size: int | None = None
     ) -> Iterator[list[Scored]]:
+        questions, prompts = asked
         if not questions:
             yield from ([] for _ in states)
             return

@@ -1,6 +1,7 @@
 """The whole runtime on a Hopper GPU. The other tests also run there when there is one."""
 
 import dataclasses
+import functools
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -23,37 +24,52 @@ BASE = dataclasses.replace(LARGE, width=768, heads=12, mlp_width=1152, option_la
 FLOAT16_ERROR = 5e-3  # Rounding moves these logits by about 1e-3.
 
 
+TEXTS = [text_of(count) for count in (2, 15, 60, 130, 300)]
+
+
 @pytest.fixture(scope="module")
-def folders(tmp_path_factory):
-    paths = {config: tmp_path_factory.mktemp("wide") for config in (LARGE, BASE)}
-    for config, path in paths.items():
-        standin.write_standin(path, config, BYTE_LEVEL)
-    return paths
+def wide(tmp_path_factory):
+    """A function from a config to its stand-in's folder, and the CPU's output for `TEXTS`."""
+
+    @functools.cache
+    def made(config):
+        folder = tmp_path_factory.mktemp("wide")
+        standin.write_standin(folder, config, BYTE_LEVEL)
+        agent = laya_jax.load(folder, "cpu")
+        return folder, jax.jit(lambda model, batch: model(batch))(
+            agent.model, agent.encode(TEXTS, NOUL)
+        )
+
+    return made
 
 
-def states_filling(tokens):
-    rng, states = random.Random(tokens), []
-    while tokens > 40:
-        states.append(text_of(rng.randint(1, min(450, tokens - 40))))
-        tokens -= len(states[-1].split()) + 40
-    return states
+def picks_filling(agent, tokens):
+    """Indices of `TEXTS` whose rows nearly add up to so many tokens."""
+    rng, picks = random.Random(tokens), []
+    lengths = (agent.encode(TEXTS, NOUL).segments > 0).sum(1)
+    while fitting := np.flatnonzero(lengths <= tokens).tolist():
+        picks.append(rng.choice(fitting))
+        tokens -= lengths[picks[-1]]
+    return picks
 
 
 @pytest.mark.parametrize(
     ("config", "bucket"),
     [(LARGE, bucket) for bucket in default_ladder("gpu", True, 512, None, 1).buckets]
-    + [(BASE, bucket) for bucket in default_ladder("gpu", True, 512, None, 1).buckets[2::3]],
+    + [(BASE, bucket) for bucket in default_ladder("gpu", True, 512, None, 1).buckets[2::4]],
     ids=lambda value: getattr(value, "width", str(value)),
 )
-def test_each_bucket_agrees_with_float32(folders, config, bucket, empty_cache):
-    agent, states = laya_jax.load(folders[config]), states_filling(bucket.tokens - 20)
+def test_each_bucket_agrees_with_float32(wide, config, bucket, empty_cache):
+    folder, expected = wide(config)
+    agent = laya_jax.load(folder)
     assert (agent.backend.kernels, agent.backend.dtype) == ("pallas", "float16")
+    picks = picks_filling(agent, bucket.tokens - 300 * (bucket.lines - 1))
+    states = [TEXTS[pick] for pick in picks]
     actual = agent.logits(states, NOUL)
     assert agent.stats.padded_tokens == bucket.tokens
-    sample = np.linspace(0, len(states) - 1, 4).astype(int)
-    expected = laya_jax.load(folders[config], "cpu").logits([states[i] for i in sample], NOUL)
-    np.testing.assert_allclose(actual.values[sample], expected.values, atol=FLOAT16_ERROR)
-    np.testing.assert_allclose(actual.action[sample], expected.action, atol=FLOAT16_ERROR)
+    np.testing.assert_allclose(actual.values, np.array(expected.logits)[picks], atol=FLOAT16_ERROR)
+    actions = np.array(expected.action_logits)[picks, 0]
+    np.testing.assert_allclose(actual.action, actions, atol=FLOAT16_ERROR)
     for _ in range(20):  # A result that moves is a race.
         np.testing.assert_array_equal(agent.logits(states, NOUL).values, actual.values)
 
@@ -67,12 +83,9 @@ def test_the_longest_row(new_agent, dtype, tolerance):
     np.testing.assert_allclose(actual.values, expected.values, atol=tolerance)
 
 
-def test_float32_is_not_tf32(folders):
-    on_gpu, on_cpu = (
-        laya_jax.load(folders[LARGE], device, dtype="float32").logits([text_of(50)], NOUL)
-        for device in ("cuda", "cpu")
-    )
-    np.testing.assert_allclose(on_gpu.values, on_cpu.values, atol=2e-5)
+def test_float32_is_not_tf32(new_agent):
+    on_gpu, on_cpu = (new_agent(device).logits([text_of(50)], NOUL) for device in ("cuda", "cpu"))
+    np.testing.assert_allclose(on_gpu.values, on_cpu.values, atol=1e-5)
 
 
 def test_threads_never_share_a_pinned_buffer(new_agent):

@@ -20,6 +20,7 @@ from laya_jax.kernels.weights import precision_for
 
 QUERY_BLOCK = 64
 _REFERENCE_QUERIES = 512
+_CROWDED_TOKENS = 2048
 _SCALE = math.log2(math.e) / math.sqrt(HEAD_DIM)  # The softmax runs in base 2.
 _Softmax = tuple[jax.Array, jax.Array, jax.Array]  # Weighted values, highest score, total weight.
 
@@ -132,12 +133,14 @@ def _attend_block(qkv_ref: Ref, plan: Plan, out_ref: Ref, *refs: Ref) -> None:
 
     def step(index: jax.Array, softmax: _Softmax) -> _Softmax:
         slot = lax.rem(index - first, stages)
-        key_ids = _load_ids(plan.visibility, line, keys_of(index), axis=1)
+        key_ids = functools.partial(_load_ids, plan.visibility, line, keys_of(index), axis=1)
+        # A lone block hides this load behind its product. Among many, it is better skipped.
+        early = key_ids() if lines * length < _CROWDED_TOKENS else None
         scores = _scores(scratch, slot)
         scores = lax.cond(
             (index >= clear) & (index < clear_stop),
             lambda: scores,
-            lambda: _masked(scores, query_ids, key_ids, plan.visibility.reach),
+            lambda: _masked(scores, query_ids, early or key_ids(), plan.visibility.reach),
         )
         softmax = _accumulate(softmax, scores, scratch, slot)
         if plan.ranges is not None:

@@ -20,7 +20,7 @@ TILES = {
     512: Tiles(128, 192, partners=2),
     768: Tiles(128, 256, partners=2),
     1024: Tiles(128, 128, teams=2, cluster=2),
-    4096: Tiles(128, 256, partners=2, cluster=2),
+    4096: Tiles(128, 192, teams=2, cluster=2),
 }
 # A minimax fit of log2(Φ(-t)) on [0, 6], highest power first.
 _LOG2_TAIL = (-0.00049162999, 0.00722398982, -0.0522096631, -0.459531636, -1.15102278, -1.0)

@@ -28,7 +28,7 @@ TILES = {
     512: Tiles(128, 64, partners=2, splits=2),
     640: Tiles(64, 128),
     1536: Tiles(128, 128, partners=2),
-    3072: Tiles(128, 128, teams=2),
+    3072: Tiles(128, 128, teams=2, cluster=2),
 }
 _THREADS = 128
 

@@ -56,7 +56,7 @@ def with_stacked_layers(model: DecisionModel) -> DecisionModel:
         if shapes[period:] == shapes[:-period]:
             looped = len(rest) - len(rest) % period
             stacked = _copy(model)
-            layers = [Repeated(first, rest[:looped], period), *rest[looped:]]
+            layers: list[Any] = [Repeated(first, rest[:looped], period), *rest[looped:]]
             stacked.encoder.layers = nnx.List(layers)
             return stacked
     return model

@@ -2,18 +2,22 @@
 
 import dataclasses
 import hashlib
+import pickle
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from laya_jax.errors import brief, warn
 from laya_jax.lru import LRU
 from laya_jax.prompt.prompts import Budget, Ids, OptionLayout, Prompt, build_prompt
-from laya_jax.prompt.questions import Question
+from laya_jax.prompt.questions import Question, parse_questions
 from laya_jax.prompt.states import State
 from laya_jax.prompt.tokenizer import PIECE_CHARS, Tokenizer
 
 CACHED_PROMPTS = 512
+_CACHED_REQUESTS = 64
+_LARGEST_KEY_BYTES = 16_384
 _CHUNK_STATES = 128
 
 
@@ -36,6 +40,11 @@ class Row:
         return self.state_tokens - max(0, len(self.tail) - 1)
 
 
+class Asked(NamedTuple):
+    questions: tuple[Question, ...]
+    prompts: tuple[Prompt, ...]
+
+
 class RowBuilder:
     """Tokenises for one checkpoint, remembering the questions that it met most recently."""
 
@@ -43,6 +52,22 @@ class RowBuilder:
         self.tokenizer = tokenizer
         self.layout = layout
         self._prompts: LRU[bytes, Prompt] = LRU(CACHED_PROMPTS)
+        self._asked: LRU[bytes, Asked] = LRU(_CACHED_REQUESTS)
+
+    def prepare(self, questions: object, budget: Budget) -> Asked:
+        """Check and tokenise questions as the caller gave them."""
+        try:
+            # Unlike equality, a pickle tells 1 from True. It is never loaded.
+            key = pickle.dumps((questions, budget.max_len, budget.head_max_len))
+        except Exception:  # Descriptions can be any objects.
+            key = b""
+        asked = self._asked.get(key)
+        if asked is None:
+            parsed = parse_questions(questions)
+            asked = Asked(parsed, tuple(self.prompt(question, budget) for question in parsed))
+            if 0 < len(key) <= _LARGEST_KEY_BYTES:
+                self._asked.put(key, asked)
+        return asked
 
     def prompt(self, question: Question, budget: Budget) -> Prompt:
         """Tokenise a question. The first time, warn about its doubtful keys and its cuts."""

@@ -1,10 +1,10 @@
 """Remembering how words tokenise.
 
 The library takes over 2 µs a token on one text, which at 512 tokens is nearly as long as the whole
-model takes on an H100. Most words of a request were in an earlier one.
+model takes on an H100. Most words of a request are in the vocabulary or were in an earlier request.
 """
 
-import itertools
+import array
 import re
 from typing import Any
 
@@ -13,6 +13,9 @@ from tokenizers import models, normalizers, pre_tokenizers
 
 MOST_WORDS = 100_000
 _LONGEST_WORD = 32
+_FEW_WORDS = 16
+_MARKS = ",.?!:;"
+_BYTE_LEVEL_SPACE = "Ġ"
 _GAP = re.compile(r" (?<=\S )(?=\S)")  # A lone space. Leading with it makes the search quick.
 # A text's first word has no space before it, so it is told from the others by being in a tuple.
 _Word = str | tuple[str]
@@ -29,7 +32,7 @@ def splits_at_spaces(backend: tokenizers.Tokenizer) -> bool:
         and isinstance(backend.model, models.BPE)
         and not backend.model.dropout
         and not any(token.rstrip or token.single_word for token in added)
-        and not any(" " in token.content and not _is_run(token.content) for token in added)
+        and not any(_spans_words(token.content) for token in added)
     )
 
 
@@ -38,40 +41,47 @@ class WordCache:
 
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
         self._backend = backend
-        self._known: dict[_Word, tuple[int, ...]] = {}
+        # Ids are kept as bytes, which take one memory access to read.
+        spaced = [token[1:] for token in backend.get_vocab() if token[0] == _BYTE_LEVEL_SPACE]
+        common = [word for word in spaced if word.isascii() and word][: MOST_WORDS // 2]
+        packed = self._tokenise([f" {word}" for word in common])
+        self._common: dict[_Word, bytes] = dict(zip(common, packed, strict=True))
+        self._marks = dict(zip(_MARKS, self._tokenise(list(_MARKS)), strict=True))
+        self._known = dict(self._common)
 
     def encode(self, text: str) -> list[int]:
-        first, *rest = _GAP.split(text)
-        words: list[_Word] = [(first,), *rest]
+        plain = "  " not in text and text.isprintable()  # Then every space is a gap.
+        words: list[Any] = text.split(" ") if plain else _GAP.split(text)
+        words[0] = (words[0],)
         found: list[Any] = list(map(self._known.get, words))
-        if missing := [index for index, ids in enumerate(found) if ids is None]:
-            fresh = self._tokenise(list({words[index] for index in missing}))
-            for index in missing:
-                found[index] = fresh[words[index]]
-            self._remember(fresh)
-        return list(itertools.chain.from_iterable(found))
+        if None in found:
+            missing = [index for index, ids in enumerate(found) if ids is None]
+            # One by one, words cost three times as much, so a text of new ones goes in whole.
+            whole = len(missing) > max(_FEW_WORDS, len(words) // 4)
+            for index in missing[:_FEW_WORDS] if whole else missing:
+                found[index] = self._learn(words[index])
+            if whole:
+                found = self._tokenise([text])
+        return array.array("i", b"".join(found)).tolist()
 
-    def _remember(self, fresh: dict[_Word, list[int]]) -> None:
-        if len(self._known) + len(fresh) > MOST_WORDS:
-            self._known = {}
-            return
-        # Tuples of integers are nothing to the garbage collector, where lists would slow it.
-        short = (word for word in fresh if len(_spelt(word)) <= _LONGEST_WORD)
-        self._known.update({word: tuple(fresh[word]) for word in short})
+    def _learn(self, word: _Word) -> bytes:
+        stem, mark = (word[:-1], word[-1:]) if isinstance(word, str) else ("", "")
+        # A letter and a punctuation mark never share a token.
+        if stem.isalpha() and stem in self._common and mark in self._marks:
+            return self._common[stem] + self._marks[mark]
+        text = word[0] if isinstance(word, tuple) else f" {word}"
+        (ids,) = self._tokenise([text])
+        if len(self._known) >= MOST_WORDS:
+            self._known = dict(self._common)
+        if len(text) <= _LONGEST_WORD:
+            self._known[word] = ids
+        return ids
 
-    def _tokenise(self, words: list[_Word]) -> dict[_Word, list[int]]:
-        (encoding,) = self._backend.encode_batch(
-            [list(map(_spelt, words))], is_pretokenized=True, add_special_tokens=False
-        )
-        fresh: dict[_Word, list[int]] = {word: [] for word in words}
-        for index, token in zip(encoding.word_ids, encoding.ids, strict=True):
-            fresh[words[index or 0]].append(token)
-        return fresh
-
-
-def _spelt(word: _Word) -> str:
-    return word[0] if isinstance(word, tuple) else f" {word}"
+    def _tokenise(self, texts: list[str]) -> list[bytes]:
+        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+        return [array.array("i", encoding.ids).tobytes() for encoding in encodings]
 
 
-def _is_run(content: str) -> bool:
-    return len(content) > 1 and content.isspace()
+def _spans_words(token: str) -> bool:
+    is_run_of_spaces = len(token) > 1 and token.isspace()
+    return not is_run_of_spaces and any(character in token for character in f" {_MARKS}")

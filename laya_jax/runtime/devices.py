@@ -29,10 +29,6 @@ class Placement:
     def mesh(self) -> Mesh:
         return Mesh(np.array(self.devices), (LINES,))
 
-    @property
-    def is_single_gpu(self) -> bool:
-        return len(self.devices) == 1 and self.devices[0].platform == "gpu"
-
     @functools.cached_property
     def weights(self) -> Sharding:
         if len(self.devices) == 1:
@@ -40,10 +36,7 @@ class Placement:
         return NamedSharding(self.mesh, PartitionSpec())
 
     @functools.cached_property
-    def buffers(self) -> Sharding:
-        """For a step's input and output. In pinned memory, the step itself makes both copies."""
-        if self.is_single_gpu:
-            return self.weights.with_memory_kind("pinned_host")
+    def lines(self) -> Sharding:
         if len(self.devices) == 1:
             return self.weights
         return NamedSharding(self.mesh, PartitionSpec(LINES))

@@ -13,6 +13,7 @@ from laya_jax.model.network import DecisionModel
 from laya_jax.model.stacking import with_stacked_layers
 from laya_jax.runtime.buckets import Bucket
 from laya_jax.runtime.devices import LINES, Placement
+from laya_jax.runtime.transfers import transfers_for
 
 # A flat tuple dispatches about ten times sooner than a module does.
 FlatWeights = tuple[jax.Array, ...]
@@ -29,8 +30,6 @@ class Program:
 
     def step(self, bucket: Bucket, weights: FlatWeights, buffer: jax.Array) -> jax.Array:
         """Each line's option logits, followed by the action logits of each of its rows."""
-        if self.placement.is_single_gpu:
-            buffer = jax.device_put(buffer, jax.memory.Space.Device)
         model = jax.tree.unflatten(self.structure, weights)
         output = model(Batch.view(buffer, bucket.length, bucket.options))
         return jnp.concatenate([output.logits, output.action_logits.reshape(len(buffer), -1)], 1)
@@ -48,8 +47,9 @@ class Program:
                 out_specs=lines,
                 check_vma=False,
             )
-        buffer = jax.ShapeDtypeStruct(bucket.buffer_shape, jnp.int32, sharding=placement.buffers)
-        return jax.jit(step, out_shardings=placement.buffers).trace(self.weight_types, buffer)
+        transfers = transfers_for(placement)
+        jitted = jax.jit(transfers.wrap(step, bucket), out_shardings=transfers.sharding)
+        return jitted.trace(self.weight_types, transfers.input_type(bucket))
 
     def compile(self, bucket: Bucket) -> jax.stages.Compiled:
         # Beside the Pallas kernels XLA has only tiny products left, not worth seconds of tuning.

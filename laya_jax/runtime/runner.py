@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import jax
-import numpy as np
 from flax import nnx
 
 from laya_jax.errors import DeviceMemoryError
@@ -24,10 +23,10 @@ from laya_jax.runtime.disk_cache import DiskCache
 from laya_jax.runtime.executables import Executables
 from laya_jax.runtime.packing import Size
 from laya_jax.runtime.program import FlatWeights, prepare
-from laya_jax.runtime.staging import Buffer, Staging
 from laya_jax.runtime.stats import Counters
+from laya_jax.runtime.transfers import Parcel, transfers_for
 
-_STEPS_IN_FLIGHT = 2
+_STEPS_IN_FLIGHT = 3
 _SPARE_TOKENS = 8192  # Waiting rows beyond a step's worth, from which to fill its gaps.
 
 
@@ -53,9 +52,8 @@ class _Loaded(NamedTuple):
 
 
 class _Flight(NamedTuple):
-    bucket: Bucket
     lines: list[list[_Ticket]]
-    buffer: Buffer
+    parcel: Parcel
     output: jax.Array
 
 
@@ -72,7 +70,7 @@ class Runner:
     ) -> None:
         self.placement, self.ladder = placement, ladder
         self.counters = Counters()
-        self._staging = Staging(placement)
+        self._transfers = transfers_for(placement)
         self._lock = threading.Lock()
         self._disk: DiskCache | None = None
         self._lent = False
@@ -102,10 +100,9 @@ class Runner:
         with ThreadPoolExecutor(4) as pool:
             ready = list(pool.map(loaded.executables.get, buckets))
         for bucket, executable in zip(buckets, ready, strict=True):
-            buffer = self._staging.take(bucket)
-            batch.fill(buffer.host, [], bucket.length, bucket.options)
-            executable(loaded.weights, buffer.argument).block_until_ready()
-            self._staging.give_back(bucket, buffer)
+            parcel = self._transfers.take(bucket)
+            batch.fill(parcel.ids, [], bucket.length, bucket.options)
+            self._transfers.read(parcel, executable(loaded.weights, parcel.argument))
 
     def run(self, rows: Iterable[Row], most_rows: int | None = None) -> Iterator[RowOutput]:
         """Each row's logits, in order. Rows are drawn only as they are needed."""
@@ -162,25 +159,24 @@ class Runner:
         try:
             bucket, executable = loaded.executables.for_step(wanted, ladder, fits)
             lines = [[waiting[index] for index in line] for line in packing.pack(sizes, bucket)]
-            buffer = self._staging.take(bucket)
+            parcel = self._transfers.take(bucket)
             rows = [[ticket.row for ticket in line] for line in lines]
-            batch.fill(buffer.host, rows, bucket.length, bucket.options)
-            output = executable(loaded.weights, buffer.argument)
+            batch.fill(parcel.ids, rows, bucket.length, bucket.options)
+            output = executable(loaded.weights, parcel.argument)
         except jax.errors.JaxRuntimeError as error:
             raise _OutOfMemoryError(bucket, []) if _is_out_of_memory(error) else error from None
         launched = {ticket.number for line in lines for ticket in line}
         waiting[:] = [ticket for ticket in waiting if ticket.number not in launched]
-        return _Flight(bucket, lines, buffer, output)
+        return _Flight(lines, parcel, output)
 
     def _land(self, flight: _Flight) -> dict[int, RowOutput]:
-        bucket, tickets = flight.bucket, [ticket for line in flight.lines for ticket in line]
+        bucket, tickets = flight.parcel.bucket, [ticket for line in flight.lines for ticket in line]
         try:
-            output = np.asarray(flight.output)
+            output = self._transfers.read(flight.parcel, flight.output)
         except jax.errors.JaxRuntimeError as error:
             raise (
                 _OutOfMemoryError(bucket, tickets) if _is_out_of_memory(error) else error
             ) from None
-        self._staging.give_back(bucket, flight.buffer)
         tokens = sum(ticket.size.tokens for ticket in tickets)
         self.counters.add(steps=1, rows=len(tickets), tokens=tokens, padded_tokens=bucket.tokens)
 

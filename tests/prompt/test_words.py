@@ -18,7 +18,22 @@ PIECES = [" "] * 8 + [
     "\u180e",
     "\0",
 ]
-PIECES += ["the", "brake", "'s", "'", "e", "42", ".", "后", "🚴", "[SEP]", "[PAD]", "x" * 40]
+PIECES += [
+    "the",
+    "brake",
+    "'s",
+    "'",
+    "e",
+    "42",
+    ".",
+    ",",
+    "?",
+    "后",
+    "🚴",
+    "[SEP]",
+    "[PAD]",
+    "x" * 40,
+]
 
 
 @pytest.fixture
@@ -37,7 +52,7 @@ def test_the_ids_are_the_tokenizers_own_and_the_cache_is_bounded(backend, monkey
     assert words.splits_at_spaces(backend)
     cache, rng = words.WordCache(backend), random.Random(0)
     for _ in range(5000):
-        text = "".join(rng.choices(PIECES, k=rng.randint(0, 12)))
+        text = "".join(rng.choices(PIECES, k=rng.choice([0, 1, 3, 6, 12, 150])))
         expected = backend.encode(text, add_special_tokens=False).ids
         assert cache.encode(text) == cache.encode(text) == expected, ascii(text)
         assert len(cache._known) <= 300
@@ -47,6 +62,7 @@ def test_the_ids_are_the_tokenizers_own_and_the_cache_is_bounded(backend, monkey
     "change",
     [
         lambda backend: backend.add_tokens(["New York"]),
+        lambda backend: backend.add_tokens(["etc."]),
         lambda backend: backend.add_tokens([AddedToken("<a>", rstrip=True)]),
         lambda backend: setattr(backend, "normalizer", normalizers.Strip()),
         lambda backend: setattr(

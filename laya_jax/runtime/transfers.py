@@ -1,0 +1,147 @@
+"""Getting a step's ids to the device and its logits back.
+
+On a GPU, JAX hands both the upload and the news that a step is done from thread to thread, and
+waking those threads takes about as long as a short request's arithmetic. `PinnedTransfers` avoids
+both waits.
+"""
+
+import collections
+import ctypes
+import functools
+import itertools
+import os
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.lax import optimization_barrier as barrier
+from numpy.typing import NDArray
+
+from laya_jax.prompt.prompts import Ids
+from laya_jax.runtime.buckets import Bucket
+from laya_jax.runtime.devices import Placement
+
+Step = Callable[[Any, jax.Array], jax.Array]  # From weights and ids to logits.
+
+_KEPT_PER_BUCKET = 4
+_WATCHED_TOKENS = 2048  # Larger steps take so long that a wake-up is nothing beside them.
+_WATCH_SECONDS = 0.005
+
+
+class Parcel(NamedTuple):
+    """The input of one step."""
+
+    bucket: Bucket
+    ids: Ids  # To be filled.
+    argument: Any  # The same memory, as the step takes it.
+    stamp: Any = None  # A view of one integer of that memory, if it is pinned.
+
+
+class Transfers:
+    """NumPy arrays in, NumPy arrays out."""
+
+    def __init__(self, placement: Placement) -> None:
+        self.sharding = placement.lines
+
+    def input_type(self, bucket: Bucket) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(bucket.buffer_shape, jnp.int32, sharding=self.sharding)
+
+    def wrap(self, step: Step, bucket: Bucket) -> Step:
+        """The step with the device's side of the transfers."""
+        return step
+
+    def take(self, bucket: Bucket) -> Parcel:
+        ids = np.empty(bucket.buffer_shape, np.int32)
+        return Parcel(bucket, ids, ids)
+
+    def read(self, parcel: Parcel, output: jax.Array) -> NDArray[np.float32]:
+        """Wait for a step's logits. The parcel must not be used again."""
+        return np.asarray(output)
+
+
+class PinnedTransfers(Transfers):
+    """Ids are written straight into pinned memory, and small outputs are watched for there.
+
+    Each input ends with a stamp that no other has had, and such an output with a seal computed from
+    the stamp and the logits. A seal that holds shows that this step's logits have all arrived.
+    """
+
+    _stamps = itertools.count(int.from_bytes(os.urandom(3)))
+
+    def __init__(self, placement: Placement) -> None:
+        self.sharding = placement.weights.with_memory_kind("pinned_host")
+        self._free: dict[Bucket, collections.deque[Parcel]] = {}
+
+    def input_type(self, bucket: Bucket) -> jax.ShapeDtypeStruct:
+        lines, width = bucket.buffer_shape
+        return jax.ShapeDtypeStruct((lines, width + 1), jnp.int32, sharding=self.sharding)
+
+    def wrap(self, step: Step, bucket: Bucket) -> Step:
+        def sealed(weights: Any, pinned: jax.Array) -> jax.Array:
+            stamped = jax.device_put(pinned, jax.memory.Space.Device)
+            bits = step(weights, stamped[:, :-1]).view(jnp.uint32).ravel()
+            words = jnp.append(bits, stamped[0, -1].astype(jnp.uint32))
+            if bucket.tokens > _WATCHED_TOKENS:
+                return words
+            # Without the barriers, XLA fuses the sum and all that feeds it into a single thread.
+            words = barrier(words)
+            return words.at[-1].set(
+                barrier((words * _seal_weights(len(words))).sum(dtype=jnp.uint32))
+            )
+
+        return sealed
+
+    def take(self, bucket: Bucket) -> Parcel:
+        try:
+            parcel = self._free[bucket].pop()
+        except (KeyError, IndexError):
+            zeros = np.zeros(self.input_type(bucket).shape, np.int32)
+            pinned = jax.device_put(zeros, self.sharding).block_until_ready()
+            memory = _memory_of(pinned).view(np.int32).reshape(zeros.shape)
+            parcel = Parcel(bucket, memory[:, :-1], pinned, memory[0, -1:])
+        parcel.stamp[0] = 1 + next(self._stamps) % (2**31 - 1)  # Never 0, which zeros would match.
+        return parcel
+
+    def read(self, parcel: Parcel, output: jax.Array) -> NDArray[np.float32]:
+        bits = None
+        if parcel.bucket.tokens <= _WATCHED_TOKENS:
+            bits = watch(_memory_of(output), int(parcel.stamp[0]), _WATCH_SECONDS)
+        if bits is None:
+            bits = np.asarray(output)
+        free = self._free.setdefault(parcel.bucket, collections.deque(maxlen=_KEPT_PER_BUCKET))
+        free.append(parcel)
+        return bits[:-1].view(np.float32).reshape(parcel.bucket.lines, -1)
+
+
+def transfers_for(placement: Placement) -> Transfers:
+    on_one_gpu = len(placement.devices) == 1 and placement.devices[0].platform == "gpu"
+    return (PinnedTransfers if on_one_gpu else Transfers)(placement)
+
+
+def watch(memory: NDArray[np.uint32], stamp: int, seconds: float) -> NDArray[np.uint32] | None:
+    """A copy of `memory` from when its seal first holds, or None if it does not in time."""
+    bits, weights = np.empty_like(memory), _seal_weights(len(memory))
+    target, source = bits.ctypes.data, memory.ctypes.data
+    deadline = time.perf_counter() + seconds
+    while time.perf_counter() < deadline:
+        ctypes.memmove(target, source, bits.nbytes)  # Releases the GIL, so other threads run.
+        seal, bits[-1] = bits[-1], stamp
+        if bits @ weights == seal:
+            bits[-1] = seal
+            return bits
+    return None
+
+
+@functools.cache
+def _seal_weights(count: int) -> NDArray[np.uint32]:
+    """Odd, so that a change in any one word changes the seal."""
+    return np.arange(1, 2 * count, 2, dtype=np.uint32) * np.uint32(2_654_435_761)
+
+
+def _memory_of(pinned: jax.Array) -> NDArray[np.uint32]:
+    """A view that is valid for as long as the array is kept."""
+    words = (ctypes.c_uint32 * pinned.size).from_address(pinned.unsafe_buffer_pointer())
+    return np.ctypeslib.as_array(words)
