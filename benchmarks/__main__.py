@@ -57,6 +57,9 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=SECTIONS, help="run just these sections")
     parser.add_argument("--model", type=Path, help="a checkpoint to use in place of the stand-in")
     parser.add_argument("--tokenizer", type=Path, help="ModernBERT's tokenizer.json, if offline")
+    parser.add_argument(
+        "--prose", type=Path, help="real texts, 120,000 tokens or more, to time too"
+    )
     args = parser.parse_args()
     # The contenders share the GPU, and the profiler should see the graphs that users run.
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
@@ -65,7 +68,7 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as scratch:
         model = args.model or write_model(Path(scratch, "model"), args.tokenizer)
-        bench = Bench(model, Path(scratch))
+        bench = Bench(model, Path(scratch), args.prose)
         samples = {"environment": environment(bench)}
         for name in args.only or (SECTIONS if bench.on_gpu else ON_A_CPU):
             start = time.perf_counter()

@@ -59,6 +59,8 @@ class Report:
         header = ["ms", "Tokens", "n", "p50", "p90", "p95", "p99", "Requests/s", "Of limit"]
         return table([*header, "Our p50 over it"], rows)
 
+    prose = latency
+
     def longest(self, entries: dict[str, Any]) -> str:
         return self.latency({"8192": entries})
 

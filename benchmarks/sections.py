@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import gc
+import itertools
 import json
 import os
 import subprocess
@@ -20,15 +21,15 @@ from benchmarks import ablations, contenders, kernels
 from benchmarks.contenders import UPSTREAM, Contender
 from benchmarks.device_time import kernel_microseconds
 from benchmarks.races import race_batches, race_requests, timed
-from benchmarks.workloads import LENGTHS, QUESTIONS, Texts
+from benchmarks.workloads import LENGTHS, QUESTIONS, Texts, passages
 from laya_jax.prompt.states import parse_states
 
 
 class Bench:
     """The model, its contenders, and sample sizes that suit the device."""
 
-    def __init__(self, model: Path, scratch: Path) -> None:
-        self.model, self.scratch = model, scratch
+    def __init__(self, model: Path, scratch: Path, prose: Path | None = None) -> None:
+        self.model, self.scratch, self.prose = model, scratch, prose
         self.agent = laya_jax.load(model, cache_dir=scratch / "steps")
         self.on_gpu = self.agent.device.platform == "gpu"
         self.texts = Texts(model)
@@ -44,7 +45,7 @@ class Bench:
     def rows_of(self, length: int, count: int) -> list[str]:
         return [self.texts.of(length - self.overhead) for _ in range(count)]
 
-    def requests(self, field: list[Contender], length: int, turns: int = 10) -> dict[str, Any]:
+    def requests(self, field: list[Contender], length: int, turns: int = 8) -> dict[str, Any]:
         warm_ups, block = (20, 100) if self.on_gpu else (2, 1)
         states = self.rows_of(length, warm_ups + turns * block)
         return race_requests(field, states, warm_ups=warm_ups, block=block)
@@ -72,6 +73,21 @@ def compiling(bench: Bench) -> dict[str, Any]:
 
 def latency(bench: Bench) -> dict[str, Any]:
     return {str(length): bench.requests(bench.field, length) for length in LENGTHS}
+
+
+def prose(bench: Bench) -> dict[str, Any]:
+    """Latency on real text, whose rare words cost more to tokenise than the generated ones."""
+    if bench.prose is None:
+        return {}
+    lengths, count = (64, 512), 220
+    wanted = [length - bench.overhead for length in lengths for _ in range(count)]
+    states = passages(bench.model, bench.prose, wanted)
+    return {
+        str(length): race_requests(
+            bench.field, list(itertools.islice(states, count)), warm_ups=20, block=100
+        )
+        for length in lengths
+    }
 
 
 def mixed(bench: Bench) -> dict[str, Any]:
@@ -156,6 +172,7 @@ def start(bench: Bench) -> dict[str, Any]:
 SECTIONS: dict[str, Callable[[Bench], Any]] = {
     "compiling": compiling,
     "latency": latency,
+    "prose": prose,
     "mixed": mixed,
     "dense": dense,
     "longest": longest,

@@ -1,10 +1,14 @@
 """The requests that every contender is given."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 import tokenizers
+
+from laya_jax.datasets.inputs import read_states
+from laya_jax.files import read_lines
+from laya_jax.prompt.tokenizer import Tokenizer
 
 QUESTIONS = {
     "team": {
@@ -16,13 +20,32 @@ QUESTIONS = {
 LENGTHS = (48, 64, 176, 512)
 
 
+def load_tokenizer(model: Path) -> tokenizers.Tokenizer:
+    return Tokenizer.from_folder(model / "tokenizer").backend
+
+
+def passages(model: Path, file: Path, lengths: Iterable[int]) -> Iterator[str]:
+    """Consecutive passages of a file's texts, each of the given number of tokens."""
+    tokenizer = load_tokenizer(model)
+    text = " ".join(map(str, read_states(read_lines(file), str(file))))
+    offsets, start = tokenizer.encode(text, add_special_tokens=False).offsets, 0
+    for length in lengths:
+        while True:
+            if start + length > len(offsets):
+                raise ValueError(f"{file} has too little text: {len(offsets):,} tokens")
+            passage = text[offsets[start][0] : offsets[start + length - 1][1]]
+            if len(tokenizer.encode(passage, add_special_tokens=False)) == length:
+                break
+            start += 1  # Cut within a word, it tokenised differently.
+        yield passage
+        start += length
+
+
 class Texts:
     """Seeded texts that never repeat, of one-token words and marks so that lengths are exact."""
 
     def __init__(self, model: Path, seed: int = 0) -> None:
-        tokenizer = tokenizers.Tokenizer.from_file(str(model / "tokenizer/tokenizer.json"))
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
+        tokenizer = load_tokenizer(model)
         vocabulary = tokenizer.get_vocab()
         spaced = [
             token for token in sorted(vocabulary, key=vocabulary.__getitem__) if token[0] == "Ġ"

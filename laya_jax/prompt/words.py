@@ -14,10 +14,11 @@ from tokenizers import models, normalizers, pre_tokenizers
 MOST_WORDS = 100_000
 _LONGEST_WORD = 32
 _FEW_WORDS = 16
-_MARKS = ",.?!:;"
 _BYTE_LEVEL_SPACE = "Ġ"
 _GAP = re.compile(r" (?<=\S )(?=\S)")  # A lone space. Leading with it makes the search quick.
-# A text's first word has no space before it, so it is told from the others by being in a tuple.
+# How a byte-level tokenizer parts letters, digits and marks, which it then never joins.
+_ASCII_PARTS = re.compile(r"'(?:[stmd]|re|ve|ll)| ?[A-Za-z]+| ?[0-9]+| ?[!-/:-@\[-`{-~]+")
+# A word with no space before it, such as a text's first, is told apart by being in a tuple.
 _Word = str | tuple[str]
 
 
@@ -40,13 +41,14 @@ class WordCache:
     """Gives a tokenizer's own ids, if it `splits_at_spaces`. Safe to call from many threads."""
 
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
-        self._backend = backend
+        self._backend, self._model = backend, backend.model
         # Ids are kept as bytes, which take one memory access to read.
         spaced = [token[1:] for token in backend.get_vocab() if token[0] == _BYTE_LEVEL_SPACE]
         common = [word for word in spaced if word.isascii() and word][: MOST_WORDS // 2]
         packed = self._tokenise([f" {word}" for word in common])
         self._common: dict[_Word, bytes] = dict(zip(common, packed, strict=True))
-        self._marks = dict(zip(_MARKS, self._tokenise(list(_MARKS)), strict=True))
+        added = [re.escape(token.content) for token in backend.get_added_tokens_decoder().values()]
+        self._added = re.compile("|".join(added))
         self._known = dict(self._common)
 
     def encode(self, text: str) -> list[int]:
@@ -57,7 +59,7 @@ class WordCache:
         if None in found:
             missing = [index for index, ids in enumerate(found) if ids is None]
             # One by one, words cost three times as much, so a text of new ones goes in whole.
-            whole = len(missing) > max(_FEW_WORDS, len(words) // 4)
+            whole = len(missing) > max(_FEW_WORDS, len(words) // 3)
             for index in missing[:_FEW_WORDS] if whole else missing:
                 found[index] = self._learn(words[index])
             if whole:
@@ -65,12 +67,16 @@ class WordCache:
         return array.array("i", b"".join(found)).tolist()
 
     def _learn(self, word: _Word) -> bytes:
-        stem, mark = (word[:-1], word[-1:]) if isinstance(word, str) else ("", "")
-        # A letter and a punctuation mark never share a token.
-        if stem.isalpha() and stem in self._common and mark in self._marks:
-            return self._common[stem] + self._marks[mark]
         text = word[0] if isinstance(word, tuple) else f" {word}"
-        (ids,) = self._tokenise([text])
+        parts = _ASCII_PARTS.findall(text) if len(text) <= _LONGEST_WORD else []
+        if "".join(parts) != text or self._added.search(text):
+            (ids,) = self._tokenise([text])
+        elif len(parts) == 1:  # Nothing is left to do but the merges.
+            tokens = self._model.tokenize(text.replace(" ", _BYTE_LEVEL_SPACE))
+            ids = array.array("i", [token.id for token in tokens]).tobytes()
+        else:
+            keys = [part[1:] if part[0] == " " else (part,) for part in parts]
+            ids = b"".join([self._known.get(key) or self._learn(key) for key in keys])
         if len(self._known) >= MOST_WORDS:
             self._known = dict(self._common)
         if len(text) <= _LONGEST_WORD:
@@ -84,4 +90,4 @@ class WordCache:
 
 def _spans_words(token: str) -> bool:
     is_run_of_spaces = len(token) > 1 and token.isspace()
-    return not is_run_of_spaces and any(character in token for character in f" {_MARKS}")
+    return not is_run_of_spaces and " " in token

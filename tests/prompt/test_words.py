@@ -62,7 +62,6 @@ def test_the_ids_are_the_tokenizers_own_and_the_cache_is_bounded(backend, monkey
     "change",
     [
         lambda backend: backend.add_tokens(["New York"]),
-        lambda backend: backend.add_tokens(["etc."]),
         lambda backend: backend.add_tokens([AddedToken("<a>", rstrip=True)]),
         lambda backend: setattr(backend, "normalizer", normalizers.Strip()),
         lambda backend: setattr(

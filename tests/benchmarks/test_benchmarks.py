@@ -1,0 +1,57 @@
+import json
+
+import pytest
+
+from benchmarks import races, report
+from benchmarks.contenders import Contender, ours
+from benchmarks.workloads import Texts, passages
+from tests.support.requests import NOUL, text_of
+from tests.support.standins import ROOT
+
+
+def scripted(name, share, log):
+    def one(state):
+        log.append((name, state))
+        return {"usage": {"input_tokens": 5}, "answers": {"q": {"probabilities": {"a": share}}}}
+
+    return Contender(name, None, one, lambda states: [one(state) for state in states], lambda: None)
+
+
+def test_contenders_take_turns_on_the_same_requests():
+    log = []
+    field = [scripted("a", 0.5, log), scripted("b", 0.501, log)]
+    entries = races.race_requests(field, "wxy", warm_ups=1, block=1)
+    assert log[2:] == [("a", "x"), ("b", "x"), ("b", "y"), ("a", "y")]
+    assert (len(entries["b"]["ms"]), entries["b"]["gap"]) == (2, 0.001)
+
+
+@pytest.mark.parametrize("share", [0.6, float("nan")])
+def test_a_contender_with_other_answers_stops_the_run(share):
+    field = [scripted("a", 0.5, []), scripted("b", share, [])]
+    with pytest.raises(ValueError, match="b disagrees"):
+        races.race_requests(field, "wx", warm_ups=1, block=1)
+    with pytest.raises(ValueError, match="b disagrees"):
+        races.race_batches(field, ["w", "x"])
+
+
+def test_texts_are_new_and_of_exact_length(checkpoints, agent, tmp_path):
+    (tmp_path / "prose.txt").write_text(f"Vélo {text_of(300)}\n")
+    texts = Texts(checkpoints())
+    states = [texts.of(30) for _ in range(20)] + list(
+        passages(checkpoints(), tmp_path / "prose.txt", [30] * 5)
+    )
+    assert len(set(states)) == 25
+    assert {result["usage"]["state_tokens"] for result in agent.predict_batch(states, NOUL)} == {30}
+    race = races.race_batches([ours(agent)], [states[:2], states])
+    assert race["tokens"] == [
+        sum(result["usage"]["input_tokens"] for result in ours(agent).many(states))
+    ]
+
+
+@pytest.mark.parametrize("name", ["h100", "cpu"])
+def test_the_documented_figures_are_those_of_the_saved_samples(name):
+    samples = json.loads((ROOT / f"benchmarks/results/{name}.json").read_text())
+    documented = "\n".join(page.read_text() for page in (ROOT / "docs").glob("*.md")).splitlines()
+    rows = [line for line in report.markdown(samples).splitlines() if line.startswith("|")]
+    assert rows
+    assert [row for row in rows if row not in documented] == []
