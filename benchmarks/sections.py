@@ -136,9 +136,11 @@ def precision(bench: Bench) -> dict[str, Any]:
     upstream.agent.amp_enabled = False
     exact = traced()
     upstream.agent.amp_enabled = True
-    for dtype in ("float16", "bfloat16", "float32"):
-        agent = laya_jax.load(bench.model, dtype=dtype)
-        logits[f"laya-jax, {agent.backend.kernels}, {dtype}"] = agent.logits(
+    others = (
+        laya_jax.load(bench.model, dtype=name, token_budget=512) for name in ("bfloat16", "float32")
+    )
+    for agent in (bench.agent, *others):
+        logits[f"laya-jax, {agent.backend.kernels}, {agent.backend.dtype}"] = agent.logits(
             states, QUESTIONS
         ).values
     errors = {name: np.abs(values - exact) for name, values in logits.items()}

@@ -3,6 +3,7 @@
 import itertools
 import math
 import numbers
+import os
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
@@ -76,10 +77,11 @@ class Agent:
         cache_dir: StrPath | None = None,
     ) -> None:
         token_budget = _count("token_budget", token_budget)
+        if not isinstance(cache_dir, str | os.PathLike | None):
+            raise ArgumentError(f"cache_dir must be a folder's path, not {brief(cache_dir)}")
         placement = choose_placement(device, devices)
         place = hub.locate(model_id_or_path, subfolder=subfolder, revision=revision, token=token)
-        if expected_sha256 is not None:
-            hub.verify_digests(place.folder, expected_sha256)
+        hub.verify_digests(place.folder, expected_sha256)
         checkpoint = read_checkpoint(place.folder, token)
         config = checkpoint.config
 
@@ -229,7 +231,8 @@ class Agent:
             longest = best_bucket([Size(self._budget.max_len, 1)], ladder)
             buckets = [b for b in ladder.buckets if b in ladder.batched or b <= longest]
         else:
-            buckets = sorted({best_bucket(_rows_of(shape), ladder) for shape in shapes})
+            listed = shapes if isinstance(shapes, Iterable) else [shapes]
+            buckets = list({best_bucket(_rows_of(shape), ladder) for shape in listed})
         self._runner.warm_up(buckets)
         return time.perf_counter() - start
 
@@ -240,6 +243,14 @@ class Agent:
 
     @model.setter
     def model(self, model: DecisionModel) -> None:
+        config = self._runner.model.config
+        if not isinstance(model, DecisionModel) or (
+            (model.config.option_layout, model.config.vocab_size)
+            != (config.option_layout, config.vocab_size)
+        ):
+            raise ArgumentError(
+                "agent.model takes a DecisionModel of the same vocabulary and option layout"
+            )
         self._runner.set_model(model)
         self._runner.lend_model()
 
@@ -291,9 +302,10 @@ class Agent:
         """Check the arguments now, and answer lazily."""
         thresholds = None if min_confidence is None else parse_thresholds(min_confidence)
         temperatures = Temperatures(tuple(self.temperature), self.temperature_by_options)
-        if lang is not None:
+        if lang:
             temperatures = self._languages.get(primary_language(lang), temperatures)
-        batch_size = _count("batch_size", batch_size or None)
+        unlimited = isinstance(batch_size, int) and batch_size <= 0
+        batch_size = None if unlimited else _count("batch_size", batch_size)
         asked = self._prepare(questions, max_len, head_max_len)
         scored = self._score(states, asked, batch_size)
         return (decode(state, temperatures, thresholds) for state in scored)
@@ -314,7 +326,9 @@ class Agent:
             yield state
 
     def _declared(self, state_index: int, question: Question, output: RowOutput) -> Scored:
-        if not math.isfinite(sum(output.logits) + sum(output.action_logits)):
+        if not _is_finite(output):  # One row's NaN spreads along its line, so this may be a victim.
+            (output,) = self._runner.run([output.row])
+        if not _is_finite(output):
             raise NonFiniteError(
                 f"the logits for state {state_index}, question {brief(question.id)} are not "
                 f"finite: {_why_not_finite(self.model)}"
@@ -341,6 +355,10 @@ def _rows_of(shape: Sequence[int]) -> list[Size]:
         raise ArgumentError(f"warmup takes a list of (rows, tokens) pairs, not of {brief(shape)}")
     rows, tokens = _count("rows", shape[0]) or 1, _count("tokens", shape[1]) or 1
     return [Size(min(tokens, MAX_LEN), 1)] * min(rows, MAX_LEN)
+
+
+def _is_finite(output: RowOutput) -> bool:
+    return math.isfinite(sum(output.logits) + sum(output.action_logits))
 
 
 def _why_not_finite(model: DecisionModel) -> str:

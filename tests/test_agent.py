@@ -33,7 +33,7 @@ def test_a_row_does_not_depend_on_its_neighbours_or_its_bucket(agents, variant):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"batch_size": 1}, {"batch_size": 3, "sort_by_length": True}]
+    "options", [{"batch_size": -1}, {"batch_size": 1}, {"batch_size": 3, "sort_by_length": True}]
 )
 def test_a_batch_comes_back_in_order(agent, options):
     expected = [agent.system_one(state, QUESTIONS) for state in STATES]
@@ -97,9 +97,7 @@ def test_a_bad_row_is_refused_before_any_runs(new_agent):
     assert agent.stats.steps == 0
 
 
-@pytest.mark.parametrize(
-    "options", [{"batch_size": -1}, {"batch_size": 1.5}, {"lang": 3}, {"max_len": 9000}]
-)
+@pytest.mark.parametrize("options", [{"batch_size": 1.5}, {"lang": 3}, {"max_len": 9000}])
 def test_bad_arguments(agent, options):
     with pytest.raises(laya_jax.ArgumentError, match=next(iter(options))):
         agent.predict_stream(["a"], NOUL, **options)
@@ -166,3 +164,24 @@ def test_a_with_block_lets_go(new_agent):
         assert agent.predict("a", NOUL)["answers"]
     with pytest.raises(laya_jax.ArgumentError, match="load it again"):
         agent.predict("a", NOUL)
+
+
+def test_a_nan_is_blamed_on_its_own_state_and_not_on_a_neighbour(small_folder):
+    agent = laya_jax.load(small_folder, dtype="float32")
+    (token,) = set(agent.encode(["~"], NOUL).tokens[0]) - set(agent.encode([""], NOUL).tokens[0])
+    table = agent.model.encoder.embed.embedding
+    table[...] = table[...].at[token].set(np.nan)
+    with pytest.raises(laya_jax.NonFiniteError, match="state 2, "):
+        agent.predict_batch(["a", "b", "~"], NOUL)
+
+
+def test_bad_assignments_are_refused(new_agent, agents):
+    agent = new_agent()
+    for model in (None, agents("english-parallel").model):
+        with pytest.raises(laya_jax.ArgumentError, match="option layout"):
+            agent.model = model
+    agent.temperature = [0, 0, 0]
+    with pytest.raises(laya_jax.ArgumentError, match="positive number, not 0"):
+        agent.predict("a", NOUL)
+    with pytest.raises(laya_jax.ArgumentError, match="cache_dir"):
+        new_agent(cache_dir=True)

@@ -30,7 +30,12 @@ class Temperatures:
 
     def of(self, kind: QuestionType, option_count: int) -> float:
         fallback = self.by_type[QUESTION_TYPES.index(kind)]
-        return self.by_options.get(option_bucket(kind, option_count), fallback)
+        temperature = self.by_options.get(option_bucket(kind, option_count), fallback)
+        if not 0 < _as_number(temperature) < math.inf:  # An agent's tables can be assigned to.
+            raise ArgumentError(
+                f"a temperature must be a positive number, not {brief(temperature)}"
+            )
+        return float(temperature)
 
 
 def table_problems(tables: Mapping[str, Any]) -> list[str]:

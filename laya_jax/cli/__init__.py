@@ -1,1 +1,1 @@
-"""The `laya-jax` command. Only this package reads the environment or configures the process."""
+"""The `laya-jax` command. Only this package configures the process."""

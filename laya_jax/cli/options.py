@@ -13,9 +13,7 @@ def _about_model(help: str, *names: str, envvar: str | None = None) -> object:
 
 Model = Annotated[str, _about_model("A checkpoint's folder, hub id or alias.", "--model", "-m")]
 Subfolder = Annotated[str | None, _about_model("Where the checkpoint lies within the model.")]
-Revision = Annotated[
-    str | None, _about_model("A hub commit, branch or tag, or 'reviewed'.", envvar="LAYA_REVISION")
-]
+Revision = Annotated[str | None, _about_model("A hub commit, branch or tag, or 'reviewed'.")]
 Device = Annotated[str | None, _about_model("cpu, cuda, cuda:1 or tpu. By default, the fastest.")]
 DeviceCount = Annotated[int | None, _about_model("How many devices to split batches over.")]
 Dtype = Annotated[str, _about_model("auto, float32, float16 or bfloat16.")]

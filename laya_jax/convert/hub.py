@@ -19,7 +19,7 @@ from laya_jax.errors import (
     brief,
     suggestion,
 )
-from laya_jax.files import StrPath
+from laya_jax.files import StrPath, parse_json
 
 DEFAULT_REPO = "convaiinnovations/laya"
 # Each alias names a subfolder of the default repository.
@@ -36,6 +36,8 @@ REVIEWED_REVISIONS = {
     f"{DEFAULT_REPO}-multilingual": "e4e9ddf21a7b1903b7acffd8814ad4307bf63a67",
     f"{DEFAULT_REPO}-typed-decisions": "1a793eb568e6718f15941d08f85432581df534e3",
 }
+# The library reads these two of upstream's variables, since ignoring a pin would be unsafe.
+_REVISION, _DIGESTS = "LAYA_REVISION", "LAYA_SHA256_DIGESTS"
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 
@@ -91,8 +93,10 @@ def download(
         raise HubError(f"cannot download {repo}: {_explain(error, revision)}") from None
 
 
-def verify_digests(folder: Path, expected: Mapping[str, str]) -> None:
+def verify_digests(folder: Path, expected: Mapping[str, str] | None) -> None:
     """Compare files, named relative to `folder`, with their SHA-256 digests."""
+    if expected is None:
+        expected = parse_json(os.environ.get(_DIGESTS, "").strip() or "{}", _DIGESTS)
     if not isinstance(expected, Mapping):
         raise ArgumentError(
             "expected_sha256 must be a dict such as {'model.safetensors': '891102d3...'}"
@@ -125,6 +129,7 @@ def _existing(folder: Path, name: str) -> Path:
 
 
 def _pinned(repo: str, revision: str | None) -> str | None:
+    revision = (revision or os.environ.get(_REVISION, "")).strip()
     if revision != "reviewed":
         return revision or None
     if repo.lower() not in REVIEWED_REVISIONS:

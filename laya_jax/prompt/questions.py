@@ -60,7 +60,7 @@ def parse_questions(questions: object) -> tuple[Question, ...]:
     for question_id, definition in questions.items():
         try:
             parsed.append(_parse(plain_scalar(question_id), definition))
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, RecursionError) as error:
             raise QuestionError(f"question {brief(question_id)}: {error}") from None
     return tuple(parsed)
 

@@ -9,6 +9,7 @@ import functools
 import hashlib
 import os
 import platform
+import weakref
 from pathlib import Path
 
 import flax
@@ -24,6 +25,8 @@ from laya_jax.runtime.stats import Counters
 MOST_FILES = 128
 _SUFFIX = ".laya-step"
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+# On a CPU, an executable that was loaded saves again without its machine code, silently.
+_LOADED: weakref.WeakSet[jax.stages.Compiled] = weakref.WeakSet()
 
 
 class DiskCache:
@@ -45,10 +48,13 @@ class DiskCache:
             os.environ.get("XLA_FLAGS"),
         )
 
+    def has(self, bucket: Bucket) -> bool:
+        return os.path.isfile(self._file(bucket))  # noqa: PTH113 (pathlib raises if it may not look)
+
     def load(self, bucket: Bucket) -> jax.stages.Compiled | None:
-        file = self._file(bucket)
-        if not os.path.isfile(file):  # noqa: PTH113 (pathlib raises in a forbidden folder)
+        if not self.has(bucket):
             return None
+        file = self._file(bucket)
         try:
             stored = file.read_bytes()
             payload = stored[_CHECKSUM_BYTES:]
@@ -68,9 +74,12 @@ class DiskCache:
         with contextlib.suppress(OSError):
             file.touch()  # Marks it as recently used.
         self._counters.add(disk_hits=1)
+        _LOADED.add(executable)
         return executable
 
     def store(self, bucket: Bucket, executable: jax.stages.Compiled) -> None:
+        if executable in _LOADED:
+            return
         file = self._file(bucket)
         try:
             payload, _, _ = serialize_executable.serialize(executable)

@@ -35,6 +35,7 @@ class Executables:
         self._building: dict[Bucket, threading.Lock] = collections.defaultdict(threading.Lock)
         self._recent: collections.deque[Bucket] = collections.deque(maxlen=EARNING_STEPS)
         self._steps_since_build = 0
+        self._saved: set[Bucket] = set()
 
     def for_step(
         self, wanted: Bucket, ladder: Ladder, fits: Callable[[Bucket], bool]
@@ -43,7 +44,7 @@ class Executables:
         with self._lock:
             self._recent.append(wanted)
             self._steps_since_build += 1
-        if executable := self._cache.get((self.program, wanted)):
+        if executable := self._in_memory(wanted):
             self._counters.add(hits=1)
             return wanted, executable
         if not self._has_earned(wanted):
@@ -51,7 +52,7 @@ class Executables:
             most = wanted.tokens + ladder.token_budget * ladder.devices
             for bucket in ladder.buckets:
                 suitable = wanted.tokens < bucket.tokens <= most and fits(bucket)
-                if suitable and (executable := self._cache.get((self.program, bucket))):
+                if suitable and (executable := self._in_memory(bucket)):
                     self._counters.add(hits=1, borrowed=1)
                     return bucket, executable
         return wanted, self.get(wanted)
@@ -61,12 +62,21 @@ class Executables:
         with self._lock:
             building = self._building[bucket]
         with building:
-            executable = self._cache.get((self.program, bucket))
+            executable = self._in_memory(bucket)
             if executable is None:
                 executable = (self._disk and self._disk.load(bucket)) or self._compile(bucket)
                 self._counters.add(evictions=self._cache.put((self.program, bucket), executable))
                 self._steps_since_build = 0
+                self._saved.add(bucket)
             return executable
+
+    def _in_memory(self, bucket: Bucket) -> jax.stages.Compiled | None:
+        executable = self._cache.get((self.program, bucket))
+        if executable and self._disk and bucket not in self._saved:  # Another agent built it.
+            self._saved.add(bucket)
+            if not self._disk.has(bucket):
+                self._disk.store(bucket, executable)
+        return executable
 
     def _has_earned(self, bucket: Bucket) -> bool:
         full = len(self._cache.held()) >= self._cache.capacity

@@ -1,6 +1,7 @@
 """Running a stream of rows through the model, with the host a step ahead of the device."""
 
 import collections
+import contextlib
 import dataclasses
 import operator
 import threading
@@ -62,6 +63,18 @@ class _OutOfMemoryError(Exception):
         self.bucket, self.tickets = bucket, tickets
 
 
+@contextlib.contextmanager
+def _noticing_memory(bucket: Bucket, tickets: list[_Ticket]) -> Iterator[None]:
+    """Turn a failed allocation into an error that says which rows must run again."""
+    try:
+        yield
+    # Once an executable has run, JAX calls it by a quicker path that raises ValueError.
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if "RESOURCE_EXHAUSTED" in str(error) or "out of memory" in str(error).lower():
+            raise _OutOfMemoryError(bucket, tickets) from None
+        raise
+
+
 class Runner:
     """Safe to call from many threads: each call has its own queue, and they share executables."""
 
@@ -95,14 +108,19 @@ class Runner:
         return self.model
 
     def warm_up(self, buckets: Sequence[Bucket]) -> None:
-        """Compile the buckets side by side, and run each once."""
+        """Compile the buckets side by side, and run each once, until one proves too large."""
         loaded = self._current()
         with ThreadPoolExecutor(4) as pool:
-            ready = list(pool.map(loaded.executables.get, buckets))
-        for bucket, executable in zip(buckets, ready, strict=True):
-            parcel = self._transfers.take(bucket)
-            batch.fill(parcel.ids, [], bucket.length, bucket.options)
-            self._transfers.read(parcel, executable(loaded.weights, parcel.argument))
+            builds = {bucket: pool.submit(loaded.executables.get, bucket) for bucket in buckets}
+        try:
+            for bucket in sorted(builds, key=operator.attrgetter("tokens")):
+                with _noticing_memory(bucket, []):
+                    parcel = self._transfers.take(bucket)
+                    batch.fill(parcel.ids, [], bucket.length, bucket.options)
+                    output = builds[bucket].result()(loaded.weights, parcel.argument)
+                    self._transfers.read(parcel, output)
+        except _OutOfMemoryError as failure:
+            self._shrink(failure.bucket, Size(1, 1))
 
     def run(self, rows: Iterable[Row], most_rows: int | None = None) -> Iterator[RowOutput]:
         """Each row's logits, in order. Rows are drawn only as they are needed."""
@@ -148,7 +166,7 @@ class Runner:
     def _launch(self, loaded: _Loaded, waiting: list[_Ticket], most_rows: int | None) -> _Flight:
         """Start a step on some of the waiting rows, and strike them from the list."""
         ladder, sizes = self.ladder, [ticket.size for ticket in waiting[:most_rows]]
-        bucket = wanted = packing.best_bucket(sizes, ladder)
+        wanted = packing.best_bucket(sizes, ladder)
 
         def fits(other: Bucket) -> bool:
             within_budget = other in ladder.batched or not self.counters.snapshot().out_of_memory
@@ -156,27 +174,22 @@ class Runner:
                 other.length >= wanted.length and packing.holds(other, sizes[0]) and within_budget
             )
 
-        try:
+        with _noticing_memory(wanted, []):
             bucket, executable = loaded.executables.for_step(wanted, ladder, fits)
+        with _noticing_memory(bucket, []):
             lines = [[waiting[index] for index in line] for line in packing.pack(sizes, bucket)]
             parcel = self._transfers.take(bucket)
             rows = [[ticket.row for ticket in line] for line in lines]
             batch.fill(parcel.ids, rows, bucket.length, bucket.options)
             output = executable(loaded.weights, parcel.argument)
-        except jax.errors.JaxRuntimeError as error:
-            raise _OutOfMemoryError(bucket, []) if _is_out_of_memory(error) else error from None
         launched = {ticket.number for line in lines for ticket in line}
         waiting[:] = [ticket for ticket in waiting if ticket.number not in launched]
         return _Flight(lines, parcel, output)
 
     def _land(self, flight: _Flight) -> dict[int, RowOutput]:
         bucket, tickets = flight.parcel.bucket, [ticket for line in flight.lines for ticket in line]
-        try:
+        with _noticing_memory(bucket, tickets):
             output = self._transfers.read(flight.parcel, flight.output)
-        except jax.errors.JaxRuntimeError as error:
-            raise (
-                _OutOfMemoryError(bucket, tickets) if _is_out_of_memory(error) else error
-            ) from None
         tokens = sum(ticket.size.tokens for ticket in tickets)
         self.counters.add(steps=1, rows=len(tickets), tokens=tokens, padded_tokens=bucket.tokens)
 
@@ -207,7 +220,3 @@ class Runner:
 
 def _values(variables: list[nnx.Variable]) -> list[jax.Array]:
     return [variable.get_raw_value() for variable in variables]
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    return "RESOURCE_EXHAUSTED" in str(error) or "out of memory" in str(error).lower()

@@ -6,8 +6,8 @@ import json
 import threading
 from urllib.parse import unquote, urlsplit
 
-import huggingface_hub
 import pytest
+from huggingface_hub import constants
 
 import laya_jax
 from laya_jax.convert import hub
@@ -69,10 +69,10 @@ def server(checkpoints, tmp_path, monkeypatch):
             server.files[f"{prefix}{file.relative_to(folder)}"] = file.read_bytes()
     endpoint = f"http://127.0.0.1:{server.server_port}"
     template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
-    monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", endpoint)
-    monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     yield server
@@ -105,7 +105,7 @@ def test_only_that_checkpoints_files_are_fetched(server, options, prefix):
 def test_the_cache_answers_offline_and_a_miss_says_what_to_do(server, monkeypatch, offline_mode):
     online = hub.locate("english")
     stop(server)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", offline_mode)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline_mode)
     assert hub.locate("english") == online
     for uncached in ("multilingual", "someone/else"):
         with pytest.raises(laya_jax.LayaError, match="not in the cache") as caught:
@@ -151,3 +151,13 @@ def test_digests(folder):
     for bad in (right, {"../elsewhere": right}):
         with pytest.raises(laya_jax.ArgumentError, match="expected_sha256"):
             laya_jax.load(folder, expected_sha256=bad)
+
+
+def test_upstreams_pinning_variables_are_honoured(server, folder, monkeypatch):
+    monkeypatch.setenv("LAYA_REVISION", "no-such-revision")
+    with pytest.raises(laya_jax.HubError, match="no revision"):
+        hub.locate("english")
+    assert hub.locate("english", revision="main").revision == COMMIT
+    monkeypatch.setenv("LAYA_SHA256_DIGESTS", '{"model.safetensors": "00"}')
+    with pytest.raises(laya_jax.CheckpointError, match="not the expected 00"):
+        laya_jax.load(folder)

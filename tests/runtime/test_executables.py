@@ -119,3 +119,12 @@ def test_the_disk_cache_is_bounded_and_leaves_other_files(restart, tmp_path, mon
     (tmp_path / "steps/notes.txt").touch()
     agent.predict(MIDDLE, NOUL)
     assert sorted(file.name[:5] for file in (tmp_path / "steps").iterdir()) == ["1x128", "notes"]
+
+
+def test_a_step_that_another_agent_built_is_saved_too(load, restart, tmp_path):
+    restart(cache_dir=None)
+    load(cache_dir=tmp_path / "steps").predict(SHORT, NOUL)
+    agent, _ = restart()
+    assert (agent.stats.disk_hits, agent.stats.compiles) == (1, 0)
+    load(cache_dir=tmp_path / "other").predict(SHORT, NOUL)  # This one came from disk.
+    assert restart(cache_dir=tmp_path / "other")[0].stats.compiles == 1

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 import laya_jax
-from laya_jax.runtime.executables import Executables
 from tests.support.requests import NOUL, choice, text_of
 
 
@@ -81,17 +80,30 @@ def exhaust(*_):
     raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
 
 
+def exhaust_on_the_quick_path(*_):
+    raise ValueError("RESOURCE_EXHAUSTED: Out of memory")
+
+
 def limit_memory(monkeypatch, tokens, failure):
-    for_step = Executables.for_step
+    call = jax.stages.Compiled.__call__
 
-    def limited(*arguments):
-        bucket, executable = for_step(*arguments)
-        return bucket, executable if bucket.tokens <= tokens else failure
+    def limited(executable, weights, ids):
+        fits = len(ids) * (ids.shape[1] // 5.625) <= tokens  # A token takes 5.625 integers.
+        return call(executable, weights, ids) if fits else failure()
 
-    monkeypatch.setattr(Executables, "for_step", limited)
+    monkeypatch.setattr(jax.stages.Compiled, "__call__", limited)
 
 
-@pytest.mark.parametrize("failure", [exhaust, lambda *_: Unreadable()], ids=["launch", "readback"])
+def test_warmup_halves_the_budget_too(load, monkeypatch):
+    limit_memory(monkeypatch, 64, exhaust)
+    agent = load(token_budget=128)
+    agent.warmup([(1, 64), (1, 128)])
+    assert agent.stats.out_of_memory == 1
+    assert len(agent.predict_batch(["a"] * 4, NOUL)) == 4
+    assert agent.stats.out_of_memory == 1
+
+
+@pytest.mark.parametrize("failure", [exhaust, exhaust_on_the_quick_path, Unreadable])
 def test_running_out_of_memory_halves_the_batch(load, monkeypatch, failure):
     agent, states = load(token_budget=1024), [text_of(count) for count in range(1, 200, 4)]
     expected = agent.logits(states, NOUL).values
