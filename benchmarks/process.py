@@ -11,13 +11,13 @@ import time
 from pathlib import Path
 from typing import Any
 
-import laya_jax
 from benchmarks.workloads import QUESTIONS, Texts
+from laya_jax import load
 
 
 def first_answer(model: Path, cache_dir: Path) -> dict[str, Any]:
     start = time.perf_counter()
-    agent = laya_jax.load(model, cache_dir=cache_dir)
+    agent = load(model, cache_dir=cache_dir)
     loaded = time.perf_counter()
     agent.predict("I was charged twice.", QUESTIONS)
     seconds = {"load_s": loaded - start, "first_answer_s": time.perf_counter() - start}
@@ -26,14 +26,14 @@ def first_answer(model: Path, cache_dir: Path) -> dict[str, Any]:
 
 def compiled(model: Path, cache_dir: Path, lines: int, length: int) -> float:
     """The seconds that one bucket takes to compile into the cache."""
-    agent = laya_jax.load(model, cache_dir=cache_dir)
+    agent = load(model, cache_dir=cache_dir)
     agent.warmup([(lines, length)])
     return round(agent.stats.compile_seconds, 1)
 
 
 def stream(model: Path, cache_dir: Path, count: int) -> list[dict[str, Any]]:
     """Time and memory after each tenth of a stream."""
-    agent, texts = laya_jax.load(model, cache_dir=cache_dir), Texts(model)
+    agent, texts = load(model, cache_dir=cache_dir), Texts(model)
     agent.predict_batch(texts.mixed(count // 100), QUESTIONS)
     marks, start = [], time.perf_counter()
     for done, _ in enumerate(agent.predict_stream(texts.mixed(count), QUESTIONS), start=1):

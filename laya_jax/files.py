@@ -5,6 +5,7 @@ import contextlib
 import io
 import json
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Iterator
@@ -23,6 +24,7 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
+_HIGH_RUN = re.compile(rb"[\x80-\xff]{4,}")
 _BINARY_KINDS = {
     b"PK\x03\x04": "a spreadsheet or zip archive",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
@@ -71,7 +73,12 @@ def _encoding(stream: io.BufferedReader, name: str) -> str:
     even, odd = head[0::2].count(0), head[1::2].count(0)
     if max(even, odd) > max(1, len(head) // 8):
         return "utf-16-be" if even > odd else "utf-16-le"
-    return "cp1252" if stream.seekable() and _is_legacy(stream) else "utf-8"
+    if not stream.seekable() or not _is_legacy(stream):
+        return "utf-8"
+    # Western text has accents here and there. Whole words of them are some other script.
+    if 2 * sum(map(len, _HIGH_RUN.findall(head))) > sum(byte > 127 for byte in head):
+        raise DataError(f"{name} is neither Unicode nor Windows-1252; save the file as UTF-8")
+    return "cp1252"
 
 
 def _is_legacy(stream: io.BufferedReader) -> bool:

@@ -29,6 +29,12 @@ def test_damaged_utf8_is_refused_with_its_line_and_not_read_as_mojibake(tmp_path
         list(files.read_lines(tmp_path / "a"))
 
 
+def test_another_code_page_is_not_taken_for_windows_1252(tmp_path):
+    (tmp_path / "a").write_bytes("id,text\n1,Большое спасибо\n".encode("cp1251"))
+    with pytest.raises(DataError, match="save the file as UTF-8"):
+        list(files.read_lines(tmp_path / "a"))
+
+
 def test_a_spreadsheet_is_named_as_one(tmp_path):
     (tmp_path / "a.csv").write_bytes(b"PK\x03\x04" + bytes(40))
     with pytest.raises(DataError, match="spreadsheet"):

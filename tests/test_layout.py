@@ -68,6 +68,7 @@ def test_importing_and_predicting_make_a_good_guest(small_folder):
 import os, sys, jax, flax.nnx, jax.experimental.pallas.mosaic_gpu
 from jax._src import xla_bridge
 settings, environment = dict(jax.config.values), dict(os.environ)
+from laya_jax import *
 import laya_jax
 assert not xla_bridge.backends_are_initialized()
 assert dict(os.environ) == environment

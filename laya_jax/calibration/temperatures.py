@@ -63,7 +63,8 @@ def parse_temperatures(
         number = _as_number(raw)
         value = min(HIGHEST, max(LOWEST, number)) if math.isfinite(number) else 1.0
         if value != number:
-            changes.append(f"{name} = {brief(raw)} is served as {value:g}")
+            shown = round(raw, 4) if isinstance(raw, float) else raw
+            changes.append(f"{name} = {brief(shown)} is served as {value:g}")
         return value
 
     raw_types, raw_options = map(tables.get, _TABLES)

@@ -1,4 +1,4 @@
-"""The command's entry point, and how it reports trouble."""
+"""The commands, and how they report trouble."""
 
 import io
 import logging
@@ -37,10 +37,11 @@ def _root(
     """Typed answers about texts, from the Laya decision model in JAX."""
 
 
-def main() -> None:
+def run() -> None:
     # JAX would otherwise reserve three quarters of a GPU for a model that needs a few gigabytes.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    logging.getLogger("absl").setLevel(logging.ERROR)
+    for noisy in ("absl", "asyncio"):  # Orbax's, which repeat the failures that we report.
+        logging.getLogger(noisy).setLevel(logging.CRITICAL)
     if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
         sys.stdout.reconfigure(encoding="utf-8")
     warnings.showwarning = lambda message, *_, **__: terminal.say("warning", message, "yellow")

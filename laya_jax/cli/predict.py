@@ -1,11 +1,14 @@
 """`laya-jax predict`."""
 
 import contextlib
+import functools
+import io
 import itertools
+import os
 import sys
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, cast
 
@@ -16,6 +19,7 @@ from rich.progress import Progress
 from laya_jax.agent import load
 from laya_jax.calibration.abstention import parse_thresholds
 from laya_jax.cli import options, terminal, writers
+from laya_jax.cli.bursts import bursts
 from laya_jax.convert.hub import DEFAULT_REPO
 from laya_jax.datasets.inputs import InputFormat, read_questions, read_states
 from laya_jax.errors import ArgumentError, DataError
@@ -23,6 +27,7 @@ from laya_jax.files import atomic_file, decode_lines, read_lines
 from laya_jax.kernels.backend import Kernels
 from laya_jax.prompt.prompts import Budget
 from laya_jax.prompt.states import parse_state
+from laya_jax.results import Result
 
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
 _REPORT_SECONDS = 30
@@ -78,23 +83,43 @@ def predict(
             cache_dir=options.cache_folder(cache, cache_dir),
         )
         started = time.perf_counter()
-        shown, states = itertools.tee(states)
-        results = agent.predict_stream(
-            states, asked, max_len=max_len, head_max_len=head_max_len, min_confidence=min_confidence
+        predict_stream = functools.partial(
+            agent.predict_stream,
+            questions=asked,
+            max_len=max_len,
+            head_max_len=head_max_len,
+            min_confidence=min_confidence,
         )
-        with terminal.progress_bar() as bar:
-            pairs = ((state, result) for result, state in zip(results, shown, strict=True))
-            _write(_tracked(pairs, bar, total), out, output, as_json, bar)
+        # What reads a pipe may write to this terminal too, and would cut through the bar.
+        with terminal.progress_bar(wanted=out.isatty() or out.seekable()) as bar:
+            answered = _answered(predict_stream, [states] if total else bursts(states))
+            _write(_tracked(answered, bar, total), out, output, as_json, bar)
     if output:
         count, seconds = agent.stats.rows // len(asked), time.perf_counter() - started
-        terminal.say("done", f"{count:,} results in {output}, {seconds:.1f} s on {agent.backend}")
+        terminal.say(
+            "done",
+            f"{count:,} result{'s' * (count != 1)} in {output}, {seconds:.1f} s on {agent.backend}",
+        )
+
+
+def _answered(
+    predict_stream: Callable[..., Iterator[Result]], runs: Iterable[Iterator[Any]]
+) -> writers.Answered:
+    for run in runs:
+        shown, asked = itertools.tee(run)
+        for result in predict_stream(asked):
+            yield next(shown), result
 
 
 def _states(
     text: str | None, source: Path | None, kind: InputFormat, column: str | None
 ) -> tuple[Iterator[Any], int | None]:
     """The states, and their number if that can be known in advance."""
+    if text == "-" and source is None:
+        text, source = None, Path("-")
     if text is not None:
+        if os.path.isfile(text):  # noqa: PTH113 (pathlib raises on a long text)
+            raise ArgumentError(f"{text} is a file; to read texts from it, write --input {text}")
         if source is not None:
             raise ArgumentError("give a text or --input, not both")
         return iter([parse_state(text, "the text").text]), 1
@@ -104,7 +129,7 @@ def _states(
     total = None
     if source is None or source == Path("-"):
         name = "standard input"
-        lines = decode_lines(cast(Any, sys.stdin.buffer), name)
+        lines = decode_lines(_own_stdin(), name)
     else:
         name, lines = str(source), read_lines(source)
         if source.is_file():
@@ -115,6 +140,11 @@ def _states(
     if not (first := list(itertools.islice(states, 1))):
         raise DataError(f"{name} holds no texts")
     return itertools.chain(first, states), total
+
+
+def _own_stdin() -> io.BufferedReader:
+    """Python aborts at exit if a thread is still waiting on `sys.stdin`'s own buffer."""
+    return io.BufferedReader(io.FileIO(os.dup(sys.stdin.fileno())))
 
 
 def _check_output(output: Path | None, inputs: list[Path | None]) -> None:

@@ -21,7 +21,7 @@ def say(level: str, message: object, style: str = "bold") -> None:
     stderr.print(Text.assemble((f"{level}: ", style), printable(message)))
 
 
-def progress_bar() -> progress.Progress:
+def progress_bar(*, wanted: bool) -> progress.Progress:
     """Shown on a terminal only, and wiped when done."""
     return progress.Progress(
         progress.SpinnerColumn(),
@@ -32,5 +32,5 @@ def progress_bar() -> progress.Progress:
         console=stderr,
         transient=True,
         redirect_stdout=False,
-        disable=not stderr.is_terminal,
+        disable=not (wanted and stderr.is_terminal),
     )

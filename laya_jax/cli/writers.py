@@ -25,6 +25,7 @@ def write_json_lines(answered: Answered, out: IO[str]) -> None:
     escape = out.isatty()
     for _, result in answered:
         out.write(json.dumps(result, ensure_ascii=escape) + "\n")
+        out.flush()
 
 
 def write_csv(answered: Answered, out: IO[str], delimiter: str) -> None:
@@ -32,7 +33,7 @@ def write_csv(answered: Answered, out: IO[str], delimiter: str) -> None:
     # With the default ending, the writer quotes a cell that holds either kind of line break.
     writer = csv.writer(out, delimiter=delimiter)
     for index, (state, result) in enumerate(answered):
-        cells: list[tuple[Any, Any]] = [("text", parse_state(state).text)]
+        cells: list[tuple[Any, Any]] = [("row", index + 1), ("text", parse_state(state).text)]
         for name, answer in result["answers"].items():
             cells += [(name, _value(answer)), (f"{name}_confidence", answer["answer_confidence"])]
             if "abstention" in answer:
@@ -69,7 +70,7 @@ def tables(answered: Answered, width: int) -> Iterator[Table]:
 def _empty_table(result: Result, width: int, *, with_header: bool) -> Table:
     """Column widths follow from the questions alone, so that every page has the same."""
     answers = result["answers"]
-    question = min(width // 6, max(8, *(cell_len(str(name)) for name in answers)))
+    question = min(width // 5, max(8, *(cell_len(str(name)) for name in answers)))
     answer = min(width // 4, max(6, *map(_widest, answers.values())))
     table = Table(box=box.SIMPLE_HEAD, show_header=with_header, show_edge=False, pad_edge=False)
     text = max(10, min(80, width - question - answer - 29))

@@ -1,5 +1,6 @@
 """The two ways of storing weights: Laya's safetensors file, and Orbax under Flax names."""
 
+import re
 import shutil
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -57,7 +58,7 @@ def read_flax(folder: Path, config: ModelConfig) -> Weights:
         with _checkpointer() as checkpointer:
             tree = checkpointer.restore((folder / layout.PARAMS).resolve())
     except Exception as error:  # Orbax and TensorStore raise many types.
-        cause = str(error).partition("\n")[0][:200]
+        cause = re.split(r"\n| \[", str(error))[0][:200]
         raise CheckpointError(
             folder, [f"{layout.PARAMS}/ is missing or damaged ({cause})"]
         ) from None

@@ -1,23 +1,24 @@
 """Files of states to ask about, and files of questions."""
 
-import contextlib
 import itertools
-import json
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
 from laya_jax.datasets.records import read_records
 from laya_jax.datasets.tables import DELIMITERS, column_key, open_table
-from laya_jax.errors import DataError, InputTypeError, QuestionError, brief, suggestion
+from laya_jax.errors import DataError, InputTypeError, QuestionError, brief, suggestion, warn
 from laya_jax.files import StrPath, read_json
 from laya_jax.prompt.questions import Questions, parse_questions
 from laya_jax.prompt.states import parse_state
 
 InputFormat = Literal["auto", "text", "csv", "jsonl"]
 
-_STATE_FIELDS = ("state", "text")
-_TEXT_COLUMNS = (
+_JSON_START = re.compile(r'\s*(\{\s*"|\[\s*["{]|[\[{]\s*$)')
+_TEXT_NAMES = (
+    "state",
+    "text",
     "message",
     "utterance",
     "sentence",
@@ -51,11 +52,9 @@ def read_states(
     lines: Iterable[str], name: str, kind: InputFormat = "auto", column: str | None = None
 ) -> Iterator[Any]:
     """The states in a file's lines, each checked as it is read."""
-    lines = iter(lines)
     if kind == "auto":
-        sample = list(itertools.islice(lines, 5))
-        kind = _SUFFIXES.get(Path(name).suffix.lower()) or _guess(sample, column)
-        lines = itertools.chain(sample, lines)
+        first, lines = _peek(lines)
+        kind = _SUFFIXES.get(Path(name).suffix.lower()) or _guess(first, column)
     if kind == "text" and column is not None:
         raise DataError(f"{name} is read as plain text, which has no column {brief(column)}")
     read = {"text": _from_text, "csv": _from_table, "jsonl": _from_json}[kind]
@@ -64,14 +63,33 @@ def read_states(
         yield state
 
 
-def _guess(sample: Sequence[str], column: str | None) -> InputFormat:
-    first = next((line for line in sample if line.strip()), "")
-    with contextlib.suppress(ValueError, RecursionError):
-        if isinstance(json.loads(first), dict):
-            return "jsonl"
+def _peek(lines: Iterable[str]) -> tuple[str, Iterable[str]]:
+    """The first line that is not blank, and all the lines still."""
+    lines, copy = itertools.tee(lines)
+    return next((line.strip() for line in copy if line.strip()), ""), lines
+
+
+def _guess(first: str, column: str | None) -> InputFormat:
+    if _JSON_START.match(first):
+        return "jsonl"
+    # Prose has a space after its commas, where a header has none.
     headers = [first.replace('"', "").split(mark) for mark in DELIMITERS if mark in first]
-    is_header = any(column_key(cell) in _STATE_FIELDS for cells in headers for cell in cells)
+    is_header = any(cell.lower() in _TEXT_NAMES for cells in headers for cell in cells)
     return "csv" if is_header or column is not None else "text"
+
+
+def _text_among(titles: Iterable[str], place: str, column: str | None) -> str | None:
+    """The title that holds the text: the one asked for, else `text`, else the only likely one."""
+    wanted = _TEXT_NAMES if column is None else (column_key(column),)
+    found = [title for title in titles if column_key(title) in wanted]
+    keys = [column_key(title) for title in found]
+    # `state` is Laya's word for the text, and also many a table's for a status or a region.
+    if keys.count("text") == 1 and "state" not in keys:
+        return found[keys.index("text")]
+    if len(found) > 1:
+        fix = "rename one" if len(set(keys)) == 1 else "choose with --column"
+        raise DataError(f"{place}: the text could be in any of {found}; {fix}")
+    return found[0] if found else None
 
 
 def _from_text(lines: Iterable[str], name: str, _: str | None) -> Iterator[tuple[str, Any]]:
@@ -81,42 +99,35 @@ def _from_text(lines: Iterable[str], name: str, _: str | None) -> Iterator[tuple
 
 
 def _from_table(lines: Iterable[str], name: str, column: str | None) -> Iterator[tuple[str, Any]]:
-    ranks = [_STATE_FIELDS, _TEXT_COLUMNS] if column is None else [(column_key(column),)]
-    lines, copy = itertools.tee(lines)
-    first = next((line.strip() for line in copy if line.strip()), None)
-    del copy
-    if first is None:
+    first, lines = _peek(lines)
+    if not first:
         return
-    table = open_table(lines, name, {key for rank in ranks for key in rank})
+    table = open_table(lines, name, _TEXT_NAMES if column is None else [column_key(column)])
     if table is None:
         raise DataError(
             f"{name} has no column named {brief(column or 'text')}; it starts with {brief(first)}. "
             "Name the column with --column, or pass --format text for one state to a line"
         )
-    keys = [column_key(title) for title in table.columns]
-    matches = next(
-        found for rank in ranks if (found := [i for i, k in enumerate(keys) if k in rank])
-    )
-    if len(matches) > 1:
-        raise DataError(
-            f"{name}: the text could be in any of {[table.columns[i] for i in matches]}; "
-            "give the one you mean a name of its own, and pass that with --column"
-        )
+    title = _text_among(table.columns, name, column) or ""
+    index = table.columns.index(title)
     for line, cells in table.rows:
-        if matches[0] >= len(cells):
-            raise DataError(f"{name}, line {line}: no {table.columns[matches[0]]!r} cell")
-        yield f"{name}, line {line}", cells[matches[0]]
+        if index >= len(cells):
+            raise DataError(f"{name}, line {line}: no {title!r} cell")
+        yield f"{name}, line {line}", cells[index]
 
 
 def _from_json(lines: Iterable[str], name: str, column: str | None) -> Iterator[tuple[str, Any]]:
     """A record's `state` or `text` field if it has one, and otherwise the whole record."""
-    wanted = _STATE_FIELDS if column is None else (column_key(column),)
-    required = column
+    required, warned = column, False
     for place, record in read_records(lines, name):
-        fields = {column_key(key): key for key in record} if isinstance(record, dict) else {}
-        field = next((fields[key] for key in wanted if key in fields), None)
-        if field is None and required and (column or isinstance(record, dict)):
-            hint = suggestion(required, fields.values())
-            raise DataError(f"{place}: no {brief(required)} field{hint}")
+        fields = list(record) if isinstance(record, dict) else []
+        keys = set(map(column_key, fields))
+        # Objects make good states, so a field such as `body` is not enough to discard the others.
+        field = _text_among(fields, place, column) if column or keys & {"state", "text"} else None
+        if field is None and required and (column or fields):
+            raise DataError(f"{place}: no {brief(required)} field{suggestion(required, fields)}")
+        if field is None and not warned and keys.intersection(_TEXT_NAMES):
+            warn(f"{name}: each whole record is a state; to read one field, name it with --column")
+            warned = True
         required = required or field
         yield place, record if field is None else record[field]

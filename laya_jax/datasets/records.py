@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from laya_jax.errors import DataError
+from laya_jax.errors import DataError, warn
 from laya_jax.files import parse_json
 
 
@@ -24,9 +24,10 @@ def read_records(lines: Iterable[str], name: str) -> Iterator[tuple[str, Any]]:
         rest = "".join(text for _, text in numbered)
         yield from _items(parse_json(line + rest, name, number), name)
         return
-    second = list(itertools.islice(content, 1))
     # In JSON Lines a list is one state, a conversation. Alone in a .json file it is many.
-    if not second and name.lower().endswith(".json"):
+    may_be_document = name.lower().endswith(".json")
+    second = list(itertools.islice(content, 1)) if may_be_document else []
+    if may_be_document and not second:
         yield from _items(first, name)
         return
     yield f"{name}, line {number}", first
@@ -36,6 +37,7 @@ def read_records(lines: Iterable[str], name: str) -> Iterator[tuple[str, Any]]:
 
 def _items(document: Any, name: str) -> Iterator[tuple[str, Any]]:
     if not isinstance(document, list):
+        warn(f"{name} is read as one record; for several, save a list of them or one to a line")
         yield name, document
         return
     for number, item in enumerate(document, start=1):

@@ -62,8 +62,9 @@ def _find_header(
     # A one-word title can look like a column's name, so a wider header goes first.
     for index in sorted(candidates, key=lambda i: len(rows[i]) == 1):
         width = len(rows[index])
-        # Under several rows of its own width, this is data that happens to hold a known word.
-        if width == 1 or sum(len(row) == width for row in rows[:index]) < 2:
+        above = rows[index - 1] if index else []
+        # Under a row as wide, unless that is "Label:, value", this is data with a known word.
+        if len(above) < width or above[0].endswith(":") or (width == 1 and index == 1):
             return index, tuple(cell.strip() for cell in rows[index]), delimiter
     return None
 
@@ -82,7 +83,9 @@ def _rows(
                     f"put double quotes around a text that holds {delimiter!r}: {brief(filled)}"
                 )
             # Files that were joined repeat their header.
-            if filled and (len(columns) == 1 or tuple(map(str.strip, filled)) != columns):
+            repeats_header = len(columns) > 1 and tuple(map(str.strip, filled)) == columns
+            is_empty_text = len(columns) == 1 and cells == [""]  # Quoted, unlike a blank line.
+            if (filled and not repeats_header) or is_empty_text:
                 yield line, [re.sub("\r\n?", "\n", cell) for cell in cells]
             line = first_line + reader.line_num
     except csv.Error as error:

@@ -1,12 +1,13 @@
 import contextlib
 import csv
-import io
 import json
 import os
 import pty
 import re
+import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -19,14 +20,17 @@ QUESTIONS = json.loads(QUESTIONS_FILE.read_text())
 
 
 @pytest.fixture
-def run(monkeypatch, capsys):
+def run(monkeypatch, capsys, tmp_path_factory):
     """Runs the command in this process, and returns its exit code, output and messages."""
 
     def command(*arguments, stdin=b""):
         monkeypatch.setattr(sys, "argv", ["laya-jax", *map(str, arguments)])
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(stdin))))
-        with pytest.raises(SystemExit) as caught:
-            app.main()
+        piped = tmp_path_factory.mktemp("stdin") / "piped"
+        piped.write_bytes(stdin)
+        with piped.open() as file:
+            monkeypatch.setattr(sys, "stdin", file)
+            with pytest.raises(SystemExit) as caught:
+                app.run()
         return caught.value.code, *capsys.readouterr()
 
     return command
@@ -57,7 +61,7 @@ def test_one_text(run, predict, agent):
 
 
 def test_piped_texts_give_one_result_a_line(run, predict, agent):
-    _, out, _ = run(*predict, stdin="vélo\n\nthe chain\n".encode())
+    _, out, _ = run(*predict, "-", stdin="vélo\n\nthe chain\n".encode())
     assert_answers(map(json.loads, out.splitlines()), agent, ["vélo", "the chain"])
 
 
@@ -94,6 +98,7 @@ def test_a_bad_line_is_found_before_the_model_loads_and_the_old_output_stays(run
         (["a", "--input", "b"], "not both"),
         (["--input", ROOT], "Is a directory"),
         ([], "holds no texts"),
+        ([QUESTIONS_FILE], "write --input"),
         (["a", "--min-confidence", "85"], "from 0 to 1"),
         (["a", "--kernels", "pallas"], "cannot run"),
         (["a", "--output", "out.xlsx"], "cannot write .xlsx"),
@@ -154,3 +159,29 @@ def test_a_reader_that_stops_early_causes_no_traceback(predict, tmp_path):
         assert json.loads(process.stdout.readline())["answers"]
         process.stdout.close()
         assert b"Error" not in process.stderr.read()
+
+
+def test_a_slow_pipe_is_answered_as_it_comes_and_a_bad_line_ends_it(predict):
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(command_line(*predict), **pipes, bufsize=0, cwd=ROOT) as process:
+        for _ in range(2):
+            process.stdin.write(b'{"text": "a"}\n')
+            assert json.loads(process.stdout.readline())["answers"]
+        process.stdin.write(b"{broken\n")
+        assert process.wait(60) == 2
+        assert b"standard input, line 3" in process.stderr.read()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_ends_the_job_quietly_and_leaves_nothing(predict, tmp_path, number):
+    command = command_line(*predict, "--output", tmp_path / "out.jsonl")
+    pipes = dict.fromkeys(("stdin", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(command, **pipes, bufsize=0, cwd=ROOT) as process:
+        process.stdin.write(b"a\n")
+        while process.poll() is None and not any(
+            file.stat().st_size for file in tmp_path.iterdir()
+        ):
+            time.sleep(0.05)
+        process.send_signal(number)
+        assert (process.wait(60), process.stderr.read()) == (128 + number, b"")
+    assert list(tmp_path.iterdir()) == []

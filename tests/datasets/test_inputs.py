@@ -38,6 +38,12 @@ def test_title_rows_are_skipped_with_a_warning(title):
         assert read("in.csv", title + 'id,text\n1,"a, b; c"\n2,"two\nlines"\n') == TEXTS
 
 
+@pytest.mark.parametrize(("name", "message"), [("in.json", "one record"), ("in.jsonl", "--column")])
+def test_a_record_that_may_not_be_meant_whole_is_reported(name, message):
+    with pytest.warns(LayaWarning, match=message):
+        assert read(name, '{"body": "a", "label": "b"}') == [{"body": "a", "label": "b"}]
+
+
 def test_an_empty_cell_keeps_its_row_and_a_long_one_is_read():
     assert read("in.csv", f"id,text\n1,\n2,{'x' * 200_000}\n") == ["", "x" * 200_000]
 
@@ -62,7 +68,10 @@ def test_a_named_column():
         ("in.json", '{"text": "a"}\n{"text": "b"}', ["a", "b"]),
         ("in.jsonl", '[\n  "a",\n  "b"\n]', ["a", "b"]),
         ("standard input", '{"text": "a"}\n', ["a"]),
-        ("standard input", "label,text\nx,a\n", ["a"]),
+        ("standard input", "id,message\n1,a\n", ["a"]),
+        ("standard input", '[\n {"text": "a"},\n {"text": "b"}\n]', ["a", "b"]),
+        ("in.txt", "Call, text, or write\n[urgent] b", ["Call, text, or write", "[urgent] b"]),
+        ("in.csv", 'text\na\n""\n\nb\n', ["a", "", "b"]),
         ("standard input", "text\nme later\n", ["text", "me later"]),
     ],
 )
@@ -79,6 +88,9 @@ def test_other_formats(name, content, states):
         ("in.csv", "id,words\n1,a\n", "no column named 'text'; it starts with 'id,words'"),
         ("in.csv", "a,thanks\nb,praise\nc,query\nd,praise\n", "no column named 'text'"),
         ("in.csv", "body,comment\na,b\n", "any of"),
+        ("in.csv", "message,state\na,CA\n", "choose with --column"),
+        ("in.jsonl", '{"text": "a", "state": "open"}', "line 1: .*choose with --column"),
+        ("in.csv", "id,words,channel\n1,a,text\n2,b,email\n", "no column named 'text'"),
         ("in.jsonl", '"a"\n{"text": \n', "line 2, column 9: not valid JSON"),
         ("in.jsonl", '{"text": "a"}\n{"txt": "b"}\n', "line 2: no 'text' field"),
         ("in.jsonl", '"a"\n{"text": null}\n', "line 2: the state is None"),
