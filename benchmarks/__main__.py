@@ -14,6 +14,7 @@ import re
 import sys
 import tempfile
 import time
+import traceback
 from pathlib import Path
 from typing import Any
 
@@ -66,17 +67,24 @@ def main() -> None:
     flag = "--xla_enable_command_buffers_during_profiling=true"
     os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {flag}".strip()
 
+    failed = []
     with tempfile.TemporaryDirectory() as scratch:
         model = args.model or write_model(Path(scratch, "model"), args.tokenizer)
         bench = Bench(model, Path(scratch), args.prose)
         samples = {"environment": environment(bench)}
         for name in args.only or (SECTIONS if bench.on_gpu else ON_A_CPU):
             start = time.perf_counter()
-            samples[name] = SECTIONS[name](bench)
+            try:
+                samples[name] = SECTIONS[name](bench)
+            except Exception:  # The other sections are still worth having.
+                traceback.print_exc()
+                failed.append(name)
             print(f"{name}: {time.perf_counter() - start:.0f} s", file=sys.stderr, flush=True)
             with atomic_file(args.out) as file:
                 file.write(json.dumps(samples, separators=(",", ":")) + "\n")
     print(report.markdown(samples))
+    if failed:
+        sys.exit(f"These sections failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -32,12 +33,19 @@ def measure(pallas: Backend) -> dict[str, dict[str, float]]:
     backends = {"pallas": pallas, "xla": dataclasses.replace(pallas, kernels="xla")}
     cases = [*_projections(backends), *_attentions(backends)]
     with ThreadPoolExecutor(8) as pool:
-        ready = pool.map(lambda case: jax.jit(case[2]).lower(*case[3]).compile(), cases)
+        builds = [pool.submit(_compile, call, operands) for _, _, call, operands in cases]
     times: dict[str, dict[str, float]] = {}
-    for (op, implementation, _, operands), executable in zip(cases, ready, strict=True):
-        kernels = kernel_microseconds(functools.partial(executable, *operands))
+    for (op, implementation, _, operands), build in zip(cases, builds, strict=True):
+        if "cudnn" in implementation and build.exception():  # Its versions support different forms.
+            print(f"{op}, {implementation}: {build.exception()}", file=sys.stderr)
+            continue
+        kernels = kernel_microseconds(functools.partial(build.result(), *operands))
         times.setdefault(op, {})[implementation] = round(sum(kernels.values()), 1)
     return times
+
+
+def _compile(call: Callable[..., Any], operands: tuple[Any, ...]) -> jax.stages.Compiled:
+    return jax.jit(call).lower(*operands).compile()
 
 
 def matmul_tflops() -> dict[str, int]:

@@ -179,11 +179,11 @@ SECTIONS: dict[str, Callable[[Bench], Any]] = {
     "dense": dense,
     "longest": longest,
     "precision": precision,
-    "start": start,
-    "stream": lambda bench: bench.in_a_new_process("stream", 100_000),
     "ablations": ablated,
-    # The profiler slows later launches, so the sections that use it come last.
+    # The profiler slows later launches, so only other processes' sections follow it.
     "profile": profile,
     "kernels": lambda bench: kernels.measure(bench.agent.backend),
+    "start": start,
+    "stream": lambda bench: bench.in_a_new_process("stream", 100_000),
 }
 ON_A_CPU = ("compiling", "latency", "mixed", "start")
