@@ -38,14 +38,13 @@ def stream(model: Path, cache_dir: Path, count: int) -> list[dict[str, Any]]:
     marks, start = [], time.perf_counter()
     for done, _ in enumerate(agent.predict_stream(texts.mixed(count), QUESTIONS), start=1):
         if done % (count // 10) == 0:
-            # Loading sets the process's peak, so what it holds now is recorded too.
+            # Not `ru_maxrss`, which a process inherits from the one that started it.
             pages = int(Path("/proc/self/statm").read_text().split()[1])
             marks.append(
                 {
                     "states": done,
                     "seconds": round(time.perf_counter() - start, 3),
                     "host_bytes": pages * resource.getpagesize(),
-                    "host_peak_bytes": 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss,
                     "device_peak_bytes": (agent.device.memory_stats() or {}).get(
                         "peak_bytes_in_use"
                     ),

@@ -107,13 +107,13 @@ class Report:
         return table(["Disk cache", "`load`, s", "To the first answer, s", "Compiles"], rows)
 
     def stream(self, marks: list[dict[str, Any]]) -> str:
-        sizes = ("host_bytes", "host_peak_bytes", "device_peak_bytes")
+        sizes = ("host_bytes", "device_peak_bytes")
         rows = [
             [f"{mark['states']:,}", f"{mark['seconds']:.2f}"]
             + [f"{(mark[size] or 0) / 1e6:,.0f}" for size in sizes]
             for mark in (marks[0], marks[4], marks[-1])
         ]
-        return table(["States", "Seconds", "Host, MB", "Host peak, MB", "Device peak, MB"], rows)
+        return table(["States", "Seconds", "Host, MB", "Device peak, MB"], rows)
 
     def ablations(self, values: dict[str, Any]) -> str:
         mixed = values["mixed"]
