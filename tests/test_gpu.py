@@ -14,7 +14,7 @@ from laya_jax.convert import standin
 from laya_jax.runtime.buckets import default_ladder
 from tests.support.pallas import needs_hopper
 from tests.support.requests import NOUL, QUESTIONS, text_of
-from tests.support.standins import BYTE_LEVEL
+from tests.support.standins import BYTE_LEVEL, write_variant
 
 pytestmark = [pytest.mark.gpu, needs_hopper]
 LARGE = dataclasses.replace(
@@ -98,15 +98,24 @@ def test_threads_never_share_a_pinned_buffer(new_agent):
         )
 
 
-def test_grad_and_vmap_through_the_kernels(new_agent):
-    def transformed(agent):
-        batch = agent.encode(["the chain slips"], QUESTIONS)
-        gradient = jax.jit(jax.grad(lambda model: model(batch).logits[:, 0].sum()))(agent.model)
-        mapped = jax.jit(jax.vmap(lambda model, line: model(line).logits, (None, 0)))
-        return np.float32(gradient.encoder.layers[0].qkv.kernel[...]), mapped(agent.model, batch)
+@pytest.fixture
+def one_layer(tmp_path):
+    """A model on the GPU and on the CPU, and a batch. Small, since XLA tunes each product."""
+    folder = write_variant(tmp_path / "model", global_layers=(False,), head_layers=0)
+    on_gpu, on_cpu = laya_jax.load(folder), laya_jax.load(folder, "cpu")
+    return (on_gpu.model, on_cpu.model), on_gpu.encode(["the chain slips"], QUESTIONS)
 
-    (gradient, logits), (exact_gradient, exact_logits) = (
-        transformed(new_agent(dtype=dtype)) for dtype in ("float16", "float32")
+
+def test_grad_through_the_kernels(one_layer):
+    models, batch = one_layer
+    gradient = jax.jit(jax.grad(lambda model: model(batch).logits[:, 0].sum()))
+    actual, exact = (
+        np.float32(gradient(model).encoder.layers[0].qkv.kernel[...]) for model in models
     )
-    assert np.linalg.norm(gradient - exact_gradient) < 0.02 * np.linalg.norm(exact_gradient)
-    np.testing.assert_allclose(logits, exact_logits, atol=FLOAT16_ERROR)
+    assert np.linalg.norm(actual - exact) < 0.02 * np.linalg.norm(exact)
+
+
+def test_vmap_through_the_kernels(one_layer):
+    models, batch = one_layer
+    mapped = jax.jit(jax.vmap(lambda model, line: model(line).logits, (None, 0)))
+    np.testing.assert_allclose(*(mapped(model, batch) for model in models), atol=FLOAT16_ERROR)

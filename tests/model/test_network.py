@@ -143,3 +143,21 @@ def test_the_whole_model_on_pallas_kernels(tmp_path):
         actual = forward(with_stacked_layers(built(laya_jax.Backend("pallas", "float16"))), batch)
     np.testing.assert_allclose(actual.logits, expected.logits, atol=5e-3)
     np.testing.assert_allclose(actual.action_logits, expected.action_logits, atol=5e-3)
+
+
+def test_grad_and_vmap_on_pallas_kernels(tmp_path):
+    folder = write_variant(tmp_path / "model", global_layers=(False,), mlp_width=64, head_layers=0)
+    agent = laya_jax.load(folder, dtype="float32")
+    model, batch = agent.model, agent.encode(["the chain", "slips"], NOUL)
+
+    def transformed():
+        gradient = jax.jit(jax.grad(lambda model: model(batch).logits[:, 0].sum()))(model)
+        mapped = jax.jit(jax.vmap(lambda model, line: model(line).logits, (None, 0)))
+        return gradient.encoder.layers[0].qkv.kernel[...], np.array(mapped(model, batch))
+
+    exact_gradient, exact_logits = transformed()
+    with pallas_running():
+        model.backend = laya_jax.Backend("pallas", "float16")
+        gradient, logits = transformed()
+    assert np.linalg.norm(gradient - exact_gradient) < 0.02 * np.linalg.norm(exact_gradient)
+    np.testing.assert_allclose(logits, exact_logits, atol=5e-3)

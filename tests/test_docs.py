@@ -1,0 +1,31 @@
+"""The manual's examples run, and its links lead somewhere."""
+
+import re
+
+import pytest
+
+import laya_jax
+from tests.support.standins import ROOT
+
+PAGES = [ROOT / "README.md", ROOT / "convert/README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def test_the_python_examples_run_on_a_stand_in(small_folder, monkeypatch):
+    agent = laya_jax.load(small_folder, dtype="float32")
+    monkeypatch.setattr(laya_jax, "load", lambda name: agent)
+    names = {"state": "a text"}
+    for page in (ROOT / "README.md", ROOT / "docs/api.md"):
+        for example in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
+            exec(example, names)
+    assert len(names["results"]) == 2
+    assert names["token_grads"].shape == names["embeddings"].shape
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links(page):
+    for path, anchor in re.findall(r"]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = (page.parent / path if path else page).read_text("utf-8")
+        headings = [
+            title.lower().replace(" ", "-") for title in re.findall(r"(?m)^#+ (.*)", target)
+        ]
+        assert not anchor or anchor in headings, f"{path}#{anchor}"
