@@ -23,7 +23,7 @@ def parse(kind="choice", **fields):
         ("noul", {"instructions": "x" * MAX_QUESTION_CHARS}, "the limit is"),
         *[
             ("choice", {"criteria": bad}, "'criteria'")
-            for bad in (None, [], {}, "ab", {"a", "b"}, 3)
+            for bad in (None, [], {}, "ab", {1, 2}, 3)
         ],
         ("choice", {"criteria": ["a", None]}, "label 1 must be"),
         ("choice", {"criteria": [["a"]]}, "label 0 must be"),
