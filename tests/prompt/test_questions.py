@@ -21,10 +21,7 @@ def parse(kind="choice", **fields):
         ("noul", {"instructions": {"a": object()}}, "JSON"),
         ("noul", {"instructions": "cut \ud83d"}, "lone surrogate"),
         ("noul", {"instructions": "x" * MAX_QUESTION_CHARS}, "the limit is"),
-        *[
-            ("choice", {"criteria": bad}, "'criteria'")
-            for bad in (None, [], {}, "ab", {1, 2}, 3)
-        ],
+        *[("choice", {"criteria": bad}, "'criteria'") for bad in (None, [], {}, "ab", {1, 2}, 3)],
         ("choice", {"criteria": ["a", None]}, "label 1 must be"),
         ("choice", {"criteria": [["a"]]}, "label 0 must be"),
         ("choice", {"criteria": {("a",): "b"}}, "label 0 must be"),
