@@ -12,7 +12,7 @@ pytest.register_assert_rewrite("tests.support")
 import laya_jax  # noqa: E402
 from laya_jax.lru import LRU  # noqa: E402
 from laya_jax.runtime import executables  # noqa: E402
-from tests.support import standins  # noqa: E402
+from tests.support import pallas, standins  # noqa: E402, F401 (pallas must precede JAX's start)
 
 
 @pytest.fixture(scope="session")
