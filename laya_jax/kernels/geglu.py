@@ -11,7 +11,8 @@ from laya_jax.kernels.matmul import Finish, matmul
 from laya_jax.kernels.tiles import Tiles, choose_tiles
 from laya_jax.kernels.weights import Affine, apply_linear
 
-# By the least number of tokens. Measured on an H100 with 1,024 inputs and twice 2,624 outputs.
+# By the least number of tokens. Tuned on an H100 with 1,024 inputs and twice 2,624 outputs.
+# Entries between the sizes that were timed follow from their tile counts.
 TILES = {
     64: Tiles(64, 64),
     128: Tiles(128, 64),

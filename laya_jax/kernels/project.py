@@ -14,7 +14,8 @@ from laya_jax.kernels.weights import Affine, apply_linear
 
 Activation = Literal["relu"] | None
 
-# By the least number of tokens. Measured on an H100 with 1,024 inputs and 3,072 outputs.
+# By the least number of tokens. Tuned on an H100 with 1,024 inputs and 3,072 outputs.
+# Entries between the sizes that were timed follow from their tile counts.
 TILES = {
     64: Tiles(64, 64),
     192: Tiles(64, 128),

@@ -19,7 +19,8 @@ from laya_jax.kernels.mosaic import Ref, Span
 from laya_jax.kernels.tiles import Tiles, choose_tiles
 from laya_jax.kernels.weights import Affine, apply_linear, as_array, as_ref
 
-# By the least number of tokens. Measured on an H100 with 1,024 outputs.
+# By the least number of tokens. Tuned on an H100 with 1,024 outputs.
+# Entries between the sizes that were timed follow from their tile counts.
 TILES = {
     64: Tiles(64, 32, splits=4),
     128: Tiles(64, 32, splits=2),
