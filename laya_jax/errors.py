@@ -1,11 +1,14 @@
 """Exceptions and warnings. Each also derives from the built-in type that upstream raises."""
 
 import difflib
+import importlib
 import inspect
+import numbers
 import reprlib
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 _PACKAGE = str(Path(__file__).parent)
 _BRIEF = reprlib.Repr()
@@ -33,7 +36,7 @@ class StateError(LayaError, TypeError, ValueError):
 
 
 class DataError(LayaError, ValueError):
-    """A file of states or questions cannot be read."""
+    """A file or table cannot be read, or holds a bad value."""
 
 
 class CheckpointError(LayaError, ValueError):
@@ -63,6 +66,10 @@ class DeviceMemoryError(LayaError, MemoryError):
     """The device cannot hold even one row."""
 
 
+class MissingExtraError(LayaError, ImportError):
+    """A feature needs an optional package that is not installed."""
+
+
 class LayaWarning(RuntimeWarning):
     """The call went ahead, but probably not as its author meant."""
 
@@ -75,15 +82,38 @@ def warn(message: str) -> None:
     warnings.warn(message, LayaWarning, stacklevel=level)
 
 
+def require_extra(module: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise MissingExtraError(
+            f"this needs {module.partition('.')[0]}, from laya-jax's {extra!r} extra: "
+            f'in the clone, run pip install ".[{extra}]"'
+        ) from None
+
+
+def require_count(name: str, value: Any, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        wanted = "a positive integer" if least == 1 else f"an integer, {least} or more"
+        raise ArgumentError(f"{name} must be {wanted}, not {brief(value)}")
+    return int(value)
+
+
+def require_share(name: str, value: Any) -> float:
+    if not isinstance(value, numbers.Real) or not 0 < float(value) < 1:
+        raise ArgumentError(f"{name} must lie between 0 and 1, not {brief(value)}")
+    return float(value)
+
+
 def brief(value: object) -> str:
     """A repr short enough for a message."""
     return _BRIEF.repr(value)
 
 
-def nearest(name: object, known: Iterable[str]) -> str | None:
+def nearest(name: object, known: Iterable[str], cutoff: float = 0.7) -> str | None:
     """The known name that `name` is probably a misspelling of."""
     by_lower = {candidate.lower(): candidate for candidate in known}
-    matches = difflib.get_close_matches(str(name)[:100].lower(), by_lower, n=1, cutoff=0.7)
+    matches = difflib.get_close_matches(str(name)[:100].lower(), by_lower, n=1, cutoff=cutoff)
     return by_lower[matches[0]] if matches else None
 
 

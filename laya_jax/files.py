@@ -3,12 +3,13 @@
 import codecs
 import contextlib
 import io
+import itertools
 import json
 import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -60,6 +61,19 @@ def decode_lines(stream: io.BufferedReader, name: str) -> Iterator[str]:
     finally:
         if not stream.closed:
             text.detach()
+
+
+def peek(lines: Iterable[str]) -> tuple[str, Iterable[str]]:
+    """The first line that is not blank, and all the lines still."""
+    lines, copy = itertools.tee(lines)
+    return next((line.strip() for line in copy if line.strip()), ""), lines
+
+
+def starts_with(path: StrPath, magic: bytes) -> bool:
+    if not Path(path).is_file():  # Looking into a pipe would use it up.
+        return False
+    with Path(path).open("rb") as file:
+        return file.read(len(magic)) == magic
 
 
 def _encoding(stream: io.BufferedReader, name: str) -> str:
@@ -118,6 +132,17 @@ def parse_json(text: str, name: str, first_line: int = 1) -> Any:
 
 def read_json(path: StrPath) -> Any:
     return parse_json("".join(read_lines(path)), str(path))
+
+
+def require_format(header: Any, kind: str, version: int, name: object) -> None:
+    """Check the `format` and `version` that each of our own files declares."""
+    if not isinstance(header, dict) or header.get("format") != kind:
+        raise DataError(f"{name} is not a {kind} file")
+    if header.get("version") != version:
+        raise DataError(
+            f"{name} has format version {brief(header.get('version'))}, and this laya-jax reads "
+            f"version {version}; upgrade laya-jax"
+        )
 
 
 def write_json(path: StrPath, value: Any) -> None:

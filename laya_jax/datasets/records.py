@@ -8,7 +8,9 @@ from laya_jax.errors import DataError, warn
 from laya_jax.files import parse_json
 
 
-def read_records(lines: Iterable[str], name: str) -> Iterator[tuple[str, Any]]:
+def read_records(
+    lines: Iterable[str], name: str, *, lists_are_states: bool = True
+) -> Iterator[tuple[str, Any]]:
     """Each value with its place in the file. Blank lines and `#` comments are skipped.
 
     Only JSON Lines are streamed; a document is read whole.
@@ -25,7 +27,9 @@ def read_records(lines: Iterable[str], name: str) -> Iterator[tuple[str, Any]]:
         yield from _items(parse_json(line + rest, name, number), name)
         return
     # In JSON Lines a list is one state, a conversation. Alone in a .json file it is many.
-    may_be_document = name.lower().endswith(".json")
+    may_be_document = (
+        name.lower().endswith(".json") if lists_are_states else isinstance(first, list)
+    )
     second = list(itertools.islice(content, 1)) if may_be_document else []
     if may_be_document and not second:
         yield from _items(first, name)

@@ -4,8 +4,10 @@ import csv
 import dataclasses
 import itertools
 import re
+import statistics
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
+from laya_jax.datasets.columns import column_key
 from laya_jax.errors import DataError, brief, warn
 from laya_jax.files import MAX_LINE_CHARS
 
@@ -18,11 +20,6 @@ _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
 class Table:
     columns: tuple[str, ...]
     rows: Iterator[tuple[int, list[str]]]  # The line that a row starts on, and its cells.
-
-
-def column_key(name: str) -> str:
-    """A column's name without the case and spacing that people vary."""
-    return re.sub(r"[\s_-]+", " ", name).strip().casefold()
 
 
 def open_table(lines: Iterable[str], name: str, known: Collection[str]) -> Table | None:
@@ -44,7 +41,9 @@ def open_table(lines: Iterable[str], name: str, known: Collection[str]) -> Table
             f"{name}: the header is on line {index + 1}; skipped {titles} line(s) of text above it"
         )
     body = itertools.chain(sample[index + 1 :], lines)
-    return Table(columns, _rows(body, name, index + 2, columns, delimiter))
+    widths = [len(row) for row in csv.reader(sample[index:], delimiter=delimiter) if row]
+    width = max(widths[0], statistics.median_high(widths))
+    return Table(columns, _rows(body, name, index + 2, columns, delimiter, width))
 
 
 def _is_named_for(name: str, delimiter: str) -> bool:
@@ -70,16 +69,25 @@ def _find_header(
 
 
 def _rows(
-    lines: Iterable[str], name: str, first_line: int, columns: tuple[str, ...], delimiter: str
+    lines: Iterable[str],
+    name: str,
+    first_line: int,
+    columns: tuple[str, ...],
+    delimiter: str,
+    width: int,
 ) -> Iterator[tuple[int, list[str]]]:
+    """`width` is the usual number of cells in a row, empty ones included."""
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     line = first_line
     try:
         for cells in reader:
             filled = _trimmed(cells)
-            if len(filled) > len(columns):
+            # Where the last column may be empty, a shifted row shows only by its extra cell.
+            is_shifted = len(cells) > width and len(filled) == len(columns) > 2
+            if len(filled) > len(columns) or is_shifted:
+                count = len(cells if is_shifted else filled)
                 raise DataError(
-                    f"{name}, line {line}: {len(filled)} cells under a header of {len(columns)}; "
+                    f"{name}, line {line}: {count} cells under a header of {len(columns)}; "
                     f"put double quotes around a text that holds {delimiter!r}: {brief(filled)}"
                 )
             # Files that were joined repeat their header.

@@ -38,7 +38,9 @@ def test_title_rows_are_skipped_with_a_warning(title):
         assert read("in.csv", title + 'id,text\n1,"a, b; c"\n2,"two\nlines"\n') == TEXTS
 
 
-@pytest.mark.parametrize(("name", "message"), [("in.json", "one record"), ("in.jsonl", "--column")])
+@pytest.mark.parametrize(
+    ("name", "message"), [("in.json", "one record"), ("in.jsonl", "--text-column")]
+)
 def test_a_record_that_may_not_be_meant_whole_is_reported(name, message):
     with pytest.warns(LayaWarning, match=message):
         assert read(name, '{"body": "a", "label": "b"}') == [{"body": "a", "label": "b"}]
@@ -88,8 +90,8 @@ def test_other_formats(name, content, states):
         ("in.csv", "id,words\n1,a\n", "no column named 'text'; it starts with 'id,words'"),
         ("in.csv", "a,thanks\nb,praise\nc,query\nd,praise\n", "no column named 'text'"),
         ("in.csv", "body,comment\na,b\n", "any of"),
-        ("in.csv", "message,state\na,CA\n", "choose with --column"),
-        ("in.jsonl", '{"text": "a", "state": "open"}', "line 1: .*choose with --column"),
+        ("in.csv", "message,state\na,CA\n", "choose with --text-column"),
+        ("in.jsonl", '{"text": "a", "state": "open"}', "line 1: .*choose with --text-column"),
         ("in.csv", "id,words,channel\n1,a,text\n2,b,email\n", "no column named 'text'"),
         ("in.jsonl", '"a"\n{"text": \n', "line 2, column 9: not valid JSON"),
         ("in.jsonl", '{"text": "a"}\n{"txt": "b"}\n', "line 2: no 'text' field"),

@@ -2,7 +2,7 @@ import pytest
 
 from laya_jax import ArgumentError, LayaWarning
 from laya_jax.calibration.abstention import parse_thresholds
-from laya_jax.calibration.temperatures import Temperatures, parse_languages, parse_temperatures
+from laya_jax.temperatures import Temperatures, option_bucket, parse_languages, parse_temperatures
 
 
 @pytest.mark.parametrize(
@@ -21,12 +21,12 @@ from laya_jax.calibration.temperatures import Temperatures, parse_languages, par
 def test_a_value_that_cannot_be_served_is_replaced_with_a_warning(raw, served):
     with pytest.warns(LayaWarning, match=f"choice:11\\+ = .* is served as {served}"):
         temperatures = parse_temperatures({"temperature_by_options": {"choice:11+": raw}}, "here")
-    assert (temperatures.of("choice", 11), temperatures.of("choice", 10)) == (served, 1)
+    assert (temperatures.at("choice:11+"), temperatures.at("choice:6-10")) == (served, 1)
 
 
 def test_a_language_inherits_types_but_not_buckets():
     languages = parse_languages({"de_AT": None}, Temperatures((2.0, 3.0, 4.0), {"noul:2": 0.7}))
-    assert languages["de"].of("noul", 2) == 4.0
+    assert languages["de"].at("noul:2") == 4.0
 
 
 @pytest.mark.parametrize(
@@ -68,4 +68,9 @@ def test_bad_thresholds(value):
 
 def test_a_bucket_without_a_threshold_passes_everything():
     thresholds = parse_thresholds({"choice:3-5": 0.8})
-    assert [thresholds.of("choice", count) for count in (2, 3, 5, 6)] == [0, 0.8, 0.8, 0]
+    assert [thresholds.at(option_bucket("choice", count)) for count in (2, 3, 5, 6)] == [
+        0,
+        0.8,
+        0.8,
+        0,
+    ]

@@ -12,7 +12,8 @@ from laya_jax.prompt.questions import QUESTION_TYPES, QuestionType
 LOWEST, HIGHEST = 0.5, 5.0
 _SIZES = {"2": 2, "3-5": 5, "6-10": 10, "11+": math.inf}
 OPTION_BUCKETS = tuple(f"{kind}:{size}" for kind in QUESTION_TYPES for size in _SIZES)
-_TABLES = ("temperature", "temperature_by_options")
+_TYPE_OF = {bucket: index // len(_SIZES) for index, bucket in enumerate(OPTION_BUCKETS)}
+TABLES = ("temperature", "temperature_by_options")
 
 
 def option_bucket(kind: QuestionType, option_count: int) -> str:
@@ -28,9 +29,9 @@ class Temperatures:
     by_type: tuple[float, ...] = (1.0, 1.0, 1.0)
     by_options: Mapping[str, float] = dataclasses.field(default_factory=dict)
 
-    def of(self, kind: QuestionType, option_count: int) -> float:
-        fallback = self.by_type[QUESTION_TYPES.index(kind)]
-        temperature = self.by_options.get(option_bucket(kind, option_count), fallback)
+    def at(self, bucket: str) -> float:
+        fallback = self.by_type[_TYPE_OF[bucket]]
+        temperature = self.by_options.get(bucket, fallback)
         if not 0 < _as_number(temperature) < math.inf:  # An agent's tables can be assigned to.
             raise ArgumentError(
                 f"a temperature must be a positive number, not {brief(temperature)}"
@@ -40,7 +41,7 @@ class Temperatures:
 
 def table_problems(tables: Mapping[str, Any]) -> list[str]:
     """What is wrong with the shape of `temperature` and `temperature_by_options` in `tables`."""
-    by_type, by_options = map(tables.get, _TABLES)
+    by_type, by_options = map(tables.get, TABLES)
     problems = []
     if by_type is not None and not (isinstance(by_type, list | tuple) and len(by_type) == 3):
         problems.append(
@@ -67,7 +68,7 @@ def parse_temperatures(
             changes.append(f"{name} = {brief(shown)} is served as {value:g}")
         return value
 
-    raw_types, raw_options = map(tables.get, _TABLES)
+    raw_types, raw_options = map(tables.get, TABLES)
     by_type = (inherited or Temperatures()).by_type
     if raw_types is not None:
         by_type = tuple(map(served, QUESTION_TYPES, raw_types))
@@ -90,9 +91,9 @@ def parse_languages(overrides: object, base: Temperatures) -> dict[str, Temperat
     for lang, tables in (overrides or {}).items():
         source = f"lang_temperatures[{brief(lang)}]"
         if not isinstance(tables, Mapping | None):
-            raise ArgumentError(f"{source} must be a dict with the keys {_TABLES}")
-        for key in (tables or {}).keys() - _TABLES:
-            warn(f"{source}: the key {brief(key)} is ignored{suggestion(key, _TABLES)}")
+            raise ArgumentError(f"{source} must be a dict with the keys {TABLES}")
+        for key in (tables or {}).keys() - TABLES:
+            warn(f"{source}: the key {brief(key)} is ignored{suggestion(key, TABLES)}")
         languages[primary_language(lang)] = parse_temperatures(tables or {}, source, base)
     return languages
 

@@ -1,0 +1,266 @@
+"""The one reader of labelled data. Every label is checked before any is used."""
+
+import collections
+import dataclasses
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from laya_jax.datasets import columns
+from laya_jax.datasets.inputs import read_questions
+from laya_jax.datasets.labels import LabelReader, Target, as_number, classes_of, is_blank
+from laya_jax.datasets.sources import Data, name_of, open_records
+from laya_jax.errors import DataError, LayaError, brief, suggestion, warn
+from laya_jax.files import StrPath, parse_json
+from laya_jax.prompt.questions import Label, Question, Questions, parse_questions
+from laya_jax.prompt.states import State, parse_state, plain_scalar
+
+LABEL_QUESTION, LABEL_INSTRUCTIONS = "label", "Which label fits the text best?"
+
+
+class Example(NamedTuple):
+    state: State
+    questions: tuple[Question, ...]  # Only those that have a label.
+    targets: tuple[Target, ...]
+    language: str | None
+    tags: tuple[str, ...]
+    model: str | None  # For a router.
+    place: str
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Dataset:
+    name: str
+    examples: Sequence[Example]
+    questions: Questions | None  # Those given or made for all rows, as `predict` takes them.
+    notes: tuple[str, ...] = ()  # What the reader had to interpret.
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    def __repr__(self) -> str:
+        return f"Dataset({self.name!r}, {len(self)} examples)"
+
+
+def read_dataset(
+    data: Dataset | Data,
+    questions: Questions | StrPath | None = None,
+    *,
+    text_column: str | None = None,
+    label_column: str | None = None,
+) -> Dataset:
+    """Read labelled data: a file, a DataFrame or an iterable of dicts.
+
+    Args:
+        questions: For rows that bring none: a dict, or a JSON file. Each question's labels are in
+            the column of its name. Without it, the label column becomes one choice question.
+        text_column, label_column: Where they have unusual names.
+    """
+    if isinstance(data, Dataset):
+        return data
+    if isinstance(questions, str | os.PathLike):
+        questions = read_questions(questions)
+    name = name_of(data)
+    reader = _Reader(questions, text_column, label_column)
+    rows = [reader.row(*item) for item in open_records(data, columns.TEXT.keys(text_column))]
+    if not rows:
+        raise DataError(f"{name} holds no examples")
+    if questions is None and (loose := [row for row in rows if row.asked is None]):
+        questions = reader.ask_for_the_label(loose, name)
+    examples = [reader.example(row) for row in rows]
+    notes = tuple(reader.notes())
+    for note in notes:
+        warn(f"{name}: {note}")
+    return Dataset(name, examples, questions, notes)
+
+
+class _Layout(NamedTuple):
+    """Which of a record's fields holds what."""
+
+    text: str
+    label: str | None
+    by_question: dict[str, str]
+    language: str | None
+    tags: str | None
+
+
+class _Row(NamedTuple):
+    place: str
+    record: Mapping[str, Any]
+    layout: _Layout
+    asked: "_Asked | None"
+    labels: dict[str, Any]  # By question id, or under "" if the row does not say which.
+
+
+class _Asked:
+    def __init__(self, questions: object) -> None:
+        self.questions = parse_questions(questions)
+        self.readers = {str(question.id): LabelReader(question) for question in self.questions}
+
+
+class _Reader:
+    def __init__(
+        self, questions: object, text_column: str | None, label_column: str | None
+    ) -> None:
+        self._shared = None if questions is None else _Asked(questions)
+        self._text_column, self._label_column = text_column, label_column
+        self._layouts: dict[tuple[Any, ...], _Layout] = {}
+        self._asked: dict[str, _Asked] = {}
+        self._blanks: collections.Counter[str] = collections.Counter()
+        self._by_position: dict[str, bool] = {}
+        self._notes: list[str] = []
+
+    def row(self, place: str, record: Any) -> _Row:
+        if not isinstance(record, Mapping):
+            raise DataError(f"{place}: expected an object with a text and a label: {brief(record)}")
+        asked = self._shared
+        if not is_blank(own := _nested(record.get("questions"), place)):
+            if (key := repr(own)) not in self._asked:
+                try:
+                    self._asked[key] = _Asked(own)
+                except LayaError as error:
+                    raise DataError(f"{place}: {error}") from None
+            asked = self._asked[key]
+        shape = (*record, None, *(asked.readers if asked else ()))
+        if shape not in self._layouts:
+            self._layouts[shape] = self._layout(list(record), asked, place)
+        layout = self._layouts[shape]
+        return _Row(place, record, layout, asked, self._labels(record, layout, place))
+
+    def ask_for_the_label(self, rows: Sequence[_Row], name: str) -> Questions:
+        labels = [plain_scalar(row.labels.get("")) for row in rows]
+        for row, label in zip(rows, labels, strict=True):
+            if "" not in row.labels and row.labels:
+                raise DataError(f"{row.place}: it has no 'questions'; name a file with --questions")
+            if is_blank(label) or not isinstance(label, Label) or label != label:
+                raise DataError(f"{row.place}: no usable label, found {brief(label)}")
+        classes = classes_of(labels)
+        if len(classes) < 2:
+            raise DataError(f"{name} has one label only; give the options with --questions")
+        if merged := [spellings for spellings in classes.values() if len(spellings) > 1]:
+            self._notes.append(f"these spellings count as one label: {brief(merged)}")
+        if all(as_number(label) is not None for label in classes):
+            self._notes.append("the labels are numbers; name the options with --questions")
+        spec = {"type": "choice", "instructions": LABEL_INSTRUCTIONS, "criteria": list(classes)}
+        try:
+            self._shared = _Asked({LABEL_QUESTION: spec})
+        except LayaError as error:
+            raise DataError(f"{name}: the label column makes no question: {error}") from None
+        return {LABEL_QUESTION: spec}
+
+    def example(self, row: _Row) -> Example:
+        place, record, layout, asked, labels = row
+        asked = asked or self._shared or _Asked({})
+        if "" in labels and len(asked.readers) == 1:
+            labels = dict.fromkeys(asked.readers, labels[""])
+        if strangers := sorted(labels.keys() - asked.readers.keys()):
+            hint = suggestion(strangers[0], asked.readers)
+            raise DataError(f"{place}: there is no question {brief(strangers[0])}{hint}")
+        questions, targets = [], []
+        for name, reader in asked.readers.items():
+            if is_blank(labels.get(name)):
+                self._blanks[name] += 1
+                continue
+            try:
+                targets.append(self._target(reader, labels[name]))
+            except ValueError as error:
+                raise DataError(f"{place}: question {brief(name)}: {error}") from None
+            questions.append(reader.question)
+        if not targets:
+            raise DataError(f"{place}: no label; give it one, or remove the row")
+        return Example(
+            _state(record[layout.text], place),
+            asked.questions if len(questions) == len(asked.questions) else tuple(questions),
+            tuple(targets),
+            _name(record[layout.language]) if layout.language else None,
+            _tags(record[layout.tags]) if layout.tags else (),
+            _name(record.get("model")) if "questions" in record else None,
+            place,
+        )
+
+    def notes(self) -> Iterator[str]:
+        yield from self._notes
+        if numbered := [name for name, is_numbered in self._by_position.items() if is_numbered]:
+            yield f"the labels of {brief(numbered)} are read as option positions, counted from 0"
+        if self._blanks:
+            yield f"left out for want of a label, by question: {brief(dict(self._blanks))}"
+
+    def _layout(self, fields: list[str], asked: _Asked | None, place: str) -> _Layout:
+        ids = list(asked.readers) if asked else []
+        named = {name: columns.LABEL.among(fields, place, name) for name in ids}
+        by_question = {name: field for name, field in named.items() if field is not None}
+        is_keyed = "questions" in fields and {"expected", "gold"} & set(fields)
+        label = None
+        if self._label_column is not None:
+            if len(ids) > 1:
+                raise DataError(f"--label-column is for one question, and there are {brief(ids)}")
+            by_question, label = {}, columns.LABEL.among(fields, place, self._label_column)
+        elif is_keyed:
+            by_question = {}
+        elif not by_question and len(ids) <= 1:
+            label = columns.LABEL.among(fields, place)
+
+        others = [field for field in fields if field != label and field not in by_question.values()]
+        text = "state" if is_keyed and "state" in others and not self._text_column else None
+        text = text or columns.TEXT.among(others, place, self._text_column)
+        if text is None:
+            raise DataError(
+                f"{place}: found no {brief(self._text_column or 'text')} among {brief(fields)}; "
+                "name it with --text-column"
+            )
+        if not (label or by_question or ({"expected", "gold"} & set(fields) and ids)):
+            fix = "name it with --label-column" if len(ids) <= 1 else "name columns as questions"
+            wanted = self._label_column or (ids if len(ids) > 1 else "label")
+            raise DataError(f"{place}: found no {brief(wanted)} among {brief(fields)}; {fix}")
+        language, tags = (role.among(others, place) for role in (columns.LANGUAGE, columns.TAGS))
+        return _Layout(text, label, by_question, language, tags)
+
+    def _labels(self, record: Mapping[str, Any], layout: _Layout, place: str) -> dict[str, Any]:
+        labels = {name: record[field] for name, field in layout.by_question.items()}
+        if self._label_column is not None:
+            return {"": record[layout.label or ""]}
+        for field in ("expected", "gold"):  # The later wins, as upstream has it.
+            value = _nested(record.get(field), place)
+            if isinstance(value, Mapping):
+                labels |= {str(name): item for name, item in value.items() if item is not None}
+            elif not (is_blank(value) or layout.label or layout.by_question):
+                labels[""] = value
+        return labels or ({"": record[layout.label]} if layout.label else {})
+
+    def _target(self, reader: LabelReader, label: Any) -> Target:
+        """Positions are taken only if all of a question's labels are such, so a stray is caught."""
+        position = reader.position(label)
+        name = str(reader.question.id)
+        if not self._by_position.setdefault(name, position is not None):
+            return reader.read(label)
+        if position is None:
+            raise ValueError(
+                f"earlier labels are positions from 0 to {len(reader.question.labels) - 1}, "
+                f"and {brief(label)} is not"
+            )
+        return position
+
+
+def _nested(value: Any, place: str) -> Any:
+    """Tables and Parquet files hold objects as JSON text."""
+    is_json = isinstance(value, str) and value.lstrip().startswith('{"')
+    return parse_json(value, f"{place}, in a cell") if is_json else value
+
+
+def _state(value: Any, place: str) -> State:
+    try:
+        return parse_state(value, "the text")
+    except LayaError as error:
+        raise DataError(f"{place}: {error}") from None
+
+
+def _name(value: Any) -> str | None:
+    return None if is_blank(value) else str(value).strip()
+
+
+def _tags(value: Any) -> tuple[str, ...]:
+    if isinstance(value, str):
+        value = re.split("[,;|]", value)
+    items = value if hasattr(value, "__iter__") else [value]
+    return tuple(dict.fromkeys(filter(None, map(_name, items))))

@@ -1,0 +1,75 @@
+"""Records from any kind of file, from a data frame, or from an iterable of dicts."""
+
+import os
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from laya_jax.datasets.records import read_records
+from laya_jax.datasets.tables import open_table
+from laya_jax.errors import DataError, InputTypeError, brief, require_extra
+from laya_jax.files import StrPath, peek, read_lines, starts_with
+
+Data = StrPath | Iterable[Mapping[str, Any]] | Any  # The last is a data frame.
+Records = Iterator[tuple[str, Any]]  # Each with its place, for errors.
+
+JSON_START = re.compile(r'\s*(\{\s*"|\[\s*["{]|[\[{]\s*$)')
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+
+
+def name_of(data: Data) -> str:
+    return os.fspath(data) if isinstance(data, str | os.PathLike) else "the data"
+
+
+def open_records(data: Data, header_keys: Collection[str]) -> Records:
+    """`header_keys` are column keys by which to know a table's header."""
+    if isinstance(data, str | os.PathLike):
+        return _from_file(Path(data).expanduser(), name_of(data), header_keys)
+    if hasattr(data, "to_pylist"):  # Arrow
+        data = data.to_pylist()
+    elif hasattr(data, "to_dicts"):  # Polars
+        data = data.to_dicts()
+    elif hasattr(data, "notna") and hasattr(data, "columns"):  # pandas, where NaN means blank
+        frame: Any = data
+        data = frame.astype(object).where(frame.notna(), None).to_dict("records")
+    elif isinstance(data, Mapping | bytes) or not isinstance(data, Iterable):
+        raise InputTypeError(
+            f"data must be a path, a DataFrame or an iterable of dicts, not {type(data).__name__}"
+        )
+    return ((f"data[{index}]", record) for index, record in enumerate(data))
+
+
+def _from_file(path: Path, name: str, header_keys: Collection[str]) -> Records:
+    if starts_with(path, b"PAR1"):
+        yield from _from_parquet(path, name)
+        return
+    first, lines = peek(read_lines(path))
+    if not first:
+        return
+    if path.suffix.lower() in JSON_SUFFIXES or JSON_START.match(first):
+        yield from read_records(lines, name, lists_are_states=False)
+        return
+    table = open_table(lines, name, header_keys)
+    if table is None:
+        raise DataError(
+            f"{name} has no column named {' or '.join(map(repr, list(header_keys)[:2]))}; it "
+            f"starts with {brief(first)}. Add a header row, or name the column with --text-column"
+        )
+    titles = list(table.columns)
+    if repeated := [title for title in titles if title and titles.count(title) > 1]:
+        raise DataError(f"{name}: two columns are named {brief(repeated[0])}; rename one")
+    for line, cells in table.rows:
+        cells += [""] * (len(titles) - len(cells))
+        yield f"{name}, line {line}", dict(zip(titles, cells, strict=False))
+
+
+def _from_parquet(path: Path, name: str) -> Records:
+    arrow, parquet = (require_extra(module, "parquet") for module in ("pyarrow", "pyarrow.parquet"))
+    try:
+        with parquet.ParquetFile(path) as file:
+            rows = (row for batch in file.iter_batches() for row in batch.to_pylist())
+            for number, row in enumerate(rows, start=1):
+                yield f"{name}, row {number}", row
+    except (arrow.ArrowException, OSError) as error:
+        raise DataError(f"{name} is a damaged Parquet file ({error})") from None
