@@ -1,0 +1,1 @@
+"""The table of raw outputs, from which every metric and calibration is computed."""

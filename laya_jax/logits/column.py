@@ -1,0 +1,73 @@
+"""A column of Python values that repeat, stored once each."""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+Value = TypeVar("Value", bound=Hashable)
+Other = TypeVar("Other", bound=Hashable)
+Rows = NDArray[np.intp]
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Column(Generic[Value]):
+    """Reads like a list. Row i is `values[codes[i]]`, and every value is in use."""
+
+    codes: Rows
+    values: tuple[Value, ...]
+
+    @staticmethod
+    def of(items: Iterable[Other]) -> "Column[Other]":
+        known: dict[Other, int] = {}
+        codes = np.fromiter((known.setdefault(item, len(known)) for item in items), np.intp)
+        return Column(codes, tuple(known))
+
+    @staticmethod
+    def filled(value: Other, count: int) -> "Column[Other]":
+        return Column(np.zeros(count, np.intp), (value,) * min(count, 1))
+
+    @staticmethod
+    def concatenate(columns: Sequence["Column[Other]"]) -> "Column[Other]":
+        merged = Column.of(value for column in columns for value in column.values)
+        offsets = np.cumsum([0, *(len(column.values) for column in columns)])
+        codes = [column.codes + offset for column, offset in zip(columns, offsets, strict=False)]
+        return Column(merged.codes[np.concatenate(codes)], merged.values)
+
+    def take(self, rows: Any) -> "Column[Value]":
+        used, codes = np.unique(self.codes[rows], return_inverse=True)
+        return Column(codes, tuple(self.values[code] for code in used))
+
+    def map(self, function: Callable[[Value], Other]) -> "Column[Other]":
+        mapped = Column.of(map(function, self.values))
+        return Column(mapped.codes[self.codes], mapped.values)
+
+    def zip(self, other: "Column[Other]") -> "Column[tuple[Value, Other]]":
+        size = len(other.values)
+        used, codes = np.unique(self.codes * size + other.codes, return_inverse=True)
+        pairs = ((self.values[code // size], other.values[code % size]) for code in used.tolist())
+        return Column(codes, tuple(pairs))
+
+    def array(self, function: Callable[[Value], Any], dtype: Any = float) -> NDArray[Any]:
+        """`function` of each row's value, called once for each distinct value."""
+        return np.array([function(value) for value in self.values], dtype)[self.codes]
+
+    def groups(self, least: int = 1) -> dict[Value, Rows]:
+        """The rows that hold each value, for the values that at least so many rows hold."""
+        order = np.argsort(self.codes, kind="stable")
+        parts = np.split(order, np.cumsum(np.bincount(self.codes))[:-1])
+        return {v: rows for v, rows in zip(self.values, parts, strict=False) if len(rows) >= least}
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    def __getitem__(self, row: int) -> Value:
+        return self.values[self.codes[row]]
+
+    def __iter__(self) -> Iterator[Value]:
+        return map(self.values.__getitem__, self.codes.tolist())
+
+    def __repr__(self) -> str:
+        return f"Column({len(self)} rows, {len(self.values)} distinct)"

@@ -1,0 +1,293 @@
+"""`Logits`: the model's raw outputs with their labels."""
+
+import dataclasses
+import functools
+import io
+import json
+import numbers
+import zipfile
+import zlib
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from laya_jax.errors import ArgumentError, DataError, brief, require_count, require_share
+from laya_jax.files import StrPath, atomic_file, require_format
+from laya_jax.logits import arrays
+from laya_jax.logits.arrays import UNLABELLED, Floats, Place
+from laya_jax.logits.column import Column, Rows
+from laya_jax.logits.origin import QuestionKey, Source
+from laya_jax.prompt.questions import QUESTION_TYPES, Label, QuestionId, QuestionType
+from laya_jax.prompt.states import plain_scalar
+
+FORMAT, VERSION = "laya-jax-logits", 1
+MAGIC = b"PK\x03\x04"
+# What pads each array where tables of different widths meet.
+_PADDING = {"values": -np.inf, "targets": 0.0, "action": -np.inf}
+_VECTORS = ("state_index", "state_digest", "truncated", "flips")
+# Each column, with how to read one of its values back from JSON.
+_COLUMNS: dict[str, Any] = {
+    "questions": lambda key: QuestionKey(key[0], key[1], tuple(key[2])),
+    "cuts": tuple,
+    "languages": lambda language: language,
+    "tags": tuple,
+    "sources": lambda fields: Source(**fields),
+}
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Logits:
+    """Raw logits, one row for each state and question, states outermost.
+
+    Options are in declared order whatever `option_order` says, and no temperature is applied.
+    `logits[i]` is row i without its padding; a slice, mask or list of rows gives a smaller table.
+    """
+
+    values: Floats  # [N, K], padded with -inf so that a softmax ignores the padding.
+    targets: Floats  # [N, K], each row's label as a distribution; zeros if it has none.
+    action: Floats  # [N, actions]
+    state_index: NDArray[np.int64]  # The state's place in the input.
+    state_digest: NDArray[np.uint64]  # Of the state's text; 0 if that is unknown.
+    truncated: NDArray[np.bool_]
+    flips: Floats  # The share of other option orders that changed the answer; NaN if untried.
+    questions: Column[QuestionKey]
+    cuts: Column[tuple[str, ...]]  # What the token budget cut from the question, in words.
+    languages: Column[str | None]
+    tags: Column[tuple[str, ...]]
+    sources: Column[Source]
+
+    @classmethod
+    def from_logits(
+        cls,
+        values: Any,
+        labels: Any = None,
+        *,
+        question_ids: Any = None,
+        types: Any = "choice",
+        options: Sequence[Label] | None = None,
+        states: Any = None,
+        languages: Any = None,
+        tags: Iterable[Iterable[str]] | None = None,
+        place: Place = arrays.row_number,
+    ) -> "Logits":
+        """A table of any model's logits: an array [N, K], or rows of different lengths.
+
+        Args:
+            labels: For each row, an option's index (-1 for none) or a distribution.
+            question_ids, types, languages: One value for all rows, or one for each.
+            options: The options' names, if all rows have the same.
+            states: For each row, an id shared by the rows about one text.
+            place: Names a row in errors.
+        """
+        values, widths = arrays.checked_logits(values, place)
+        count = len(values)
+        names = None if options is None else tuple(map(plain_scalar, options))
+        if names is not None:
+            arrays.refuse_any(widths != len(names), place, f"there are {len(names)} option names")
+
+        def key(item: tuple[tuple[Any, Any], int]) -> QuestionKey:
+            (name, kind), width = item
+            if kind not in QUESTION_TYPES or (kind == "noul" and width != 2):
+                raise DataError(
+                    f"a type is 'choice', 'score', or 'noul' with two options, not {brief(kind)} "
+                    f"with {width}"
+                )
+            usual = ("false", "true") if kind == "noul" else tuple(map(str, range(width)))
+            return QuestionKey(name, kind, names or usual)
+
+        asked = _column(question_ids, count, "question_ids").zip(_column(types, count, "types"))
+        tag_rows = None if tags is None else [_as_tags(row) for row in tags]
+        return cls(
+            values=values[:, : widths.max(initial=0)],
+            targets=arrays.checked_targets(labels, widths, place),
+            action=np.zeros((count, 0), np.float32),
+            state_index=_column(range(count) if states is None else states, count, "states").codes,
+            state_digest=np.zeros(count, np.uint64),
+            truncated=np.zeros(count, np.bool_),
+            flips=np.full(count, np.nan, np.float32),
+            questions=asked.zip(Column.of(widths.tolist())).map(key),
+            cuts=Column.filled((), count),
+            languages=_column(languages, count, "languages").map(lambda code: code and str(code)),
+            tags=Column.filled((), count) if tags is None else _column(tag_rows, count, "tags"),
+            sources=Column.filled(Source(), count),
+        )
+
+    @classmethod
+    def from_probabilities(cls, probabilities: Any, labels: Any = None, **about: Any) -> "Logits":
+        """Like `from_logits`, on the logarithms. Zeros are taken for rounded values."""
+        place = about.get("place", arrays.row_number)
+        return cls.from_logits(
+            arrays.logits_of_probabilities(probabilities, place), labels, **about
+        )
+
+    @classmethod
+    def concatenate(cls, tables: Iterable["Logits"]) -> "Logits":
+        """The tables' rows in turn. Each table's states are numbered on from those before."""
+        parts = list(tables)
+        if not parts:
+            raise ArgumentError("there are no tables to concatenate")
+        fields: dict[str, Any] = {}
+        for name, fill in _PADDING.items():
+            blocks = [getattr(part, name) for part in parts]
+            width = max(block.shape[1] for block in blocks)
+            fields[name] = np.concatenate(
+                [np.pad(b, [(0, 0), (0, width - b.shape[1])], constant_values=fill) for b in blocks]
+            )
+        for name in _VECTORS:
+            fields[name] = np.concatenate([getattr(part, name) for part in parts])
+        for name in _COLUMNS:
+            fields[name] = Column.concatenate([getattr(part, name) for part in parts])
+        offsets = np.cumsum([0, *(part.state_index.max(initial=-1) + 1 for part in parts[:-1])])
+        fields["state_index"] += np.repeat(offsets, [len(part) for part in parts])
+        return cls(**fields)
+
+    @functools.cached_property
+    def labels(self) -> Rows:
+        """Each row's most probable target, as an option's index; -1 where there is none."""
+        if not self.targets.size:
+            return np.zeros(0, np.intp)
+        return np.where(self.targets.any(1), self.targets.argmax(1), UNLABELLED)
+
+    @functools.cached_property
+    def states(self) -> Rows:
+        """A number from 0 for each distinct state. Rows about the same text share it."""
+        known = self.state_digest != 0
+        keys = np.where(known, self.state_digest, self.state_index.astype(np.uint64))
+        return np.unique(keys, return_inverse=True)[1]
+
+    @functools.cached_property
+    def buckets(self) -> Column[str]:
+        """Each row's option bucket, such as `choice:3-5`."""
+        return self.questions.map(lambda key: key.bucket)
+
+    @property
+    def question_ids(self) -> tuple[QuestionId | None, ...]:
+        return tuple(question.id for question in self.questions)
+
+    @property
+    def types(self) -> tuple[QuestionType, ...]:
+        return tuple(question.type for question in self.questions)
+
+    @property
+    def options(self) -> tuple[tuple[Label, ...], ...]:
+        return tuple(question.options for question in self.questions)
+
+    def take(self, rows: Any) -> "Logits":
+        fields = {name: getattr(self, name)[rows] for name in (*_PADDING, *_VECTORS)}
+        fields |= {name: getattr(self, name).take(rows) for name in _COLUMNS}
+        width = max((len(question.options) for question in fields["questions"].values), default=0)
+        fields |= {name: fields[name][:, :width] for name in ("values", "targets")}
+        return Logits(**fields)
+
+    def where(
+        self,
+        *,
+        question: QuestionId | None = None,
+        type: QuestionType | None = None,
+        language: str | None = None,
+        tag: str | None = None,
+        model: str | None = None,
+    ) -> "Logits":
+        """The rows that match everything given."""
+        return self.take(
+            self.questions.array(lambda key: question in (None, key.id), bool)
+            & self.questions.array(lambda key: type in (None, key.type), bool)
+            & self.languages.array(lambda code: language in (None, code), bool)
+            & self.tags.array(lambda tags: tag in (None, *tags), bool)
+            & self.sources.array(lambda source: model in (None, source.name), bool)
+        )
+
+    def split(self, share: float = 0.5, *, seed: int = 0) -> tuple["Logits", "Logits"]:
+        """A random `share` of the states, and the rest. No state is in both."""
+        count = self.states.max(initial=-1) + 1
+        ranks = np.random.default_rng(require_count("seed", seed, 0)).permutation(count)
+        chosen = ranks[self.states] < round(require_share("share", share) * count)
+        return self.take(chosen), self.take(~chosen)
+
+    def records(self) -> list[tuple[int, Floats, Floats]]:
+        """The labelled rows as upstream's calibration records: (type id, logits, target)."""
+        return [
+            (QUESTION_TYPES.index(key.type), self[row], self.targets[row, : len(key.options)])
+            for row, key in enumerate(self.questions)
+            if self.labels[row] != UNLABELLED
+        ]
+
+    def save(self, path: StrPath) -> None:
+        """Write one NumPy .npz archive, under exactly this name. It holds no pickle."""
+        with atomic_file(path, binary=True) as file:
+            file.write(self.to_bytes())
+
+    @classmethod
+    def load(cls, path: StrPath) -> "Logits":
+        return cls.from_bytes(Path(path).expanduser().read_bytes(), str(path))
+
+    def to_bytes(self) -> bytes:
+        columns = {name: getattr(self, name) for name in _COLUMNS}
+        header = {"format": FORMAT, "version": VERSION}
+        header |= {name: column.values for name, column in columns.items()}
+        stored = {name: getattr(self, name) for name in (*_PADDING, *_VECTORS)}
+        stored |= {name: column.codes.astype(np.int32) for name, column in columns.items()}
+        text = json.dumps(header, default=dataclasses.asdict).encode()
+        buffer = io.BytesIO()
+        np.savez(buffer, header=np.frombuffer(text, np.uint8), allow_pickle=False, **stored)
+        return buffer.getvalue()
+
+    @classmethod
+    def from_bytes(cls, data: bytes, name: str = "the data") -> "Logits":
+        try:
+            with np.lib.npyio.NpzFile(io.BytesIO(data), allow_pickle=False) as stored:
+                header = json.loads(stored["header"].tobytes()) if "header" in stored else None
+                require_format(header, FORMAT, VERSION, name)
+                fields: dict[str, Any] = {key: stored[key] for key in (*_PADDING, *_VECTORS)}
+                for key, read in _COLUMNS.items():
+                    values = tuple(map(read, (header or {})[key]))
+                    fields[key] = Column(stored[key].astype(np.intp), values)
+            if len({len(field) for field in fields.values()}) > 1:
+                raise ValueError("its arrays differ in length")
+            return cls(**fields)
+        except DataError:
+            raise
+        except _DAMAGE as error:
+            raise DataError(f"{name} is damaged, or is not saved logits ({error})") from None
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __getitem__(self, rows: Any) -> Any:
+        if isinstance(rows, numbers.Integral):
+            return self.values[int(rows), : len(self.questions[int(rows)].options)]
+        return self.take(rows)
+
+    def __repr__(self) -> str:
+        ids = list(dict.fromkeys(question.id for question in self.questions.values))
+        return f"Logits({len(self)} rows, questions={brief(ids)})"
+
+
+_DAMAGE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    ValueError,
+    TypeError,
+    LookupError,
+    EOFError,
+    RuntimeError,
+)
+
+
+def _column(value: Any, count: int, name: str) -> Column[Any]:
+    if isinstance(value, str) or not isinstance(value, Iterable):
+        return Column.filled(plain_scalar(value), count)
+    try:
+        column = Column.of(np.asarray(value).tolist() if hasattr(value, "__array__") else value)
+    except TypeError:
+        raise DataError(f"{name} must hold strings or numbers, not {brief(value)}") from None
+    if len(column) != count:
+        raise DataError(f"{name} has {len(column):,} entries for {count:,} rows")
+    return column if name == "states" else column.map(plain_scalar)
+
+
+def _as_tags(tags: Any) -> tuple[str, ...]:
+    return (tags,) if isinstance(tags, str) else tuple(map(str, () if tags is None else tags))

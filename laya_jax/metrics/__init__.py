@@ -1,0 +1,1 @@
+"""What is computed from labelled logits, in NumPy and with error bars."""

@@ -1,0 +1,49 @@
+"""Diagrams as data, for plots and reports to draw."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from laya_jax.metrics.bootstrap import Array, Estimate, Resampling, rate_estimate, ratio
+from laya_jax.metrics.calibration_error import equal_mass_bins
+from laya_jax.metrics.selective import Ranking
+
+_ROWS_TO_A_POINT, _MOST_POINTS = 20, 15
+
+
+class Curve(NamedTuple):
+    """Points with a 95% band, and the number of rows behind each."""
+
+    x: list[float]
+    y: list[float]
+    low: list[float]
+    high: list[float]
+    n: list[int]
+
+    @classmethod
+    def through(cls, points: Iterable[tuple[float, Estimate]]) -> "Curve":
+        rows = [(float(x), y.value, *(y.interval or (0.0, 1.0)), y.n) for x, y in points]
+        return cls(*map(list, zip(*rows, strict=True)))
+
+
+def reliability(sample: Resampling, confidence: Array, correct: Array) -> Curve:
+    """Accuracy against mean confidence, in bins of equal mass."""
+    size = int(np.clip(len(correct) // _ROWS_TO_A_POINT, 2, _MOST_POINTS))
+    bins = equal_mass_bins(confidence, size)
+    counts = sample.sums(1, bins, size)
+    accuracy = ratio(sample.sums(correct, bins, size), counts)
+    centres = ratio(sample.sums(confidence, bins, size), counts)[0]
+    return Curve.through(
+        (centres[index], rate_estimate(accuracy[:, index], int(counts[0, index])))
+        for index in np.flatnonzero(counts[0])
+    )
+
+
+def risk_coverage(sample: Resampling, confidence: Array, correct: Array) -> Curve:
+    """The error among accepted answers against the share accepted."""
+    ranking = Ranking(sample, confidence, correct)
+    cuts = {cut.n: cut for cut in map(ranking.accuracy_at, np.arange(1, 26) / 25)}
+    return Curve.through(
+        (n / ranking.n, rate_estimate(1 - cut.draws, n)) for n, cut in cuts.items()
+    )

@@ -1,0 +1,56 @@
+"""How the error falls as the less confident answers are set aside."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from laya_jax.logits.column import Rows
+from laya_jax.metrics.bootstrap import (
+    Array,
+    Estimate,
+    Resampling,
+    estimate,
+    rate_estimate,
+    ratio,
+)
+
+_RESAMPLED_LEVELS = 200
+
+
+class Ranking:
+    """Running counts of answers and of errors, from the most confident down. Ties go together."""
+
+    def __init__(self, sample: Resampling, confidence: Array, correct: Array) -> None:
+        _, level, counts = np.unique(-confidence, return_inverse=True, return_counts=True)
+        self.n = len(correct)
+        self._exact = counts.cumsum()[None], np.bincount(level, 1 - correct).cumsum()[None]
+        # Resamples use merged levels, and are then shifted by what the merging changed.
+        size = min(len(counts), _RESAMPLED_LEVELS)
+        if size < len(counts):
+            level = ((counts.cumsum() - counts) * size // self.n)[level]
+        self._resampled = tuple(sample.sums(x, level, size).cumsum(1) for x in (1, 1 - correct))
+
+    def aurc(self) -> Estimate:
+        def area(accepted: Array, errors: Array) -> Array:
+            risks = errors / np.maximum(accepted, 1)
+            return ratio((risks * np.diff(accepted, prepend=0)).sum(1), accepted[:, -1])
+
+        return estimate(self._draws(area), self.n)
+
+    def accuracy_at(self, coverage: float) -> Estimate:
+        """Among the most confident `coverage` of the answers."""
+
+        def cut(accepted: Array) -> Rows:
+            wanted = np.maximum(1, np.ceil(coverage * accepted[:, -1:]))
+            return (accepted >= wanted).argmax(1)
+
+        def accuracy(accepted: Array, errors: Array) -> Array:
+            at = np.arange(len(accepted)), cut(accepted)
+            return 1 - ratio(errors[at], accepted[at])
+
+        accepted = self._exact[0]
+        return rate_estimate(self._draws(accuracy), int(accepted[0, cut(accepted)[0]]))
+
+    def _draws(self, metric: Callable[..., Array]) -> Array:
+        draws = metric(*self._resampled)
+        return np.clip(draws - draws[0] + metric(*self._exact), 0, 1)
