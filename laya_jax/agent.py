@@ -1,44 +1,44 @@
 """`load`, and the agent that it returns."""
 
-import itertools
-import math
-import numbers
+import dataclasses
 import os
+import secrets
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
-import jax.numpy as jnp
-from flax import nnx
 from jax.typing import DTypeLike
 
+from laya_jax.calibration import file as calibration_file
+from laya_jax.calibration import records as upstream_fits
 from laya_jax.calibration.abstention import MinConfidence, parse_thresholds
-from laya_jax.calibration.temperatures import (
-    Temperatures,
-    parse_languages,
-    parse_temperatures,
-    primary_language,
-)
+from laya_jax.calibration.fit import CalibrationSource, resolve_calibration
+from laya_jax.calibration.rules import Bins, Calibration
 from laya_jax.convert import hub
 from laya_jax.convert.checkpoint import read_checkpoint
 from laya_jax.convert.tensors import build_model
+from laya_jax.datasets.examples import Example
 from laya_jax.decoding import decode
-from laya_jax.errors import ArgumentError, NonFiniteError, brief
+from laya_jax.errors import ArgumentError, brief, require_count, warn
 from laya_jax.files import StrPath
 from laya_jax.kernels.backend import Backend, Kernels, choose_backend
-from laya_jax.logits import Logits, Scored
+from laya_jax.logits.origin import Source
+from laya_jax.logits.scored import Scored, key_of, tabulate
+from laya_jax.logits.table import Logits
 from laya_jax.model.batch import Batch
 from laya_jax.model.network import DecisionModel
 from laya_jax.prompt.prompts import MAX_LEN
-from laya_jax.prompt.questions import Question, Questions
+from laya_jax.prompt.questions import Questions
 from laya_jax.prompt.rows import Asked, RowBuilder
 from laya_jax.prompt.states import State, parse_state, parse_states
 from laya_jax.results import Result
 from laya_jax.runtime.buckets import Bucket, default_ladder
 from laya_jax.runtime.devices import Device, Devices, choose_placement
 from laya_jax.runtime.packing import Size, best_bucket
-from laya_jax.runtime.runner import RowOutput, Runner
+from laya_jax.runtime.runner import Runner
 from laya_jax.runtime.stats import Stats
+from laya_jax.scoring import prompted, score
+from laya_jax.temperatures import TABLES, Temperatures, parse_languages, parse_temperatures
 
 
 class Agent:
@@ -53,6 +53,7 @@ class Agent:
         revision: A hub commit, branch or tag, or "reviewed".
         expected_sha256: Digests that the checkpoint's files must have, by relative path.
         lang_temperatures: For each language, `temperature` and `temperature_by_options`.
+        calibration: What `load_calibration` takes, in place of the checkpoint's temperatures.
         dtype: The type of matrix operands. "auto" is float32 on a CPU and 16-bit elsewhere.
         kernels: "pallas", "xla", or "auto" for Pallas where it runs.
         devices: Several devices to split batches over: "all", a count, a list or a mesh.
@@ -70,13 +71,15 @@ class Agent:
         revision: str | None = None,
         expected_sha256: Mapping[str, str] | None = None,
         lang_temperatures: Mapping[str, Mapping[str, Any] | None] | None = None,
+        calibration: CalibrationSource | None = None,
         dtype: DTypeLike = "auto",
         kernels: Kernels = "auto",
         devices: Devices | None = None,
         token_budget: int | None = None,
         cache_dir: StrPath | None = None,
     ) -> None:
-        token_budget = _count("token_budget", token_budget)
+        if token_budget is not None:
+            token_budget = require_count("token_budget", token_budget)
         if not isinstance(cache_dir, str | os.PathLike | None):
             raise ArgumentError(f"cache_dir must be a folder's path, not {brief(cache_dir)}")
         placement = choose_placement(device, devices)
@@ -89,9 +92,9 @@ class Agent:
         self.cfg = checkpoint.settings
         self.device = placement.devices[0]
         served = parse_temperatures(self.cfg, f"checkpoint {place.name}")
-        self.temperature = list(served.by_type)
-        self.temperature_by_options = dict(served.by_options)
-        self._languages = parse_languages(lang_temperatures, served)
+        self._digest = checkpoint.weights.digest()
+        self._install(Calibration(served))
+        self._given_languages = parse_languages(lang_temperatures, served)
         self._budget = checkpoint.budget
         self._builder = RowBuilder(checkpoint.tokenizer, config.option_layout)
 
@@ -108,6 +111,9 @@ class Agent:
         )
         model = build_model(config, checkpoint.weights.tensors, backend, self.device)
         self._open_runner: Runner | None = Runner(model, placement, ladder, cache_dir)
+        if calibration is not None:
+            self.load_calibration(calibration)
+        self._install(_with_languages(self.calibration, self._given_languages))
 
     def predict(
         self,
@@ -204,8 +210,27 @@ class Agent:
     ) -> Logits:
         """The raw logits for each state and question, with options in declared order."""
         asked = self._prepare(questions, max_len, head_max_len)
-        scored = self._score(list(parse_states(states)), asked)
-        return Logits.from_states(scored, self._runner.model.config.actions)
+        checked = list(parse_states(states))
+        scored = score(self._runner, self._builder, ((state, asked) for state in checked))
+        return tabulate(zip(checked, scored, strict=True), self.source)
+
+    def score_examples(
+        self,
+        examples: Sequence[Example],
+        max_len: int | None = None,
+        head_max_len: int | None = None,
+    ) -> Iterator[tuple[Source, list[Scored]]]:
+        """Each example's raw outputs, in one packed stream. This is what `evaluate` calls."""
+        if any(example.model for example in examples):
+            warn("some rows name a model, which only a router obeys; this one answers them all")
+        work = prompted(self._builder, examples, self._budget.override(max_len, head_max_len))
+        source = self.source
+        return ((source, rows) for rows in score(self._runner, self._builder, work))
+
+    def fingerprint(self) -> str:
+        """Changes with whatever would change saved logits, so that a resumed run mixes none."""
+        source = self.source
+        return repr((source.weights, source.config, source.calibration, self.backend.dtype))
 
     def encode(
         self,
@@ -217,7 +242,9 @@ class Agent:
     ) -> Batch:
         """The input for `model`: one line for each state and question, states outermost."""
         _, prompts = self._prepare(questions, max_len, head_max_len)
-        return Batch.of_rows(list(self._builder.rows(parse_states(states), prompts)))
+        return Batch.of_rows(
+            list(self._builder.rows((state, prompts) for state in parse_states(states)))
+        )
 
     def warmup(self, shapes: Iterable[Sequence[int]] | None = None) -> float:
         """Compile ahead of the first request, and return the seconds that it took.
@@ -235,6 +262,49 @@ class Agent:
             buckets = list({best_bucket(_rows_of(shape), ladder) for shape in listed})
         self._runner.warm_up(buckets)
         return time.perf_counter() - start
+
+    def load_calibration(self, path: CalibrationSource) -> None:
+        """Serve a calibration file, ours or upstream's, or what `calibrate` returned."""
+        loaded = resolve_calibration(path, self.source)
+        self._install(_with_languages(loaded, {**self._given_languages, **loaded.languages}))
+
+    def save_calibration(self, path: StrPath) -> None:
+        calibration_file.save_calibration(path, self.calibration, self.source)
+
+    def fit_temperatures(
+        self, records: upstream_fits.Records, compute_ece: bool = False, seed: int = 0
+    ) -> dict[str, Any]:
+        """Fit temperatures by upstream's rules and serve them. Absent types keep theirs."""
+        fitted, result = upstream_fits.refit_temperatures(
+            self.calibration, records, compute_ece, seed
+        )
+        self._install(fitted)
+        return result
+
+    def fit_binning(
+        self, records: upstream_fits.Records, min_bucket_n: int = 200
+    ) -> dict[str, Bins]:
+        """Fit upstream's histogram of confidence on the current temperatures, and serve it."""
+        fitted, binning_map = upstream_fits.refit_binning(self.calibration, records, min_bucket_n)
+        self._install(fitted)
+        return binning_map
+
+    @property
+    def calibration(self) -> Calibration:
+        """All that is applied to the logits, with any edits to the public tables."""
+        temperatures = Temperatures(tuple(self.temperature), self.temperature_by_options)
+        return dataclasses.replace(
+            self._calibration, temperatures=temperatures, binning=self.binning_map or {}
+        )
+
+    @property
+    def source(self) -> Source:
+        """The checkpoint's identity and calibration, as saved logits record them."""
+        # Edited weights match no digest, not even that of an earlier edit.
+        digest = f"edited-{secrets.token_hex(4)}" if self._runner.is_edited else self._digest
+        config = {key: value for key, value in self.cfg.items() if key not in TABLES}
+        served = calibration_file.to_json(self.calibration)
+        return Source(self.model_id, self.subfolder, self.revision, digest, config, served)
 
     @property
     def model(self) -> DecisionModel:
@@ -284,6 +354,12 @@ class Agent:
             raise ArgumentError("this agent's `with` block has ended; load it again")
         return self._open_runner
 
+    def _install(self, calibration: Calibration) -> None:
+        self._calibration = calibration
+        self.temperature = list(calibration.temperatures.by_type)
+        self.temperature_by_options = dict(calibration.temperatures.by_options)
+        self.binning_map = dict(calibration.binning) or None
+
     def _prepare(
         self, questions: Questions, max_len: int | None, head_max_len: int | None
     ) -> Asked:
@@ -301,73 +377,24 @@ class Agent:
     ) -> Iterator[Result]:
         """Check the arguments now, and answer lazily."""
         thresholds = None if min_confidence is None else parse_thresholds(min_confidence)
-        temperatures = Temperatures(tuple(self.temperature), self.temperature_by_options)
-        if lang:
-            temperatures = self._languages.get(primary_language(lang), temperatures)
-        unlimited = isinstance(batch_size, int) and batch_size <= 0
-        batch_size = None if unlimited else _count("batch_size", batch_size)
-        asked = self._prepare(questions, max_len, head_max_len)
-        scored = self._score(states, asked, batch_size)
-        return (decode(state, temperatures, thresholds) for state in scored)
-
-    def _score(
-        self, states: Iterable[State], asked: Asked, batch_size: int | None = None
-    ) -> Iterator[list[Scored]]:
-        questions, prompts = asked
-        if not questions:
-            yield from ([] for _ in states)
-            return
-        rows = self._builder.rows(states, prompts)
-        outputs = self._runner.run(rows, batch_size and batch_size * len(questions))
-        for index in itertools.count():
-            pairs = zip(questions, outputs, strict=False)
-            if not (state := [self._declared(index, *pair) for pair in pairs]):
-                return
-            yield state
-
-    def _declared(self, state_index: int, question: Question, output: RowOutput) -> Scored:
-        if not _is_finite(output):  # One row's NaN spreads along its line, so this may be a victim.
-            (output,) = self._runner.run([output.row])
-        if not _is_finite(output):
-            raise NonFiniteError(
-                f"the logits for state {state_index}, question {brief(question.id)} are not "
-                f"finite: {_why_not_finite(self.model)}"
-            )
-        logits = [0.0] * len(output.logits)
-        for option, logit in zip(question.order, output.logits, strict=True):
-            logits[option] = logit
-        return Scored(question, output.row, logits, output.action_logits)
+        asked, calibration = self._prepare(questions, max_len, head_max_len), self.calibration
+        rules = [calibration.rule(key_of(each), lang, thresholds) for each in asked.questions]
+        most_rows = None
+        if not (batch_size is None or (isinstance(batch_size, int) and batch_size <= 0)):
+            most_rows = require_count("batch_size", batch_size) * len(rules)
+        work = ((state, asked) for state in states)
+        return (decode(rows, rules) for rows in score(self._runner, self._builder, work, most_rows))
 
 
 load = Agent
 
 
-def _count(name: str, value: object) -> int | None:
-    if value is None:
-        return None
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
-        raise ArgumentError(f"{name} must be a positive integer, not {brief(value)}")
-    return int(value)
+def _with_languages(calibration: Calibration, languages: Mapping[str, Temperatures]) -> Calibration:
+    return dataclasses.replace(calibration, languages={**calibration.languages, **languages})
 
 
 def _rows_of(shape: Sequence[int]) -> list[Size]:
     if not isinstance(shape, Sequence) or len(shape) < 2:
         raise ArgumentError(f"warmup takes a list of (rows, tokens) pairs, not of {brief(shape)}")
-    rows, tokens = _count("rows", shape[0]) or 1, _count("tokens", shape[1]) or 1
+    rows, tokens = require_count("rows", shape[0]), require_count("tokens", shape[1])
     return [Size(min(tokens, MAX_LEN), 1)] * min(rows, MAX_LEN)
-
-
-def _is_finite(output: RowOutput) -> bool:
-    return math.isfinite(sum(output.logits) + sum(output.action_logits))
-
-
-def _why_not_finite(model: DecisionModel) -> str:
-    damaged = [
-        ".".join(map(str, path))
-        for path, param in nnx.to_flat_state(nnx.state(model, nnx.Param))
-        if not jnp.isfinite(param.get_value()).all()
-    ]
-    if damaged:
-        return f"the weights {brief(damaged)} hold NaN or infinity in {model.backend.dtype}"
-    advice = "; load with dtype='bfloat16' or 'float32'" * (model.backend.dtype == "float16")
-    return f"a value overflowed {model.backend.dtype}{advice}"

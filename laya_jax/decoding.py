@@ -7,26 +7,23 @@ import math
 from collections.abc import Sequence
 from typing import Any, cast
 
-from laya_jax.calibration.abstention import Thresholds
-from laya_jax.calibration.temperatures import Temperatures
-from laya_jax.logits import Scored
+from laya_jax.calibration.rules import Rule
+from laya_jax.logits.scored import Scored
 from laya_jax.results import Answer, CollapsedOptions, Result, Usage
 
 MODEL_NAME = "laya-rl-agent"
 _PLACES = 4
 
 
-def decode(
-    state: Sequence[Scored], temperatures: Temperatures, thresholds: Thresholds | None = None
-) -> Result:
-    """The result for one state, given its scored rows."""
-    answers = {scored.question.id: _answer(scored, temperatures, thresholds) for scored in state}
+def decode(state: Sequence[Scored], rules: Sequence[Rule]) -> Result:
+    """The result for one state, given its scored rows and the rule for each."""
+    answers = {s.question.id: _answer(s, rule) for s, rule in zip(state, rules, strict=True)}
     return {"model": MODEL_NAME, "answers": answers, "usage": _usage(state)}
 
 
-def _answer(scored: Scored, temperatures: Temperatures, thresholds: Thresholds | None) -> Answer:
+def _answer(scored: Scored, rule: Rule) -> Answer:
     question = scored.question
-    p = _softmax(scored.logits, temperatures.of(question.type, len(scored.logits)))
+    p = _probabilities(scored.logits, rule)
     top = max(p)
     answer: dict[str, Any] = {"type": question.type}
     if question.type == "noul":
@@ -42,17 +39,29 @@ def _answer(scored: Scored, temperatures: Temperatures, thresholds: Thresholds |
             label: round(share, _PLACES) for label, share in zip(question.labels, p, strict=True)
         }
         answer["confidence"] = round(_certainty(p), _PLACES)
-    answer["answer_confidence"] = round(top, _PLACES)
+    mapped = rule.bins[min(int(top * len(rule.bins)), len(rule.bins) - 1)] if rule.bins else top
+    answer["answer_confidence"] = round(mapped, _PLACES)
     answer["action"] = {"act_probability": round(_softmax(scored.action_logits)[0], _PLACES)}
 
-    if thresholds is not None:
-        threshold = thresholds.of(question.type, len(p))
+    if rule.set_floor is not None:
+        ranked = sorted(zip(p, question.labels, strict=True), key=lambda pair: -pair[0])
+        floor = min(rule.set_floor, top)
+        answer["prediction_set"] = [label for share, label in ranked if share >= floor]
+    if (threshold := rule.min_confidence) is not None:
         abstained = answer["answer_confidence"] < threshold
         if abstained:
             answer["low_confidence"] = True
         answer["abstention"] = "abstained" if abstained else "passed"
         answer["abstention_threshold"] = threshold
     return cast(Answer, answer)
+
+
+def _probabilities(logits: Sequence[float], rule: Rule) -> list[float]:
+    if rule.scaling is None:
+        return _softmax(logits, rule.temperature)
+    centre = sum(logits) / len(logits)
+    terms = zip(logits, *rule.scaling, strict=True)
+    return _softmax([(logit - centre) * scale + bias for logit, scale, bias in terms])
 
 
 def _softmax(logits: Sequence[float], temperature: float = 1.0) -> list[float]:

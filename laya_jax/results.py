@@ -13,7 +13,8 @@ class _Judged(TypedDict):
     confidence: float
     answer_confidence: float
     action: Action
-    # The rest appear only when `min_confidence` is given.
+    prediction_set: NotRequired[list[Label]]  # If the calibration has one. Most probable first.
+    # The rest appear only when `min_confidence` is given, or the calibration has thresholds.
     low_confidence: NotRequired[bool]
     abstention: NotRequired[Literal["passed", "abstained"]]
     abstention_threshold: NotRequired[float]

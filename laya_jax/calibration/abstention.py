@@ -4,12 +4,12 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from laya_jax.calibration.temperatures import OPTION_BUCKETS, option_bucket
 from laya_jax.errors import ArgumentError, brief, suggestion
-from laya_jax.prompt.questions import QuestionType
 from laya_jax.prompt.states import plain_scalar
+from laya_jax.temperatures import OPTION_BUCKETS
 
 MinConfidence = float | Mapping[str, float]
+ABSTAIN_ALWAYS = 1.0001  # The next rounded confidence after the highest there can be.
 _KEYS = (*OPTION_BUCKETS, "default")
 
 
@@ -17,9 +17,8 @@ _KEYS = (*OPTION_BUCKETS, "default")
 class Thresholds:
     by_bucket: Mapping[str, float]
 
-    def of(self, kind: QuestionType, option_count: int) -> float:
-        fallback = self.by_bucket.get("default", 0.0)
-        return self.by_bucket.get(option_bucket(kind, option_count), fallback)
+    def at(self, bucket: str) -> float:
+        return self.by_bucket.get(bucket, self.by_bucket.get("default", 0.0))
 
 
 def parse_thresholds(min_confidence: MinConfidence) -> Thresholds:
@@ -40,6 +39,7 @@ def parse_thresholds(min_confidence: MinConfidence) -> Thresholds:
 
 def _threshold(value: Any, name: str) -> float:
     value = plain_scalar(value)
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= 1:
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    if not is_number or not (0 <= value <= 1 or value == ABSTAIN_ALWAYS):
         raise ArgumentError(f"{name} must be a number from 0 to 1, not {brief(value)}")
     return float(value)

@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from laya_jax.calibration.temperatures import table_problems
 from laya_jax.convert import layout
 from laya_jax.errors import brief
 from laya_jax.model.config import ModelConfig
 from laya_jax.prompt.prompts import MAX_LEN, Budget
+from laya_jax.temperatures import table_problems
 
 _LAYER_TYPES = {"full_attention": True, "sliding_attention": False}
 _MOST_LAYERS = 256

@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import pickle
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -14,6 +14,8 @@ from laya_jax.prompt.prompts import Budget, Ids, OptionLayout, Prompt, build_pro
 from laya_jax.prompt.questions import Question, parse_questions
 from laya_jax.prompt.states import State
 from laya_jax.prompt.tokenizer import PIECE_CHARS, Tokenizer
+
+Paired = TypeVar("Paired")
 
 CACHED_PROMPTS = 512
 _CACHED_REQUESTS = 64
@@ -81,17 +83,17 @@ class RowBuilder:
             self._prompts.put(key, prompt)
         return prompt
 
-    def rows(self, states: Iterable[State], prompts: Sequence[Prompt]) -> Iterator[Row]:
+    def rows(self, work: Iterable[tuple[State, Sequence[Prompt]]]) -> Iterator[Row]:
         """Each state's rows in turn. States are drawn and tokenised a few at a time."""
-        keep = max((prompt.room for prompt in prompts), default=0) + 1
-        for chunk in _chunks(states):
-            short = [state.text for state in chunk if len(state.text) <= PIECE_CHARS]
+        for chunk in _chunks(work):
+            short = [state.text for state, _ in chunk if len(state.text) <= PIECE_CHARS]
             encoded = iter(self.tokenizer.encode(short))
-            for state in chunk:
+            for state, prompts in chunk:
                 if len(state.text) <= PIECE_CHARS:
                     ids = next(encoded)
                     count = len(ids)
                 else:
+                    keep = max((prompt.room for prompt in prompts), default=0) + 1
                     ids, count = self.tokenizer.encode_end(state.text, keep, last=state.keeps_end)
                 for prompt in prompts:
                     yield Row(prompt, self._tail(ids, prompt.room, state.keeps_end), count)
@@ -103,11 +105,11 @@ class RowBuilder:
         return np.array([*kept, self.tokenizer.sep_id], np.int32)
 
 
-def _chunks(states: Iterable[State]) -> Iterator[list[State]]:
-    chunk: list[State] = []
+def _chunks(work: Iterable[tuple[State, Paired]]) -> Iterator[list[tuple[State, Paired]]]:
+    chunk: list[tuple[State, Paired]] = []
     characters = 0
-    for state in states:
-        chunk.append(state)
+    for state, paired in work:
+        chunk.append((state, paired))
         characters += len(state.text)
         if len(chunk) == _CHUNK_STATES or characters > 4 * PIECE_CHARS:
             yield chunk

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import operator
 import threading
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -88,6 +89,7 @@ class Runner:
         self._disk: DiskCache | None = None
         self._lent = False
         self.set_model(model, cache_dir)
+        self._original = [weakref.ref(value) for value in self._loaded.values]
 
     def set_model(self, model: DecisionModel, cache_dir: StrPath | None = None) -> None:
         """`cache_dir` is for a model that its config describes fully, so not for an edited one."""
@@ -106,6 +108,12 @@ class Runner:
         """The model, for code that may edit it. From now on each call looks for edits."""
         self._lent = True
         return self.model
+
+    @property
+    def is_edited(self) -> bool:
+        """Whether the weights are other than those that it started with."""
+        values = self._current().values
+        return list(map(id, values)) != [id(original()) for original in self._original]
 
     def warm_up(self, buckets: Sequence[Bucket]) -> None:
         """Compile the buckets side by side, and run each once, until one proves too large."""

@@ -1,0 +1,135 @@
+"""Upstream's calibration file. What it has no place for goes under a key that it ignores."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from laya_jax.calibration.abstention import parse_thresholds
+from laya_jax.calibration.rules import Bins, Calibration, Scaling
+from laya_jax.errors import DataError, brief, warn
+from laya_jax.files import StrPath, read_json, require_format, write_json
+from laya_jax.logits.origin import QuestionKey, Source
+from laya_jax.logits.table import Logits
+from laya_jax.metrics.outcomes import Predictions
+from laya_jax.temperatures import TABLES, Temperatures, parse_languages, parse_temperatures
+
+UPSTREAM_VERSION = 2
+OWN_KEY, FORMAT, VERSION = "laya_jax", "laya-jax-calibration", 1
+
+
+def save_calibration(path: StrPath, calibration: Calibration, source: Source) -> None:
+    tables = to_json(calibration)
+    own = tables.pop(OWN_KEY) | {"weights": source.weights}
+    write_json(path, {"version": UPSTREAM_VERSION, **tables, **_identity(source), OWN_KEY: own})
+
+
+def load_calibration(path: StrPath, meant_for: Source | None = None) -> Calibration:
+    """Read a file of ours or of upstream's, warning if it was fitted for another checkpoint."""
+    document = read_json(Path(path).expanduser())
+    calibration = from_json(document, str(path))
+    if meant_for and meant_for.model and not _is_for(document, meant_for):
+        fitted = Source(document.get("model_id_or_path"), document.get("subfolder"))
+        warn(
+            f"{path} was fitted for another checkpoint, {brief(fitted.name)}, or other weights; "
+            f"it is applied to {brief(meant_for.name)} all the same"
+        )
+    return calibration
+
+
+def to_json(calibration: Calibration) -> dict[str, Any]:
+    own = {
+        "format": FORMAT,
+        "version": VERSION,
+        "lang_temperatures": {code: _tables(it) for code, it in calibration.languages.items()},
+        "questions": [
+            key._asdict() | scaling._asdict() for key, scaling in calibration.questions.items()
+        ],
+        "min_confidence": dict(calibration.min_confidence),
+        "set_floors": dict(calibration.set_floors),
+    }
+    binning = {"binning_map": dict(calibration.binning)} if calibration.binning else {}
+    return _tables(calibration.temperatures) | binning | {OWN_KEY: own}
+
+
+def from_json(document: Any, name: str) -> Calibration:
+    if not isinstance(document, Mapping) or document.get("temperature") is None:
+        raise DataError(f"{name} is not a calibration file: it has no 'temperature'")
+    own = document.get(OWN_KEY, {"format": FORMAT, "version": VERSION})
+    require_format(own, FORMAT, VERSION, name)
+    temperatures = parse_temperatures(document, name)
+    try:
+        thresholds = {
+            key: parse_thresholds(own[key]).by_bucket if own.get(key) else {}
+            for key in ("min_confidence", "set_floors")
+        }
+        return Calibration(
+            temperatures,
+            parse_binning(document.get("binning_map")),
+            parse_languages(own.get("lang_temperatures"), temperatures),
+            dict(map(_scaling, own.get("questions", ()))),
+            **thresholds,
+        )
+    except (ValueError, TypeError, KeyError) as error:
+        raise DataError(f"{name} is not a valid calibration file: {error}") from None
+
+
+def parse_binning(binning_map: Any) -> dict[str, Bins]:
+    if not isinstance(binning_map, Mapping | None):
+        raise DataError(f"'binning_map' must be a dict by bucket, not {brief(binning_map)}")
+    for bucket, entry in (binning_map or {}).items():
+        values = entry.get("values") if isinstance(entry, Mapping) else None
+        is_whole = values and _are_finite(values) and entry.get("bins") == len(values)
+        if not (values and is_whole and 0 <= min(values) <= max(values) <= 1):
+            raise DataError(
+                f"binning_map[{brief(bucket)}] needs 'bins', and that many 'values' from 0 to 1"
+            )
+    return dict(binning_map or {})
+
+
+def served_by(source: Source) -> Calibration:
+    """What a checkpoint applied when its logits were recorded; nothing, for other models."""
+    return from_json(source.calibration, "the logits") if source.calibration else Calibration()
+
+
+def served_predictions(logits: Logits) -> Predictions:
+    if len(logits.sources.values) == 1:
+        return served_by(logits.sources[0]).apply(logits)
+    groups = logits.sources.groups().items()
+    parts = [(rows, served_by(source).apply(logits.take(rows))) for source, rows in groups]
+    return Predictions.assemble(logits.values.shape, parts)
+
+
+def _tables(temperatures: Temperatures) -> dict[str, Any]:
+    by_options = {bucket: float(value) for bucket, value in temperatures.by_options.items()}
+    return dict(zip(TABLES, (list(map(float, temperatures.by_type)), by_options), strict=True))
+
+
+def _scaling(entry: Mapping[str, Any]) -> tuple[QuestionKey, Scaling]:
+    key = QuestionKey(entry["id"], entry["type"], tuple(entry["options"]))
+    scaling = Scaling(tuple(entry["scale"]), tuple(entry["bias"]))
+    if not all(_are_finite(part) and len(part) == len(key.options) for part in scaling):
+        raise ValueError(f"question {brief(key.id)} needs a scale and a bias for each option")
+    return key, scaling
+
+
+def _are_finite(values: Any) -> bool:
+    return isinstance(values, list | tuple) and all(
+        isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < math.inf
+        for value in values
+    )
+
+
+def _is_for(document: Mapping[str, Any], source: Source) -> bool:
+    if weights := document.get(OWN_KEY, {}).get("weights"):
+        return weights == source.weights
+    differs = any(document.get(key) != value for key, value in _identity(source).items())
+    return document.get("model_id_or_path") is None or not differs
+
+
+def _identity(source: Source) -> dict[str, Any]:
+    return {
+        "model_id_or_path": source.model,
+        "subfolder": source.subfolder,
+        "config": source.config,
+    }

@@ -1,0 +1,143 @@
+"""What `calibrate` returns."""
+
+import dataclasses
+import os
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from laya_jax.calibration import file
+from laya_jax.calibration.abstention import ABSTAIN_ALWAYS
+from laya_jax.calibration.guarantees import Abstention, PredictionSets
+from laya_jax.calibration.rules import Calibration
+from laya_jax.display import blocks
+from laya_jax.display.blocks import Document, Notes, Table, interval, number
+from laya_jax.display.shown import Shown
+from laya_jax.errors import ArgumentError, brief
+from laya_jax.files import StrPath
+from laya_jax.logits.origin import Source
+from laya_jax.metrics.diagrams import Curve
+from laya_jax.metrics.summary import Figure
+
+SCORES = ("ece", "nll", "brier", "accuracy")
+
+
+class Scores(NamedTuple):
+    """Held-out figures over all rows. `brier` is that of the top answer's confidence."""
+
+    ece: float
+    nll: float
+    brier: float
+    accuracy: float
+    intervals: dict[str, tuple[float, float] | None]  # 95%, by the names above.
+
+
+@dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
+class Fit(Shown):
+    """A calibration, and the evidence for it."""
+
+    calibration: Calibration
+    source: Source
+    method: str
+    n: int  # The rows that were cross-validated.
+    folds: int
+    before: Scores
+    after: Scores
+    candidates: dict[str, Scores]
+    temperatures: dict[str, Figure]
+    reliability: dict[str, Curve]  # "before" and "after".
+    abstention: dict[str, Abstention]
+    prediction_sets: dict[str, PredictionSets]
+    notes: tuple[str, ...]
+
+    @property
+    def min_confidence(self) -> dict[str, float]:
+        """The thresholds, as `predict` takes them. An agent with this calibration applies them."""
+        return dict(self.calibration.min_confidence)
+
+    def save(self, path: StrPath) -> None:
+        """Write the calibration file, which `load(calibration=...)` and upstream both read."""
+        file.save_calibration(path, self.calibration, self.source)
+
+    def to_json(self) -> dict[str, Any]:
+        tables: dict[str, Any] = {
+            "candidates": self.candidates,
+            "temperatures": self.temperatures,
+            "abstention": self.abstention,
+            "prediction_sets": self.prediction_sets,
+        }
+        return {
+            "method": self.method,
+            "upstream_can_apply": self.calibration.is_portable,
+            "n": self.n,
+            "folds": self.folds,
+            "before": self.before._asdict(),
+            "after": self.after._asdict(),
+            **{name: {k: v._asdict() for k, v in table.items()} for name, table in tables.items()},
+            "notes": list(self.notes),
+        }
+
+    def __repr__(self) -> str:
+        return f"Fit({self.method!r}, ece {self.before.ece:.3f} -> {self.after.ece:.3f})"
+
+    def _document(self) -> Document:
+        chosen = "leave as is" if self.method == "none" else self.method
+        lead = f"Method: {chosen}. {self.n:,} rows, held out in {self.folds} folds split by state."
+        first, *others = self._tables()
+        chart = blocks.reliability_chart(self.reliability)
+        return Document("Calibration", lead, [Notes(self.notes), first, chart, *others])
+
+    def _tables(self) -> Iterator[Table]:
+        def shown(scores: Scores, name: str) -> list[str]:
+            return [
+                number(getattr(scores, name)),
+                interval(*scores.intervals[name] or (None, None)),
+            ]
+
+        yield Table(
+            "Held out",
+            ["metric", "before", "95% interval", "after", "95% interval"],
+            [[name, *shown(self.before, name), *shown(self.after, name)] for name in SCORES],
+        )
+        yield Table(
+            "Methods tried",
+            ["method", *SCORES],
+            [
+                [name + " (chosen)" * (name == self.method), *map(number, scores[:-1])]
+                for name, scores in self.candidates.items()
+            ],
+        )
+        if self.temperatures:
+            rows = [
+                [name, f"{it.n:,}", number(it.value), interval(it.low, it.high)]
+                for name, it in self.temperatures.items()
+            ]
+            yield Table("Temperatures", ["group", "n", "temperature", "95% interval"], rows)
+        if self.abstention:
+            rows = [
+                [name, f"{it.n:,}", _threshold(it.threshold), number(it.accepted), number(it.error)]
+                for name, it in self.abstention.items()
+            ]
+            yield Table("Abstention", ["bucket", "n", "threshold", "accepted", "error"], rows)
+        if self.prediction_sets:
+            rows = [
+                [name, f"{it.n:,}", f"{it.floor:.3g}", f"{it.mean_size:.2f}"]
+                for name, it in self.prediction_sets.items()
+            ]
+            yield Table("Prediction sets", ["bucket", "n", "least probability", "mean size"], rows)
+
+
+CalibrationSource = Fit | Calibration | StrPath
+
+
+def resolve_calibration(given: CalibrationSource, meant_for: Source) -> Calibration:
+    if isinstance(given, str | os.PathLike):
+        return file.load_calibration(given, meant_for)
+    if not isinstance(given, Fit | Calibration):
+        raise ArgumentError(
+            f"a calibration is a path or what calibrate returns, not {brief(given)}"
+        )
+    return given.calibration if isinstance(given, Fit) else given
+
+
+def _threshold(value: float) -> str:
+    return "abstains on all" if value == ABSTAIN_ALWAYS else f"{value:.4f}"

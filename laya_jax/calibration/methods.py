@@ -1,0 +1,159 @@
+"""The ways of rescaling logits. Each gives a calibration for every weighting of the rows."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from laya_jax.calibration.rules import Calibration, Scaling
+from laya_jax.calibration.scaling import fit_groups
+from laya_jax.calibration.vector import fit_vectors
+from laya_jax.logits.column import Column, Rows
+from laya_jax.logits.origin import QuestionKey
+from laya_jax.logits.table import Logits
+from laya_jax.metrics.bootstrap import Array, Resampling
+from laya_jax.prompt.questions import QUESTION_TYPES
+from laya_jax.temperatures import HIGHEST, LOWEST, Temperatures, primary_language
+
+LEAST_ROWS = 10  # For a type, language or question to get a temperature of its own.
+LEAST_VECTOR_ROWS = 50
+# Standard deviations of log T: a type's around what is served, and any other's around its parent's.
+_TYPE_WIDTH, _CHILD_WIDTH = 1.0, 0.25
+
+
+class Level(NamedTuple):
+    """Groups of rows, each with a temperature under every weighting."""
+
+    groups: Mapping[Any, Rows]
+    unclamped: Mapping[Any, Array]
+
+    def of(self, name: Hashable) -> Array:
+        return self.unclamped[name].clip(LOWEST, HIGHEST).round(4)
+
+
+class Fitter:
+    """Temperatures form a tree: types, then buckets, then languages or questions."""
+
+    def __init__(
+        self, logits: Logits, served: Calibration, slopes: np.ndarray, sample: Resampling
+    ) -> None:
+        self.logits, self.served, self.slopes, self.sample = logits, served, slopes, sample
+        self._ways = range(len(sample.weights))
+
+    @functools.cached_property
+    def types(self) -> Level:
+        groups = self.logits.questions.map(lambda key: key.type).groups(LEAST_ROWS)
+        served = np.log(self.logits.buckets.array(self.served.temperatures.at))
+        return self._level(groups, lambda kind: np.exp(served[groups[kind]].mean()), _TYPE_WIDTH)
+
+    @functools.cached_property
+    def buckets(self) -> Level:
+        groups = self.logits.buckets.groups()
+        groups = {name: rows for name, rows in groups.items() if _kind(name) in self.types.groups}
+        return self._level(groups, lambda bucket: self.types.of(_kind(bucket)))
+
+    @functools.cached_property
+    def languages(self) -> Level:
+        groups = self.language_column.zip(self.logits.buckets).groups(LEAST_ROWS)
+        groups = {name: rows for name, rows in groups.items() if name[0]}
+        return self._level(groups, lambda name: self.buckets.of(name[1]))
+
+    @functools.cached_property
+    def questions(self) -> Level:
+        groups = self.logits.questions.groups(LEAST_ROWS)
+        return self._level(groups, lambda key: self.buckets.of(key.bucket))
+
+    @functools.cached_property
+    def language_column(self) -> Column[str | None]:
+        return self.logits.languages.map(lambda code: code and primary_language(code))
+
+    @functools.cached_property
+    def vector_groups(self) -> dict[QuestionKey, Rows]:
+        groups = self.logits.questions.groups(LEAST_VECTOR_ROWS)
+        return {key: rows for key, rows in groups.items() if len(key.options) > 1}
+
+    def unchanged(self) -> list[Calibration]:
+        return [self.served for _ in self._ways]
+
+    def by_type(self) -> list[Calibration]:
+        return [self._retempered(way, {}) for way in self._ways]
+
+    def by_bucket(self) -> list[Calibration]:
+        fitted = {bucket: self.buckets.of(bucket).tolist() for bucket in self.buckets.groups}
+        return [self._retempered(way, {b: t[way] for b, t in fitted.items()}) for way in self._ways]
+
+    def by_language(self) -> list[Calibration]:
+        calibrations = []
+        for way, base in enumerate(self.by_bucket()):
+            languages = dict(base.languages)
+            for code, bucket in self.languages.groups:
+                fitted = {bucket: float(self.languages.of((code, bucket))[way])}
+                languages[code] = _overriding(languages.get(code, base.temperatures), fitted)
+            calibrations.append(dataclasses.replace(base, languages=languages))
+        return calibrations
+
+    def by_question(self) -> list[Calibration]:
+        def scaling(key: QuestionKey, way: int) -> Scaling:
+            count = len(key.options)
+            return Scaling((1 / float(self.questions.of(key)[way]),) * count, (0.0,) * count)
+
+        groups = self.questions.groups
+        return self._scaled([{key: scaling(key, way) for key in groups} for way in self._ways])
+
+    def by_option(self, *, scales_each_option: bool) -> list[Calibration]:
+        groups = self.vector_groups
+        temperatures = {key: self.questions.of(key) for key in groups}
+        return self._scaled(
+            fit_vectors(
+                self.logits,
+                groups,
+                self.sample,
+                temperatures,
+                scales_each_option=scales_each_option,
+            )
+        )
+
+    def _level(
+        self, groups: Mapping[Any, Rows], prior: Callable[[Any], Any], width: float = _CHILD_WIDTH
+    ) -> Level:
+        priors = {name: prior(name) for name in groups}
+        return Level(groups, fit_groups(self.slopes, groups, self.sample, priors, width))
+
+    def _scaled(self, scalings: list[dict[QuestionKey, Scaling]]) -> list[Calibration]:
+        return [
+            dataclasses.replace(base, questions={**base.questions, **fitted})
+            for base, fitted in zip(self.by_bucket(), scalings, strict=True)
+        ]
+
+    def _retempered(self, way: int, by_bucket: Mapping[str, float]) -> Calibration:
+        """What is served, with whatever these rows can speak for replaced and the rest kept."""
+        served, seen = self.served, set(self.buckets.groups)
+        by_type = tuple(
+            float(self.types.of(kind)[way]) if kind in self.types.groups else old
+            for kind, old in zip(QUESTION_TYPES, served.temperatures.by_type, strict=True)
+        )
+        kept = {b: t for b, t in served.temperatures.by_options.items() if b not in seen}
+        new = Temperatures(by_type, kept | dict(by_bucket))
+        languages = {
+            code: _overriding(old, {bucket: new.at(bucket) for bucket in sorted(seen)})
+            if code in self.language_column.values
+            else old
+            for code, old in served.languages.items()
+        }
+        asked = {key for key in self.logits.questions.values if key.bucket in seen}
+        return dataclasses.replace(
+            served.without_fits_on(seen | served.changed_buckets(new)),
+            temperatures=new,
+            languages=languages,
+            questions={key: it for key, it in served.questions.items() if key not in asked},
+        )
+
+
+def _kind(bucket: str) -> str:
+    return bucket.partition(":")[0]
+
+
+def _overriding(base: Temperatures, by_bucket: Mapping[str, float]) -> Temperatures:
+    return Temperatures(base.by_type, {**base.by_options, **by_bucket})

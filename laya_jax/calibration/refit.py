@@ -1,0 +1,236 @@
+"""`calibrate`: from labelled logits to a calibration, with held-out evidence."""
+
+import dataclasses
+import typing
+from collections.abc import Iterator
+from typing import Any
+
+from laya_jax.calibration import file, guarantees
+from laya_jax.calibration.abstention import ABSTAIN_ALWAYS
+from laya_jax.calibration.binning import BINS
+from laya_jax.calibration.fit import Fit, Scores
+from laya_jax.calibration.methods import LEAST_ROWS, Fitter, Level
+from laya_jax.calibration.scaling import tabulate_slopes
+from laya_jax.calibration.selection import LEAST_STATES, Method, Selection, brier
+from laya_jax.errors import (
+    ArgumentError,
+    DataError,
+    brief,
+    require_count,
+    require_share,
+    suggestion,
+)
+from laya_jax.files import StrPath
+from laya_jax.logits.origin import QuestionKey, Source
+from laya_jax.logits.reading import labelled_logits
+from laya_jax.logits.table import Logits
+from laya_jax.metrics import bootstrap, calibration_error, diagrams
+from laya_jax.metrics.bootstrap import Resampling
+from laya_jax.metrics.outcomes import Outcomes
+from laya_jax.metrics.summary import Figure
+from laya_jax.temperatures import HIGHEST, LOWEST
+
+METHODS: tuple[str, ...] = typing.get_args(Method)
+_LEVELS = {"type": "types", "bucket": "buckets", "language": "languages", "question": "questions"}
+_AMPLE_STATES = 200
+_MOST_FOLDS, _MOST_LISTED = 50, 60
+_TEMPERATURE_DRAWS, _TEMPERATURE_BLOCKS = 400, 200
+
+
+def calibrate(
+    logits: Logits | StrPath,
+    method: Method = "auto",
+    *,
+    folds: int = 5,
+    portable: bool = False,
+    target_error: float | None = None,
+    certainty: float = 0.95,
+    coverage: float | None = None,
+    seed: int = 0,
+) -> Fit:
+    """Fit a calibration to labelled logits, or to a file of them. No model is needed.
+
+    Args:
+        method: "auto" cross-validates the methods and takes the simplest that the data support.
+        portable: Keep "auto" to the methods that upstream can apply.
+        target_error: Also fit abstention thresholds. With probability `certainty`, accepted
+            answers are wrong at most this often.
+        coverage: Also fit prediction sets that hold the label at least this often.
+    """
+    if method not in METHODS:
+        hint = suggestion(method, METHODS)
+        raise ArgumentError(f"method must be one of {METHODS}, not {brief(method)}{hint}")
+    if portable and method in ("language", "question", "bias", "vector"):
+        raise ArgumentError(f"upstream cannot apply the method {method!r}, so it is not portable")
+    if require_count("folds", folds, 2) > _MOST_FOLDS:
+        raise ArgumentError(f"folds must be at most {_MOST_FOLDS}, not {folds}")
+    require_count("seed", seed, 0)
+    require_share("certainty", certainty)
+    for name, share in (("target_error", target_error), ("coverage", coverage)):
+        if share is not None:
+            require_share(name, share)
+
+    table = reserved = labelled_logits(logits)
+    source = _only_source(table)
+    if not (target_error or coverage):
+        return _cross_validated(table, source, method, folds, portable, seed)
+    # A guarantee holds only on rows that the probabilities were not fitted to.
+    if not table.states.any():
+        raise DataError("a guarantee needs rows about two texts or more")
+    if target_error or method != "none":
+        table, reserved = table.split(0.5, seed=seed)
+    fit = _cross_validated(table, source, method, folds, portable, seed)
+    if target_error:
+        fit = _with_abstention(fit, table, reserved, target_error, certainty, seed)
+    return _with_sets(fit, reserved, coverage, seed) if coverage else fit
+
+
+def _only_source(table: Logits) -> Source:
+    sources = table.sources.values
+    if len({(source.weights, str(source.calibration)) for source in sources}) > 1:
+        raise DataError(
+            f"these logits come from several checkpoints, {[source.name for source in sources]}; "
+            "calibrate one at a time, with logits.where(model=...)"
+        )
+    return sources[0]
+
+
+def _cross_validated(
+    table: Logits, source: Source, method: Method, folds: int, portable: bool, seed: int
+) -> Fit:
+    served = file.served_by(source)
+    fitter = Fitter(
+        table, served, tabulate_slopes(table), Resampling.folds(table.states, folds, seed)
+    )
+    selection = Selection(fitter)
+    chosen, before = selection.choose(method, portable), selection.tried[0]
+    sample = Resampling.bootstrap(table.states, seed=seed)
+    candidates = {tried.name: _scores(tried.held_out, sample) for tried in selection.tried}
+    level = _LEVELS.get(chosen.name.partition("+")[0])
+    fit = Fit(
+        calibration=chosen.calibrations[0],
+        source=source,
+        method=chosen.name,
+        n=len(table),
+        folds=len(chosen.calibrations) - 1,
+        before=candidates[before.name],
+        after=candidates[chosen.name],
+        candidates=candidates,
+        temperatures=_temperatures(fitter, level, seed) if level else {},
+        reliability={
+            name: diagrams.reliability(sample, it.held_out.confidence, it.held_out.correct)
+            for name, it in (("before", before), ("after", chosen))
+        },
+        abstention={},
+        prediction_sets={},
+        notes=(),
+    )
+    return dataclasses.replace(fit, notes=tuple(_notes(fit, fitter, level)))
+
+
+def _scores(outcomes: Outcomes, sample: Resampling) -> Scores:
+    found: dict[str, Any] = {
+        "ece": calibration_error.equal_width(sample, outcomes.confidence, outcomes.correct),
+        "nll": bootstrap.mean(sample, outcomes.nll),
+        "brier": bootstrap.mean(sample, brier(outcomes)),
+        "accuracy": bootstrap.mean(sample, outcomes.correct, is_rate=True),
+    }
+    values = {name: estimate.value for name, estimate in found.items()}
+    return Scores(**values, intervals={name: estimate.interval for name, estimate in found.items()})
+
+
+def _temperatures(fitter: Fitter, level_name: str, seed: int) -> dict[str, Figure]:
+    """The same fit again over bootstrap draws, for its intervals."""
+    if len(getattr(fitter, level_name).groups) > _MOST_LISTED:
+        return {}
+    draws = Resampling.bootstrap(
+        fitter.logits.states, _TEMPERATURE_DRAWS, seed, _TEMPERATURE_BLOCKS
+    )
+    level: Level = getattr(Fitter(fitter.logits, fitter.served, fitter.slopes, draws), level_name)
+    return {
+        _group_name(name): Figure.of(bootstrap.estimate(level.of(name), len(rows)))
+        for name, rows in level.groups.items()
+    }
+
+
+def _group_name(name: str | tuple[Any, ...]) -> str:
+    if isinstance(name, QuestionKey):
+        return name.bucket if name.id is None else f"{name.id} ({len(name.options)} options)"
+    return name if isinstance(name, str) else " ".join(name)
+
+
+def _notes(fit: Fit, fitter: Fitter, level_name: str | None) -> Iterator[str]:
+    states = int(fitter.logits.states.max()) + 1
+    if states < LEAST_STATES:
+        yield f"{states} distinct states are too few to choose or judge a calibration"
+    elif states < _AMPLE_STATES:
+        yield (
+            f"{states} distinct states are too few to measure ECE well, since noise alone raises "
+            f"it; read the intervals, and label {_AMPLE_STATES} or more"
+        )
+    kinds = {key.type for key in fitter.logits.questions.values}
+    if small := sorted(kinds - fitter.types.groups.keys()):
+        yield f"under {LEAST_ROWS} rows are too few to refit {' or '.join(small)}, which is kept"
+    level: Level = getattr(fitter, level_name or "types")
+    wanted = {_group_name(name): each[0] for name, each in level.unclamped.items()}
+    if bound := [f"{name} ({t:.2f})" for name, t in wanted.items() if not LOWEST <= t <= HIGHEST]:
+        yield (
+            f"the [{LOWEST:g}, {HIGHEST:g}] clamp binds: the best temperature lies outside it for "
+            f"{', '.join(bound[:5])}{' and others' * (len(bound) > 5)}"
+        )
+    if fit.method.endswith(tuple(BINS)):
+        yield (
+            "a map's errors cancel when its folds are pooled, which flatters its ECE; it was "
+            "judged by brier, which is not affected"
+        )
+    yield from fit.calibration.dropped_from(fitter.served)
+    if not fit.calibration.is_portable:
+        yield (
+            "upstream cannot apply temperatures by language or scaling by question, and would use "
+            "this file's temperatures by bucket; --portable (portable=True) avoids such methods"
+        )
+    if fit.source.model is None and fit.method != "none":
+        yield (
+            "the fit applies to the numbers as given: if they came from tempered probabilities, "
+            "it goes on top of that temperature"
+        )
+
+
+def _with_abstention(
+    fit: Fit, pilot: Logits, rows: Logits, target: float, certainty: float, seed: int
+) -> Fit:
+    found = guarantees.fit_abstention(fit.calibration, pilot, rows, target, certainty, seed)
+    thresholds = {bucket: it.threshold for bucket, it in found.items()}
+    notes = [
+        f"with probability {certainty:g} in each bucket, accepted answers are wrong at most "
+        f"{target:g} of the time, on data drawn like these; upstream does not read the thresholds"
+    ]
+    if failed := [bucket for bucket, value in thresholds.items() if value == ABSTAIN_ALWAYS]:
+        notes.append(
+            f"no threshold can promise an error of {target:g} for {', '.join(failed)}, so it "
+            f"abstains on all; that takes at least {guarantees.rows_needed(target, certainty)} "
+            "confident, right answers among the reserved rows"
+        )
+    calibration = dataclasses.replace(
+        fit.calibration, min_confidence={**fit.calibration.min_confidence, **thresholds}
+    )
+    return dataclasses.replace(
+        fit, calibration=calibration, abstention=found, notes=(*fit.notes, *notes)
+    )
+
+
+def _with_sets(fit: Fit, rows: Logits, coverage: float, seed: int) -> Fit:
+    found = guarantees.fit_sets(fit.calibration, rows, coverage, seed)
+    floors = {bucket: it.floor for bucket, it in found.items()}
+    notes = [
+        f"prediction sets hold the label at least {coverage:g} of the time, on average over data "
+        "drawn like these; upstream does not give them"
+    ]
+    if full := [bucket for bucket, floor in floors.items() if floor == 0]:
+        notes.append(f"{', '.join(full)} has too few rows for that, so its sets hold every option")
+    calibration = dataclasses.replace(
+        fit.calibration, set_floors={**fit.calibration.set_floors, **floors}
+    )
+    return dataclasses.replace(
+        fit, calibration=calibration, prediction_sets=found, notes=(*fit.notes, *notes)
+    )

@@ -1,0 +1,147 @@
+"""`Calibration`: all that stands between raw logits and the probabilities that are served."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple, TypedDict
+
+import numpy as np
+
+from laya_jax.calibration.abstention import Thresholds
+from laya_jax.errors import brief, warn
+from laya_jax.logits.origin import QuestionKey
+from laya_jax.logits.table import Logits
+from laya_jax.metrics.bootstrap import Array
+from laya_jax.metrics.outcomes import Predictions
+from laya_jax.temperatures import OPTION_BUCKETS, Temperatures, primary_language
+
+
+class Bins(TypedDict):
+    """The confidence to report for each equal-width bin of the top probability."""
+
+    bins: int
+    values: list[float]
+
+
+class Scaling(NamedTuple):
+    """One question's probabilities are `softmax(scale * centred logits + bias)`."""
+
+    scale: tuple[float, ...]
+    bias: tuple[float, ...]
+
+
+class Rule(NamedTuple):
+    """What a calibration does to one question in one language."""
+
+    temperature: float
+    scaling: Scaling | None  # Takes the temperature's place.
+    bins: Sequence[float] | None
+    min_confidence: float | None
+    set_floor: float | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Calibration:
+    """Upstream knows the first two fields. Those that are dicts of floats are by option bucket."""
+
+    temperatures: Temperatures = dataclasses.field(default_factory=Temperatures)
+    binning: Mapping[str, Bins] = dataclasses.field(default_factory=dict)
+    languages: Mapping[str, Temperatures] = dataclasses.field(default_factory=dict)
+    questions: Mapping[QuestionKey, Scaling] = dataclasses.field(default_factory=dict)
+    min_confidence: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    set_floors: Mapping[str, float] = dataclasses.field(default_factory=dict)
+
+    def rule(
+        self,
+        question: QuestionKey,
+        language: str | None = None,
+        thresholds: Thresholds | None = None,
+    ) -> Rule:
+        """`thresholds`, which a caller may give, take the place of this calibration's own."""
+        bucket = question.bucket
+        own = self.languages.get(primary_language(language)) if language else None
+        bins = None if own else self.binning.get(bucket)  # As upstream has it.
+        scaling = self.questions.get(question)
+        if scaling is None and any(key.id == question.id for key in self.questions):
+            warn(
+                f"question {brief(question.id)} was calibrated with other options, or in another "
+                "order, so its own scaling is not applied"
+            )
+        return Rule(
+            (own or self.temperatures).at(bucket),
+            scaling,
+            bins["values"] if bins else None,
+            thresholds.at(bucket) if thresholds else self.min_confidence.get(bucket),
+            self.set_floors.get(bucket),
+        )
+
+    def apply(self, logits: Logits) -> Predictions:
+        """What an agent with this calibration would say for each row."""
+        rules = logits.questions.zip(logits.languages)
+        found = {pair: self.rule(*pair) for pair in rules.values}
+        groups = [
+            (found[pair], rows)
+            for pair, rows in (rules.groups() if self.questions or self.binning else {}).items()
+        ]
+        scores = logits.values / rules.array(lambda pair: found[pair].temperature)[:, None]
+        for rule, rows in groups:
+            if rule.scaling:
+                raw = logits.values[rows, : len(rule.scaling.bias)].astype(float)
+                centred = raw - raw.mean(1, keepdims=True)
+                scores[rows, : raw.shape[1]] = centred * rule.scaling.scale + rule.scaling.bias
+        probabilities = _softmax(scores)
+        confidence = probabilities.max(1, initial=0)
+        for rule, rows in groups:
+            if rule.bins:
+                confidence[rows] = np.take(rule.bins, bin_of(confidence[rows], len(rule.bins)))
+        return Predictions(
+            probabilities,
+            confidence,
+            rules.array(lambda pair: found[pair].min_confidence),
+            rules.array(lambda pair: found[pair].set_floor),
+        )
+
+    @property
+    def is_portable(self) -> bool:
+        """Whether upstream, given this calibration's file, serves the same probabilities."""
+        return not (self.languages or self.questions)
+
+    def changed_buckets(self, temperatures: Temperatures) -> set[str]:
+        return {b for b in OPTION_BUCKETS if temperatures.at(b) != self.temperatures.at(b)}
+
+    def without_fits_on(self, buckets: set[str]) -> "Calibration":
+        """Drop what was fitted on these buckets' old probabilities."""
+
+        def fresh(table: Mapping[str, object]) -> dict:
+            return {bucket: entry for bucket, entry in table.items() if bucket not in buckets}
+
+        return dataclasses.replace(
+            self,
+            binning=fresh(self.binning),
+            min_confidence=fresh(self.min_confidence),
+            set_floors=fresh(self.set_floors),
+        )
+
+    def dropped_from(self, old: "Calibration") -> Iterator[str]:
+        """In words, what `old` had and this has not."""
+        for what, before, after in (
+            ("confidence map", old.binning, self.binning),
+            ("abstention threshold", old.min_confidence, self.min_confidence),
+            ("prediction sets", old.set_floors, self.set_floors),
+        ):
+            if lost := [bucket for bucket in before if bucket not in after]:
+                yield f"dropped the {what} of {', '.join(lost)}, fitted on the old probabilities"
+        if ids := [key.id for key in old.questions if key not in self.questions]:
+            yield f"dropped the old scaling of the questions {brief(ids)}"
+
+
+def bin_of(confidence: Array, bins: int) -> np.ndarray:
+    """Closed on the left, as upstream's map is."""
+    return np.minimum((confidence * bins).astype(np.intp), bins - 1)
+
+
+def _softmax(scores: Array) -> Array:
+    """In place."""
+    scores -= scores.max(1, keepdims=True, initial=-np.inf)
+    np.exp(scores, out=scores)
+    scores /= scores.sum(1, keepdims=True)
+    return scores

@@ -1,0 +1,1 @@
+"""Showing results in a terminal, in a notebook and as a page. Users' text stays text."""

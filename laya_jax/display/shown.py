@@ -1,0 +1,28 @@
+"""The base of results that print in a terminal, render in a notebook and save as a page."""
+
+import abc
+
+from rich.console import RenderableType
+
+from laya_jax.display import html, text
+from laya_jax.display.blocks import Document
+from laya_jax.files import StrPath, atomic_file
+
+
+class Shown(abc.ABC):
+    @abc.abstractmethod
+    def _document(self) -> Document: ...
+
+    def save_html(self, path: StrPath) -> None:
+        """Write one self-contained page."""
+        with atomic_file(path) as file:
+            file.write(html.page(self._document()))
+
+    def __str__(self) -> str:
+        return text.plain(self._document())
+
+    def __rich__(self) -> RenderableType:
+        return text.renderable(self._document())
+
+    def _repr_html_(self) -> str:
+        return html.fragment(self._document())

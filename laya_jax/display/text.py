@@ -1,0 +1,63 @@
+"""Documents in a terminal."""
+
+import re
+
+import rich.box
+import rich.console
+import rich.table
+from rich.text import Text
+
+from laya_jax.display.blocks import Document, Notes, Table, interval, number
+from laya_jax.metrics.summary import Figure
+
+# Control codes, lone surrogates, and the marks that reverse the direction of what follows.
+_UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: object) -> str:
+    """Text that a terminal shows and does not obey."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], str(text))
+
+
+def renderable(document: Document) -> rich.console.Group:
+    """The tables, then the notes, which so stay on the screen."""
+    parts: list[rich.console.RenderableType] = [_text(document.title, "bold"), _text(document.lead)]
+    for block in document.blocks:
+        if isinstance(block, Table):
+            parts += ["", _text(block.title, "bold"), _table(block)]
+    for block in document.blocks:
+        if isinstance(block, Notes) and block.lines:
+            parts += [
+                "",
+                *(Text("note: ", "yellow") + _text(line, "default") for line in block.lines),
+            ]
+    return rich.console.Group(*parts)
+
+
+def plain(document: Document) -> str:
+    console = rich.console.Console(width=100, color_system=None, force_jupyter=False)
+    with console.capture() as captured:
+        console.print(renderable(document))
+    return "\n".join(line.rstrip() for line in captured.get().splitlines())
+
+
+def _table(table: Table) -> rich.table.Table:
+    shown = rich.table.Table(
+        box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1)
+    )
+    for index, title in enumerate(table.header):
+        justify: rich.console.JustifyMethod = "left" if index < table.labels else "right"
+        shown.add_column(_text(title), justify=justify, overflow="fold")
+    for row in table.rows:
+        shown.add_row(*(_text(_cell(cell)) for cell in row))
+    return shown
+
+
+def _cell(cell: str | Figure) -> str:
+    if isinstance(cell, str):
+        return cell
+    return number(cell.value) + ("" if cell.low is None else f" ({interval(cell.low, cell.high)})")
+
+
+def _text(text: str, style: str = "") -> Text:
+    return Text(printable(text), style)

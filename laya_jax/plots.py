@@ -1,0 +1,89 @@
+"""Figures of a report's numbers, drawn on the caller's axes. Needs the `plots` extra.
+
+Each function returns the axes, which it makes if none are given.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from laya_jax.display.blocks import Chart, reliability_chart, risk_chart
+from laya_jax.display.text import printable
+from laya_jax.errors import require_extra
+from laya_jax.metrics.classes import Confusion
+from laya_jax.metrics.diagrams import Curve
+from laya_jax.metrics.summary import Figure
+
+Axes = Any
+_MOST_COUNTED_CLASSES, _MOST_NAMED_CLASSES = 16, 40
+
+
+def reliability(curves: Curve | Mapping[str, Curve], ax: Axes = None) -> Axes:
+    """Accuracy against confidence: `report.reliability`, or `fit.reliability` for both states."""
+    return _draw(reliability_chart(_named(curves)), _axes(ax))
+
+
+def risk_coverage(curves: Curve | Mapping[str, Curve], ax: Axes = None) -> Axes:
+    """The error among accepted answers against their share: `report.risk_coverage`."""
+    return _draw(risk_chart(_named(curves)), _axes(ax))
+
+
+def confusion(matrix: Confusion, ax: Axes = None) -> Axes:
+    """One of `report.confusions`, shaded by each label's share."""
+    ax, counts = _axes(ax), np.array(matrix.counts)
+    shares = counts / np.maximum(1, counts.sum(1, keepdims=True))
+    ax.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+    if len(counts) <= _MOST_NAMED_CLASSES:
+        names = [_literal(label) for label in matrix.labels]
+        ax.set_xticks(range(len(names)), names, rotation=45, ha="right", rotation_mode="anchor")
+        ax.set_yticks(range(len(names)), names)
+    if len(counts) <= _MOST_COUNTED_CLASSES:
+        for true, given in zip(*np.nonzero(counts), strict=True):
+            colour = "white" if shares[true, given] > 0.5 else "black"
+            ax.text(given, true, counts[true, given], ha="center", va="center", color=colour)
+    ax.set(xlabel="answer", ylabel="label")
+    return ax
+
+
+def intervals(figures: Mapping[str, Figure], ax: Axes = None) -> Axes:
+    """A metric with its interval in each slice: `report.by("language", "accuracy")`."""
+    ax, places = _axes(ax), np.arange(len(figures))
+    table = np.array([[f.value, f.low, f.high, f.majority] for f in figures.values()], float)
+    values, low, high, majority = table.reshape(-1, 4).T
+    (dots,) = ax.plot(values, places, "o", label="model")
+    ax.hlines(places, low, high, color=dots.get_color())
+    if np.isfinite(majority).any():
+        ax.plot(majority, places, "x", color="grey", label="majority")
+        ax.legend()
+    ax.set_yticks(places, [f"{_literal(name)} (n = {it.n:,})" for name, it in figures.items()])
+    ax.set_ylim(len(places) - 0.5, -0.5)
+    return ax
+
+
+def _draw(chart: Chart, ax: Axes) -> Axes:
+    if chart.has_diagonal:
+        ax.plot([0, 1], [0, 1], "--", color="grey", linewidth=1)
+    for name, curve in chart.curves.items():
+        (line,) = ax.plot(curve.x, curve.y, "o-", markersize=3, label=_literal(name))
+        ax.fill_between(curve.x, curve.low, curve.high, color=line.get_color(), alpha=0.2, lw=0)
+    if any(chart.curves):
+        ax.legend()
+    ax.set(xlabel=chart.x_label, ylabel=chart.y_label, xlim=(0, 1.01))
+    ax.set_ylim(0, 1.01 if chart.has_diagonal else None)
+    return ax
+
+
+def _named(curves: Curve | Mapping[str, Curve]) -> Mapping[str, Curve]:
+    return {"": curves} if isinstance(curves, Curve) else curves
+
+
+def _axes(ax: Axes) -> Axes:
+    if ax is not None:
+        return ax
+    return require_extra("matplotlib.pyplot", "plots").subplots(layout="constrained")[1]
+
+
+def _literal(text: object) -> str:
+    """Matplotlib reads what lies between dollar signs as mathematics."""
+    return printable(text)[:40].replace("$", r"\$")

@@ -1,0 +1,52 @@
+import numpy as np
+import pytest
+
+from laya_jax import Report, calibrate
+from laya_jax.calibration import guarantees
+from laya_jax.calibration.abstention import ABSTAIN_ALWAYS
+from tests.support.tables import simulated
+
+
+@pytest.mark.parametrize("slope", [0.0, 0.3, 1.0])
+def test_abstention_keeps_its_rate_over_500_draws(slope):
+    """An answer of confidence c is wrong with probability base + slope * (1 - c)."""
+    base = {0.0: 0.101, 0.3: 0.06, 1.0: 0.0}[slope]
+    rng, thresholds = np.random.default_rng(0), []
+    for _ in range(500):
+        confidence = rng.uniform(0.25, 1, (2, 2000)).round(4)
+        correct = rng.random((2, 2000)) >= base + slope * (1 - confidence)
+        pilot, reserved = zip(confidence, correct, strict=True)
+        thresholds.append(guarantees.abstention_threshold(pilot, reserved, 0.1, 0.9))
+    accepted_from = np.array([max(0.25, value) for value in thresholds if value <= 1])
+    assert (base + slope * (1 - accepted_from) / 2 > 0.1).sum() <= 50
+    if slope == 1:  # And it is of use: the best threshold is 0.8.
+        assert np.median(thresholds) < 0.88
+
+
+@pytest.mark.parametrize("rows", [5, 9, 19, 200])
+def test_sets_keep_their_rate_over_500_draws(rows):
+    rng = np.random.default_rng(rows)
+    coverage = [1 - guarantees.set_floor(rng.random(rows), 0.9) for _ in range(500)]
+    margin = 3 * np.std(coverage) / np.sqrt(500)
+    assert 0.9 - margin <= np.mean(coverage) <= 0.9 + 1 / (rows + 1) + margin
+
+
+def test_guarantees_are_fitted_on_reserved_states_and_hold_on_new_ones():
+    states = np.arange(8000) // 2
+    fit = calibrate(
+        simulated(8000, 4, 3.0, spread=3, states=states), target_error=0.1, coverage=0.9
+    )
+    assert (fit.n, fit.abstention["choice:3-5"].n) == (4000, 2000)
+    fresh = Report.of(simulated(50_000, 4, 3.0, seed=1, spread=3), fit, draws=0).overall
+    assert 0.04 < fresh["selective_risk"] <= 0.1
+    assert fresh["coverage"] > 0.2
+    assert fresh["set_coverage"] == pytest.approx(0.9, abs=0.02)
+
+
+def test_an_unattainable_target_abstains_even_at_full_confidence():
+    table = simulated(30, temperature=500)
+    fit = calibrate(table, target_error=0.01, coverage=0.99)
+    assert fit.min_confidence == {"choice:3-5": ABSTAIN_ALWAYS}
+    assert "abstains on all" in " ".join(fit.notes)
+    overall = Report.of(table, fit, draws=0).overall
+    assert (overall["coverage"], overall["set_size"]) == (0, 4)
