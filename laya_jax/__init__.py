@@ -17,6 +17,7 @@ from laya_jax.errors import (
     InputTypeError,
     LayaError,
     LayaWarning,
+    MissingExtraError,
     NonFiniteError,
     QuestionError,
     StateError,
@@ -25,8 +26,22 @@ from laya_jax.version import __version__
 
 if TYPE_CHECKING:
     from laya_jax.agent import Agent, load
+    from laya_jax.calibration.file import load_calibration
+    from laya_jax.calibration.fit import Fit
+    from laya_jax.calibration.records import (
+        fit_abstention_thresholds,
+        fit_binning_map,
+        fit_temperatures,
+    )
+    from laya_jax.calibration.refit import calibrate
+    from laya_jax.calibration.rules import Calibration
+    from laya_jax.datasets.examples import Dataset, read_dataset
+    from laya_jax.evaluation.comparison import Comparison, compare
+    from laya_jax.evaluation.report import Report
+    from laya_jax.evaluation.run import evaluate
     from laya_jax.kernels.backend import Backend
-    from laya_jax.logits import Logits
+    from laya_jax.logits.table import Logits
+    from laya_jax.metrics.summary import Figure
     from laya_jax.model.batch import Batch
     from laya_jax.model.config import ModelConfig
     from laya_jax.model.network import DecisionModel
@@ -35,18 +50,28 @@ if TYPE_CHECKING:
     from laya_jax.runtime.stats import Stats
 
 # Imported on first use, so that the parts that need no JAX do not wait seconds for it.
-_MODULE_OF = {
-    **dict.fromkeys(("Agent", "load"), "agent"),
-    "Backend": "kernels.backend",
-    "Logits": "logits",
-    "Batch": "model.batch",
-    "ModelConfig": "model.config",
-    "DecisionModel": "model.network",
-    "QuestionSpec": "prompt.questions",
-    **dict.fromkeys(("Answer", "ChoiceAnswer", "NoulAnswer", "ScoreAnswer"), "results"),
-    **dict.fromkeys(("Result", "Usage"), "results"),
-    "Stats": "runtime.stats",
+_NAMES_IN = {
+    "agent": ("Agent", "load"),
+    "calibration.file": ("load_calibration",),
+    "calibration.fit": ("Fit",),
+    "calibration.records": ("fit_abstention_thresholds", "fit_binning_map", "fit_temperatures"),
+    "calibration.refit": ("calibrate",),
+    "calibration.rules": ("Calibration",),
+    "datasets.examples": ("Dataset", "read_dataset"),
+    "evaluation.comparison": ("Comparison", "compare"),
+    "evaluation.report": ("Report",),
+    "evaluation.run": ("evaluate",),
+    "kernels.backend": ("Backend",),
+    "logits.table": ("Logits",),
+    "metrics.summary": ("Figure",),
+    "model.batch": ("Batch",),
+    "model.config": ("ModelConfig",),
+    "model.network": ("DecisionModel",),
+    "prompt.questions": ("QuestionSpec",),
+    "results": ("Answer", "ChoiceAnswer", "NoulAnswer", "Result", "ScoreAnswer", "Usage"),
+    "runtime.stats": ("Stats",),
 }
+_MODULE_OF = {name: module for module, names in _NAMES_IN.items() for name in names}
 
 __all__ = [
     "Agent",
@@ -54,29 +79,44 @@ __all__ = [
     "ArgumentError",
     "Backend",
     "Batch",
+    "Calibration",
     "CheckpointError",
     "CheckpointNotFoundError",
     "ChoiceAnswer",
+    "Comparison",
     "DataError",
+    "Dataset",
     "DecisionModel",
     "DeviceMemoryError",
+    "Figure",
+    "Fit",
     "HubError",
     "InputTypeError",
     "LayaError",
     "LayaWarning",
     "Logits",
+    "MissingExtraError",
     "ModelConfig",
     "NonFiniteError",
     "NoulAnswer",
     "QuestionError",
     "QuestionSpec",
+    "Report",
     "Result",
     "ScoreAnswer",
     "StateError",
     "Stats",
     "Usage",
     "__version__",
+    "calibrate",
+    "compare",
+    "evaluate",
+    "fit_abstention_thresholds",
+    "fit_binning_map",
+    "fit_temperatures",
     "load",
+    "load_calibration",
+    "read_dataset",
 ]
 
 

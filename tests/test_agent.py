@@ -55,7 +55,7 @@ def test_results_are_plain_and_the_arguments_are_left_alone(agent):
 
 def test_empty_batches(agent):
     assert agent.predict_batch([], NOUL) == []
-    assert agent.logits([], NOUL).action.shape == (0, 2)
+    assert len(agent.logits([], NOUL)) == 0
     assert len(agent.logits(["a"], {})) == 0
 
 

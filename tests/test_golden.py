@@ -8,15 +8,16 @@ import pytest
 from tokenizers import Tokenizer as Backend
 
 import laya_jax
-from laya_jax.calibration.temperatures import parse_temperatures
+from laya_jax.calibration.rules import Calibration
 from laya_jax.convert import hub
 from laya_jax.decoding import decode
-from laya_jax.logits import Scored
+from laya_jax.logits.scored import Scored, key_of
 from laya_jax.prompt.prompts import Budget
 from laya_jax.prompt.questions import parse_questions
 from laya_jax.prompt.rows import RowBuilder
 from laya_jax.prompt.states import parse_state
 from laya_jax.prompt.tokenizer import Tokenizer
+from laya_jax.temperatures import parse_temperatures
 from tests.support.oracle import rows_of
 from tests.support.standins import SHARED, needs_shared, read_json_lines
 
@@ -47,7 +48,7 @@ def build_rows(case, builder):
     settings = settings_of(case)
     budget = Budget(settings["max_len"], settings["head_max_len"])
     prompts = [builder.prompt(question, budget) for question in parse_questions(case["questions"])]
-    return list(builder.rows([parse_state(case["state"])], prompts))
+    return list(builder.rows([(parse_state(case["state"]), prompts)]))
 
 
 def declared(question, slots):
@@ -78,7 +79,8 @@ def test_recorded_logits_decode_to_the_recorded_answers(case, agent):
             parse_questions(case["questions"]), rows, case["outputs"], strict=True
         )
     ]
-    answers = decode(scored, parse_temperatures(settings_of(case), "golden"))["answers"]
+    served = Calibration(parse_temperatures(settings_of(case), "golden"))
+    answers = decode(scored, [served.rule(key_of(row.question)) for row in scored])["answers"]
     assert list(answers) == list(case["result"]["answers"])
     for name, expected in case["result"]["answers"].items():
         for key, value in expected.items():

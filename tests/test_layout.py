@@ -17,14 +17,20 @@ ORDER = [
     "prompt",
     "kernels",
     "model",
-    "calibration",
+    "temperatures",
     "convert",
     "runtime",
     "datasets",
     "logits",
+    "metrics",
+    "display",
+    "plots",
+    "calibration",
     "results",
     "decoding",
+    "scoring",
     "agent",
+    "evaluation",
     "cli",
     "__init__",
 ]
@@ -54,7 +60,7 @@ def test_imports_point_one_way():
     assert upward == []
 
 
-@pytest.mark.parametrize("part", ["prompt", "datasets", "decoding"])
+@pytest.mark.parametrize("part", ["prompt", "datasets", "logits", "metrics", "decoding"])
 def test_host_code_uses_no_jax(part):
     names = {
         name.split(".")[0] for file in SOURCES if part_of(file) == part for name in imports(file)

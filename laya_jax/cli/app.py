@@ -10,7 +10,9 @@ from typing import Annotated
 import typer
 
 from laya_jax.cli import terminal
+from laya_jax.cli.calibrate import calibrate
 from laya_jax.cli.convert import convert
+from laya_jax.cli.evaluate import evaluate
 from laya_jax.cli.predict import predict
 from laya_jax.errors import LayaError
 from laya_jax.version import __version__
@@ -19,6 +21,8 @@ BAD_INPUT, FAILURE = 2, 1
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(predict)
+app.command("eval")(evaluate)
+app.command()(calibrate)
 app.command()(convert)
 
 

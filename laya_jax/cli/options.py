@@ -1,30 +1,120 @@
 """Options that several commands share."""
 
+import dataclasses
+import functools
+import inspect
 import os
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, cast
 
 import typer
 
+from laya_jax.agent import Agent
+from laya_jax.calibration.file import load_calibration
+from laya_jax.convert.hub import DEFAULT_REPO
+from laya_jax.errors import ArgumentError
+from laya_jax.kernels.backend import Kernels
 
-def _about_model(help: str, *names: str, envvar: str | None = None) -> object:
-    return typer.Option(*names, help=help, envvar=envvar, rich_help_panel="Model")
+
+def in_panel(panel: str) -> Callable[..., Any]:
+    def option(help: str, *names: str, **more: Any) -> Any:
+        return typer.Option(*names, help=help, rich_help_panel=panel, **more)
+
+    return option
 
 
-Model = Annotated[str, _about_model("A checkpoint's folder, hub id or alias.", "--model", "-m")]
-Subfolder = Annotated[str | None, _about_model("Where the checkpoint lies within the model.")]
-Revision = Annotated[str | None, _about_model("A hub commit, branch or tag, or 'reviewed'.")]
-Device = Annotated[str | None, _about_model("cpu, cuda, cuda:1 or tpu. By default, the fastest.")]
-DeviceCount = Annotated[int | None, _about_model("How many devices to split batches over.")]
-Dtype = Annotated[str, _about_model("auto, float32, float16 or bfloat16.")]
-KernelChoice = Annotated[str, _about_model("auto, pallas or xla.", "--kernels")]
-Cache = Annotated[bool, _about_model("Keep compiled steps on disk for the next run.")]
-CacheDir = Annotated[
-    Path | None, _about_model("Where. By default, ~/.cache/laya-jax.", envvar="LAYA_JAX_CACHE")
+_model, _data = in_panel("Model"), in_panel("Data")
+
+Model = Annotated[str, _model("A checkpoint's folder, hub id or alias.", "--model", "-m")]
+Subfolder = Annotated[str | None, _model("Where the checkpoint lies within the model.")]
+Revision = Annotated[str | None, _model("A hub commit, branch or tag, or 'reviewed'.")]
+Device = Annotated[str | None, _model("cpu, cuda, cuda:1 or tpu. By default, the fastest.")]
+DeviceCount = Annotated[int | None, _model("How many devices to split batches over.")]
+
+LabelledQuestions = Annotated[
+    Path | None, _data("JSON questions. By default, one from the labels.", "--questions", "-q")
 ]
+TextColumn = Annotated[str | None, _data("The column or field with the text.")]
+LabelColumn = Annotated[str | None, _data("The column or field with the label.")]
+MaxLen = Annotated[int | None, _data("Tokens allowed to a row.")]
+HeadMaxLen = Annotated[int | None, _data("Tokens allowed to a question.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of tables.")]
+Seed = Annotated[int, typer.Option(help="Fixes every random draw.", min=0)]
 
 
-def cache_folder(enabled: bool, chosen: Path | None) -> Path | None:
-    if not enabled:
-        return None
-    return chosen or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "laya-jax"
+@dataclasses.dataclass(frozen=True)
+class ModelOptions:
+    """How to load the model. `grouped` turns each field into an option."""
+
+    model: Model = DEFAULT_REPO
+    subfolder: Subfolder = None
+    revision: Revision = None
+    calibration: Annotated[Path | None, _model("A calibration file to apply.")] = None
+    device: Device = None
+    devices: DeviceCount = None
+    dtype: Annotated[str, _model("auto, float32, float16 or bfloat16.")] = "auto"
+    kernels: Annotated[str, _model("auto, pallas or xla.")] = "auto"
+    cache: Annotated[bool, _model("Keep compiled steps and unfinished runs on disk.")] = True
+    cache_dir: Annotated[
+        Path | None, _model("Where. By default, ~/.cache/laya-jax.", envvar="LAYA_JAX_CACHE")
+    ] = None
+
+    @property
+    def cache_folder(self) -> Path | None:
+        if not self.cache:
+            return None
+        return self.cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "laya-jax"
+
+    def load(self) -> Agent:
+        if self.calibration:
+            load_calibration(self.calibration)  # A bad file should not wait for a download.
+        return Agent(
+            self.model,
+            self.device,
+            subfolder=self.subfolder,
+            revision=self.revision,
+            calibration=self.calibration,
+            dtype=self.dtype,
+            kernels=cast(Kernels, self.kernels),
+            devices=self.devices,
+            cache_dir=self.cache_folder,
+        )
+
+
+def grouped(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer the fields of each dataclass parameter as options, and gather them again."""
+    own = inspect.signature(command).parameters
+    groups: dict[str, Any] = {
+        name: it.annotation for name, it in own.items() if dataclasses.is_dataclass(it.annotation)
+    }
+    fields = {name: inspect.signature(group).parameters for name, group in groups.items()}
+    flat = [each for name, it in own.items() for each in fields.get(name, {name: it}).values()]
+
+    @functools.wraps(command)
+    def gathering(**values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = group(**{field: values.pop(field) for field in fields[name]})
+        command(**values)
+
+    shown: Any = gathering
+    shown.__signature__ = inspect.Signature([it.replace(kind=it.KEYWORD_ONLY) for it in flat])
+    shown.__annotations__ = {it.name: it.annotation for it in flat}
+    return gathering
+
+
+def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | None]) -> None:
+    """Refuse, before any work is done, an output that could not be written or would do harm."""
+    taken = {path.resolve(): f"the input {path}" for path in inputs if path and path.is_file()}
+    for output in filter(None, outputs):
+        target = output.resolve()
+        if target in taken:
+            raise ArgumentError(f"{output} would overwrite {taken[target]}; choose another file")
+        if target.is_dir():
+            raise ArgumentError(f"{output} is a folder; name a file")
+        if target.exists() and not target.is_file():  # A device or a pipe.
+            continue
+        folder = next(parent for parent in target.parents if parent.exists())
+        if not (folder.is_dir() and os.access(folder, os.W_OK)):
+            raise ArgumentError(f"cannot write {output}: {folder} is not a writable folder")
+        taken[target] = "another output"

@@ -10,29 +10,26 @@ import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Annotated, Any, cast
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
 from rich.progress import Progress
 
-from laya_jax.agent import load
 from laya_jax.calibration.abstention import parse_thresholds
 from laya_jax.cli import options, terminal, writers
 from laya_jax.cli.bursts import bursts
-from laya_jax.convert.hub import DEFAULT_REPO
 from laya_jax.datasets.inputs import InputFormat, read_questions, read_states
 from laya_jax.errors import ArgumentError, DataError
 from laya_jax.files import atomic_file, decode_lines, read_lines
-from laya_jax.kernels.backend import Kernels
 from laya_jax.prompt.prompts import Budget
 from laya_jax.prompt.states import parse_state
 from laya_jax.results import Result
 
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
-_REPORT_SECONDS = 30
 
 
+@options.grouped
 def predict(
     questions: Annotated[
         Path, typer.Option("--questions", "-q", help="A JSON file of questions by id.")
@@ -47,20 +44,14 @@ def predict(
         typer.Option("--output", "-o", help="Where to write JSON Lines, or a .csv or .tsv table."),
     ] = None,
     kind: Annotated[InputFormat, typer.Option("--format", help="The input's format.")] = "auto",
-    column: Annotated[str | None, typer.Option(help="The column or field with the text.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON on a terminal too.")] = False,
+    text_column: options.TextColumn = None,
+    as_json: options.AsJson = False,
     min_confidence: Annotated[float | None, typer.Option(help="Flag less sure answers.")] = None,
-    max_len: Annotated[int | None, typer.Option(help="Tokens allowed to a row.")] = None,
-    head_max_len: Annotated[int | None, typer.Option(help="Tokens allowed to a question.")] = None,
-    model: options.Model = DEFAULT_REPO,
-    subfolder: options.Subfolder = None,
-    revision: options.Revision = None,
-    device: options.Device = None,
-    devices: options.DeviceCount = None,
-    dtype: options.Dtype = "auto",
-    kernels: options.KernelChoice = "auto",
-    cache: options.Cache = True,
-    cache_dir: options.CacheDir = None,
+    lang: Annotated[str | None, typer.Option(help="The texts' language, such as de.")] = None,
+    max_len: options.MaxLen = None,
+    head_max_len: options.HeadMaxLen = None,
+    *,
+    loading: options.ModelOptions,
 ) -> None:
     """Answer questions about one text, or about every text in a file."""
     # Whatever can be checked without the model is, since it may take a while to fetch.
@@ -68,32 +59,27 @@ def predict(
     Budget().override(max_len, head_max_len)
     parse_thresholds(min_confidence or 0)
     output = None if output == Path("-") else output
-    _check_output(output, [questions, source])
-    states, total = _states(text, source, kind, column)
+    if output and output.suffix.lower() in (".xlsx", ".xls", ".parquet"):
+        raise ArgumentError(f"cannot write {output.suffix}; name a .jsonl, .csv or .tsv file")
+    options.check_outputs([output], [questions, source, loading.calibration])
+    states, total = _states(text, source, kind, text_column)
 
     with atomic_file(output) if output else contextlib.nullcontext(sys.stdout) as out:
-        agent = load(
-            model,
-            device,
-            subfolder=subfolder,
-            revision=revision,
-            dtype=dtype,
-            kernels=cast(Kernels, kernels),
-            devices=devices,
-            cache_dir=options.cache_folder(cache, cache_dir),
-        )
+        agent = loading.load()
         started = time.perf_counter()
         predict_stream = functools.partial(
             agent.predict_stream,
             questions=asked,
+            lang=lang,
             max_len=max_len,
             head_max_len=head_max_len,
             min_confidence=min_confidence,
         )
         # What reads a pipe may write to this terminal too, and would cut through the bar.
-        with terminal.progress_bar(wanted=out.isatty() or out.seekable()) as bar:
+        bar = terminal.progress_bar(wanted=out.isatty() or out.seekable())
+        with terminal.counter("Answering", bar) as progress:
             answered = _answered(predict_stream, [states] if total else bursts(states))
-            _write(_tracked(answered, bar, total), out, output, as_json, bar)
+            _write(_tracked(answered, progress, total), out, output, as_json, bar)
     if output:
         count, seconds = agent.stats.rows // len(asked), time.perf_counter() - started
         terminal.say(
@@ -147,24 +133,11 @@ def _own_stdin() -> io.BufferedReader:
     return io.BufferedReader(io.FileIO(os.dup(sys.stdin.fileno())))
 
 
-def _check_output(output: Path | None, inputs: list[Path | None]) -> None:
-    if output is None:
-        return
-    if output.suffix.lower() in (".xlsx", ".xls", ".parquet"):
-        raise ArgumentError(f"cannot write {output.suffix}; name a .jsonl, .csv or .tsv file")
-    for path in inputs:
-        if path and path.is_file() and output.is_file() and output.samefile(path):
-            raise ArgumentError(f"--output would overwrite the input {path}; choose another file")
-
-
-def _tracked(answered: writers.Answered, bar: Progress, total: int | None) -> writers.Answered:
-    task = bar.add_task("Preparing", total=total)
-    reported = time.monotonic()
+def _tracked(
+    answered: writers.Answered, progress: Callable[..., None], total: int | None
+) -> writers.Answered:
     for done, item in enumerate(answered, start=1):
-        bar.update(task, description="Answering", completed=done)
-        if bar.disable and time.monotonic() - reported > _REPORT_SECONDS:  # For logs.
-            terminal.say("progress", f"{done:,} of {total:,}" if total else f"{done:,}")
-            reported = time.monotonic()
+        progress(done, total)
         yield item
 
 

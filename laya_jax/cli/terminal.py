@@ -1,24 +1,49 @@
-"""Messages and progress on standard error."""
+"""Results on standard output; messages and progress on standard error."""
 
-import re
+import contextlib
+import json
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from rich import progress
 from rich.console import Console
 from rich.text import Text
 
-# Control codes, lone surrogates, and the marks that reverse the direction of what follows.
-_UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
+from laya_jax.display.shown import Shown
+from laya_jax.display.text import printable
+
+_REPORT_SECONDS = 30
 
 stderr = Console(stderr=True, highlight=False, soft_wrap=True)
 
 
-def printable(text: object) -> str:
-    """Text that a terminal shows and does not obey."""
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], str(text))
-
-
 def say(level: str, message: object, style: str = "bold") -> None:
     stderr.print(Text.assemble((f"{level}: ", style), printable(message)))
+
+
+def show(*results: Shown) -> None:
+    for index, result in enumerate(results):
+        print(end="\n" * bool(index))
+        (Console().print if sys.stdout.isatty() else print)(result)
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, ensure_ascii=sys.stdout.isatty(), allow_nan=False))
+
+
+@contextlib.contextmanager
+def stdout_diverted() -> Iterator[None]:
+    """Send what native code prints to standard error."""
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)
 
 
 def progress_bar(*, wanted: bool) -> progress.Progress:
@@ -34,3 +59,20 @@ def progress_bar(*, wanted: bool) -> progress.Progress:
         redirect_stdout=False,
         disable=not (wanted and stderr.is_terminal),
     )
+
+
+@contextlib.contextmanager
+def counter(activity: str, bar: progress.Progress | None = None) -> Iterator[Callable[..., None]]:
+    """Yield a function to tell the work done and its total. Logs get a line now and then."""
+    with bar or progress_bar(wanted=True) as shown:
+        task, reported = shown.add_task("Preparing", total=None), time.monotonic()
+
+        def update(done: int, total: int | None, detail: str = "") -> None:
+            nonlocal reported
+            if not shown.disable:
+                shown.update(task, description=activity + detail, completed=done, total=total)
+            elif time.monotonic() - reported > _REPORT_SECONDS:
+                say("progress", (f"{done:,} of {total:,}" if total else f"{done:,}") + detail)
+                reported = time.monotonic()
+
+        yield update

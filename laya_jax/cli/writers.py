@@ -11,7 +11,7 @@ from rich.cells import cell_len
 from rich.table import Table
 from rich.text import Text
 
-from laya_jax.cli.terminal import printable
+from laya_jax.display.text import printable
 from laya_jax.prompt.states import parse_state
 from laya_jax.results import Answer, Result
 
@@ -38,6 +38,8 @@ def write_csv(answered: Answered, out: IO[str], delimiter: str) -> None:
             cells += [(name, _value(answer)), (f"{name}_confidence", answer["answer_confidence"])]
             if "abstention" in answer:
                 cells.append((f"{name}_abstention", answer["abstention"]))
+            if "prediction_set" in answer:
+                cells.append((f"{name}_set", " | ".join(map(str, answer["prediction_set"]))))
         cells.append(("truncated", result["usage"]["truncated"]))
         if index == 0:
             writer.writerow(_inert(title) for title, _ in cells)

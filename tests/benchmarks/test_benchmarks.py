@@ -48,7 +48,9 @@ def test_texts_are_new_and_of_exact_length(checkpoints, agent, tmp_path):
     ]
 
 
-@pytest.mark.parametrize("name", ["h100", "cpu"])
+@pytest.mark.parametrize(
+    "name", sorted(file.stem for file in ROOT.glob("benchmarks/results/*.json"))
+)
 def test_the_documented_figures_are_those_of_the_saved_samples(name):
     samples = json.loads((ROOT / f"benchmarks/results/{name}.json").read_text())
     documented = "\n".join(page.read_text() for page in (ROOT / "docs").glob("*.md")).splitlines()

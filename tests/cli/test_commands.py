@@ -11,29 +11,11 @@ import time
 
 import pytest
 
-from laya_jax.cli import app
 from laya_jax.convert.upstream import differences
 from tests.support.standins import ROOT, read_json_lines
 
 QUESTIONS_FILE = ROOT / "examples/questions.json"
 QUESTIONS = json.loads(QUESTIONS_FILE.read_text())
-
-
-@pytest.fixture
-def run(monkeypatch, capsys, tmp_path_factory):
-    """Runs the command in this process, and returns its exit code, output and messages."""
-
-    def command(*arguments, stdin=b""):
-        monkeypatch.setattr(sys, "argv", ["laya-jax", *map(str, arguments)])
-        piped = tmp_path_factory.mktemp("stdin") / "piped"
-        piped.write_bytes(stdin)
-        with piped.open() as file:
-            monkeypatch.setattr(sys, "stdin", file)
-            with pytest.raises(SystemExit) as caught:
-                app.run()
-        return caught.value.code, *capsys.readouterr()
-
-    return command
 
 
 @pytest.fixture

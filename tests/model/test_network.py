@@ -132,7 +132,7 @@ def test_the_whole_model_on_pallas_kernels(tmp_path):
     checkpoint = read_checkpoint(write_variant(tmp_path / "model", f"english-{layout}", **sizes))
     builder = RowBuilder(checkpoint.tokenizer, layout)
     prompts = [builder.prompt(parse_questions(choice(4))[0], Budget())]
-    rows = list(builder.rows(parse_states([text_of(150), "the chain"]), prompts))
+    rows = list(builder.rows((s, prompts) for s in parse_states([text_of(150), "the chain"])))
     batch = fill(np.empty((1, buffer_width(256, 8, 2)), np.int32), [rows], 256, 8)
 
     def built(backend):

@@ -114,7 +114,7 @@ def test_a_long_state_goes_in_pieces_and_gives_the_same_row(
         builder.tokenizer, "encode", lambda texts: sizes.extend(map(len, texts)) or encode(texts)
     )
 
-    (row,) = builder.rows([State(text, keeps_end)], [prompt])
+    (row,) = builder.rows([(State(text, keeps_end), [prompt])])
     assert row.state_tokens == len(ids)
     assert row.tail[:-1].tolist() == (
         ids[1 - prompt.room :] if keeps_end else ids[: prompt.room - 1]

@@ -1,0 +1,176 @@
+"""`laya-jax eval`."""
+
+import dataclasses
+from pathlib import Path
+from typing import Annotated, Any
+
+import jax
+import typer
+from jax.experimental import multihost_utils
+
+from laya_jax.calibration.abstention import parse_thresholds
+from laya_jax.cli import options, terminal
+from laya_jax.datasets.examples import read_dataset
+from laya_jax.errors import ArgumentError, DataError, brief
+from laya_jax.evaluation import run
+from laya_jax.evaluation.comparison import compare
+from laya_jax.evaluation.gate import Gate
+from laya_jax.evaluation.report import Report
+from laya_jax.files import read_json
+from laya_jax.logits.reading import holds_logits, labelled_logits
+from laya_jax.logits.table import Logits
+from laya_jax.prompt.prompts import Budget
+
+_gate, _spread = options.in_panel("Gate"), options.in_panel("Several processes")
+Pairs = list[str] | None
+
+
+@dataclasses.dataclass(frozen=True)
+class GateOptions:
+    min_accuracy: Annotated[float | None, _gate("Exit with 1 under this.", min=0, max=1)] = None
+    max_ece: Annotated[float | None, _gate("Exit with 1 over this.", min=0, max=1)] = None
+    minimums: Annotated[Pairs, _gate("A least value.", "--min", metavar="METRIC=X")] = None
+    maximums: Annotated[Pairs, _gate("A greatest value.", "--max", metavar="METRIC=X")] = None
+    baseline: Annotated[
+        Path | None, _gate("Saved logits to compare with, row by row; or a JSON report.")
+    ] = None
+    tolerance: Annotated[
+        Pairs, _gate("The greatest distance from the baseline.", metavar="METRIC=X")
+    ] = None
+
+    def gate(self) -> Gate:
+        if self.tolerance and not self.baseline:
+            raise ArgumentError("--tolerance needs --baseline")
+        return Gate(
+            _limits(self.minimums, accuracy=self.min_accuracy),
+            _limits(self.maximums, ece=self.max_ece),
+            _limits(self.tolerance),
+        )
+
+    def read_baseline(self) -> Logits | dict[str, float] | None:
+        if self.baseline is None:
+            return None
+        if holds_logits(self.baseline):
+            return labelled_logits(self.baseline)
+        saved = read_json(self.baseline)
+        values = saved.get("overall") if isinstance(saved, dict) else None
+        if not isinstance(values, dict) or {type(x) for x in values.values()} - {int, float}:
+            raise DataError(f"{self.baseline} is neither saved logits nor a JSON report")
+        if not self.tolerance:
+            raise ArgumentError(
+                "a JSON report as --baseline needs --tolerance; a paired comparison needs logits"
+            )
+        return values
+
+
+@dataclasses.dataclass(frozen=True)
+class ProcessOptions:
+    coordinator: Annotated[str | None, _spread("Process 0's address.", metavar="HOST:PORT")] = None
+    processes: Annotated[int, _spread("How many share the work.", min=1)] = 1
+    process_id: Annotated[int, _spread("Which this is. Process 0 writes the results.", min=0)] = 0
+
+    def join(self) -> None:
+        if self.process_id >= self.processes or (self.processes > 1) != bool(self.coordinator):
+            raise ArgumentError(
+                "give --coordinator, --processes of 2 or more, and a --process-id below that"
+            )
+        if self.coordinator:
+            jax.distributed.initialize(self.coordinator, self.processes, self.process_id)
+            with terminal.stdout_diverted():  # The first collective announces itself there.
+                multihost_utils.sync_global_devices("start")
+
+
+@options.grouped
+def evaluate(
+    file: Annotated[Path, typer.Argument(help="CSV, TSV, JSON, Parquet; or saved logits.")],
+    *,
+    questions: options.LabelledQuestions = None,
+    text_column: options.TextColumn = None,
+    label_column: options.LabelColumn = None,
+    max_len: options.MaxLen = None,
+    head_max_len: options.HeadMaxLen = None,
+    save_logits: Annotated[Path | None, typer.Option(help="Keep the logits, as .npz.")] = None,
+    report: Annotated[Path | None, typer.Option(help="Write a .html page or .json.")] = None,
+    as_json: options.AsJson = False,
+    min_confidence: Annotated[
+        float | None, typer.Option(help="Give coverage and selective risk at this threshold.")
+    ] = None,
+    option_orders: Annotated[
+        int, typer.Option(help="Also ask in this many other orders, for the flip rate.", min=0)
+    ] = 0,
+    seed: options.Seed = 0,
+    loading: options.ModelOptions,
+    limits: GateOptions,
+    spread: ProcessOptions,
+) -> None:
+    """Measure a model on labelled data. If it is killed, the same command resumes."""
+    # Whatever can be checked without the model is, since it may take a while to fetch.
+    gate, baseline = limits.gate(), limits.read_baseline()
+    Budget().override(max_len, head_max_len)
+    parse_thresholds(min_confidence or 0)
+    inputs = [file, questions, loading.calibration, limits.baseline]
+    options.check_outputs([save_logits, report], inputs)
+    settings: dict[str, Any] = {"min_confidence": min_confidence, "seed": seed}
+
+    if holds_logits(file):
+        if questions or option_orders or max_len or head_max_len:
+            raise ArgumentError(f"{file} holds logits; to change what is asked, give the texts")
+        result = Report.of(file, loading.calibration, config={"data": str(file)}, **settings)
+    else:
+        dataset = read_dataset(file, questions, text_column=text_column, label_column=label_column)
+        spread.join()
+        agent, cache = loading.load(), loading.cache_folder
+        with terminal.counter("Evaluating") as progress:
+            result = run.evaluate(
+                agent,
+                dataset,
+                max_len=max_len,
+                head_max_len=head_max_len,
+                option_orders=option_orders,
+                work_dir=cache and cache / "runs",
+                progress=progress,
+                **settings,
+            )
+    if spread.process_id == 0:
+        _deliver(result, save_logits, report, as_json, gate, baseline)
+
+
+def _deliver(
+    result: Report,
+    logits_file: Path | None,
+    report_file: Path | None,
+    as_json: bool,
+    gate: Gate,
+    baseline: Logits | dict[str, float] | None,
+) -> None:
+    if logits_file:
+        result.logits.save(logits_file)
+    if report_file:
+        result.save(report_file)
+    comparison = None
+    if isinstance(baseline, Logits):
+        comparison = compare(baseline, result, seed=result.config["seed"])
+        baseline = Report.of(baseline, draws=0).overall
+    failures = list(gate.failures(result.overall, baseline))
+    if as_json:
+        paired = {"comparison": comparison.to_json()} if comparison else {}
+        terminal.print_json(result.to_json() | paired | {"failures": failures})
+    else:
+        terminal.show(result, *filter(None, [comparison]))
+    for path in filter(None, [logits_file, report_file]):
+        terminal.say("saved", path)
+    for failure in failures:
+        terminal.say("failed", failure, "bold red")
+    if failures:
+        raise typer.Exit(1)
+
+
+def _limits(pairs: Pairs, **named: float | None) -> dict[str, float]:
+    limits = {name: value for name, value in named.items() if value is not None}
+    for pair in pairs or ():
+        name, _, value = pair.partition("=")
+        try:
+            limits[name.strip()] = float(value)
+        except ValueError:
+            raise ArgumentError(f"write a limit as in nll=0.5, not {brief(pair)}") from None
+    return limits

@@ -1,0 +1,1 @@
+"""Running a model over labelled data, and reporting how it did."""

@@ -1,0 +1,134 @@
+"""`compare`: two runs on the same rows, with intervals on their differences."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from laya_jax.calibration.file import served_predictions
+from laya_jax.display.blocks import Document, Notes, Table, interval, number
+from laya_jax.display.shown import Shown
+from laya_jax.errors import DataError, brief, require_count
+from laya_jax.evaluation.report import Report
+from laya_jax.files import StrPath
+from laya_jax.logits.column import Rows
+from laya_jax.logits.reading import labelled_logits
+from laya_jax.logits.table import Logits
+from laya_jax.metrics.bootstrap import DRAWS, Resampling, estimate
+from laya_jax.metrics.classes import Classes
+from laya_jax.metrics.outcomes import Outcomes, Predictions, subset
+from laya_jax.metrics.summary import estimates
+
+Run = Report | Logits | StrPath
+
+
+class Difference(NamedTuple):
+    baseline: float
+    candidate: float
+    difference: float  # The candidate's value less the baseline's.
+    low: float | None
+    high: float | None
+
+    @property
+    def is_clear(self) -> bool:
+        """Whether the 95% interval leaves out zero."""
+        return self.low is not None and self.high is not None and not self.low <= 0 <= self.high
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Comparison(Shown):
+    n: int
+    fixed: int  # Rows that the baseline gets wrong and the candidate right.
+    broken: int
+    differences: dict[str, Difference]
+    notes: tuple[str, ...]
+
+    def to_json(self) -> dict[str, Any]:
+        differences = {name: it._asdict() for name, it in self.differences.items()}
+        return dataclasses.asdict(self) | {"differences": differences}
+
+    def __repr__(self) -> str:
+        return f"Comparison(n={self.n}, accuracy {self.differences['accuracy'].difference:+.3f})"
+
+    def _document(self) -> Document:
+        lead = (
+            f"{self.n:,} paired answers: the candidate fixes {self.fixed:,} and breaks "
+            f"{self.broken:,}. A star marks an interval that leaves out zero."
+        )
+        rows = [
+            [
+                name + " *" * it.is_clear,
+                *(number(it.baseline), number(it.candidate)),
+                *(number(it.difference, "+"), interval(it.low, it.high, "+")),
+            ]
+            for name, it in self.differences.items()
+        ]
+        header = ["metric", "baseline", "candidate", "difference", "95% interval"]
+        return Document("Comparison", lead, [Notes(self.notes), Table("Paired", header, rows)])
+
+
+def compare(baseline: Run, candidate: Run, *, draws: int = DRAWS, seed: int = 0) -> Comparison:
+    """Pair two runs' rows by text and question id, and resample the same states in both."""
+    runs = _run(baseline), _run(candidate)
+    paired = _paired_rows(runs[0][0], runs[1][0])
+    old, new = (subset(*run, rows) for run, rows in zip(runs, paired, strict=True))
+    _require_same_labels(old[0], new[0])
+    sample = Resampling.bootstrap(
+        old[0].states, require_count("draws", draws, 0), require_count("seed", seed, 0)
+    )
+    before, after = (estimates(table, p, sample, Classes(table)) for table, p in (old, new))
+    differences = {}
+    for name in (name for name in before if name in after):
+        change = estimate(after[name].draws - before[name].draws, len(old[0]))
+        values = before[name].value, after[name].value, change.value
+        differences[name] = Difference(*values, *(change.interval or (None, None)))
+    gained = Outcomes.of(*new).correct - Outcomes.of(*old).correct
+    notes = [
+        f"left out {len(table) - len(gained):,} rows that only the {name} has"
+        for name, (table, _) in zip(("baseline", "candidate"), runs, strict=True)
+        if len(table) > len(gained)
+    ]
+    counts = int((gained > 0).sum()), int((gained < 0).sum())
+    return Comparison(len(gained), *counts, differences, tuple(notes))
+
+
+def _run(run: Run) -> tuple[Logits, Predictions]:
+    if isinstance(run, Report):
+        return run.logits, run.predictions
+    table = labelled_logits(run)
+    return table, served_predictions(table)
+
+
+def _paired_rows(old: Logits, new: Logits) -> tuple[Rows, Rows]:
+    """By text where both know it, and otherwise by position. Repeats pair up in order."""
+    by_text = old.state_digest.all() and new.state_digest.all()
+    by_id = None not in old.question_ids and None not in new.question_ids
+
+    def keyed(table: Logits) -> dict[tuple[Any, ...], int]:
+        states = (table.state_digest if by_text else table.state_index).tolist()
+        rows: dict[tuple[Any, ...], int] = {}
+        repeats: dict[tuple[Any, ...], int] = {}
+        for row, (state, name) in enumerate(zip(states, table.question_ids, strict=True)):
+            key = state, by_id and name
+            repeats[key] = repeats.get(key, 0) + 1
+            rows[(*key, repeats[key])] = row
+        return rows
+
+    theirs = keyed(new)
+    pairs = [(row, theirs[key]) for key, row in keyed(old).items() if key in theirs]
+    if not pairs:
+        raise DataError("the two runs share no row with the same text and question id")
+    first, second = np.array(pairs).T
+    return first, second
+
+
+def _require_same_labels(old: Logits, new: Logits) -> None:
+    """Options may be reordered or renamed between runs, but not both."""
+    for row in np.flatnonzero(old.labels != new.labels).tolist():
+        first, second = (table.questions[row].options[table.labels[row]] for table in (old, new))
+        if first != second:
+            raise DataError(
+                f"state {old.state_index[row]}, question {brief(old.questions[row].id)} is "
+                f"labelled {brief(first)} in one run and {brief(second)} in the other; compare "
+                "runs on the same data"
+            )

@@ -1,0 +1,47 @@
+"""Sharing a run's chunks among the processes of `jax.distributed`. No shared disk is needed."""
+
+from collections.abc import Callable, Mapping
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from laya_jax.errors import ArgumentError
+from laya_jax.logits.table import Logits
+
+
+def share_of(chunks: int) -> range:
+    return range(jax.process_index(), chunks, jax.process_count())
+
+
+def require_agreement(fingerprint: Callable[[], str]) -> None:
+    if jax.process_count() > 1 and len(set(_from_each([fingerprint().encode()], 1))) > 1:
+        raise ArgumentError(
+            "the processes differ in model, data or settings; give them all the same arguments"
+        )
+
+
+def gather(tables: Mapping[int, Logits], chunks: int) -> list[Logits]:
+    """Every process's chunks, in order."""
+    mine = [tables[number] for number in share_of(chunks)]
+    if jax.process_count() == 1:
+        return mine
+    rounds = -(-chunks // jax.process_count())
+    parts = _from_each([table.to_bytes() for table in mine], rounds)
+    return [Logits.from_bytes(part) for part in parts[:chunks]]
+
+
+def _from_each(parts: list[bytes], rounds: int) -> list[bytes]:
+    """Every process's first part, then every one's second. Missing parts are empty."""
+    sizes = np.zeros(rounds, np.int32)
+    sizes[: len(parts)] = list(map(len, parts))
+    all_sizes = multihost_utils.process_allgather(sizes)
+    padded = np.zeros((rounds, all_sizes.max()), np.uint8)
+    for row, part in zip(padded, parts, strict=False):
+        row[: len(part)] = np.frombuffer(part, np.uint8)
+    gathered = multihost_utils.process_allgather(padded)
+    return [
+        gathered[process, index, : all_sizes[process, index]].tobytes()
+        for index in range(rounds)
+        for process in range(len(all_sizes))
+    ]

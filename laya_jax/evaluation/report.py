@@ -1,0 +1,274 @@
+"""`Report`: every figure of one run."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from laya_jax.calibration import file as calibration_file
+from laya_jax.calibration.abstention import MinConfidence, parse_thresholds
+from laya_jax.calibration.fit import CalibrationSource, resolve_calibration
+from laya_jax.display import blocks
+from laya_jax.display.blocks import Block, Document, Matrix, Notes, Table, interval, number
+from laya_jax.display.shown import Shown
+from laya_jax.errors import ArgumentError, DataError, brief, require_count, suggestion
+from laya_jax.evaluation.slices import MOST_SLICES, TITLES, slices_of
+from laya_jax.files import StrPath, read_json, require_format, write_json
+from laya_jax.logits.reading import labelled_logits
+from laya_jax.logits.table import Logits
+from laya_jax.metrics import diagrams
+from laya_jax.metrics.bootstrap import DRAWS, Resampling
+from laya_jax.metrics.classes import Classes, Confusion
+from laya_jax.metrics.diagrams import Curve
+from laya_jax.metrics.outcomes import Outcomes, Predictions, subset
+from laya_jax.metrics.summary import Figure, judged_rows, summarise
+from laya_jax.version import __version__
+
+FORMAT, VERSION = "laya-jax-report", 1
+Figures = dict[str, Figure]
+_MOST_DRAWN_CLASSES, _MOST_CUTS = 20, 5
+
+
+@dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
+class Report(Shown):
+    """Print it, show it in a notebook, or save it as JSON or HTML."""
+
+    config: dict[str, Any]
+    figures: Figures
+    slice_figures: dict[str, dict[str, Figures]]
+    reliability: Curve
+    risk_coverage: Curve
+    confusions: dict[str, Confusion]
+    notes: tuple[str, ...]
+    _run: tuple[Logits, Predictions] | None = dataclasses.field(default=None, compare=False)
+
+    @classmethod
+    def of(
+        cls,
+        logits: Logits | StrPath,
+        calibration: CalibrationSource | None = None,
+        *,
+        min_confidence: MinConfidence | None = None,
+        draws: int = DRAWS,
+        seed: int = 0,
+        config: Mapping[str, Any] | None = None,
+        notes: Iterable[str] = (),
+    ) -> "Report":
+        """From labelled logits, under the calibration that was served or under another."""
+        table = labelled_logits(logits)
+        draws, seed = require_count("draws", draws, 0), require_count("seed", seed, 0)
+        predictions = _predictions(table, calibration, min_confidence)
+        figures = summarise(table, predictions, draws, seed)
+        known = {np.arange(len(table)).tobytes(): figures}  # Dimensions often cut alike.
+
+        def figures_of(rows: np.ndarray) -> Figures:
+            if (key := rows.tobytes()) not in known:
+                known[key] = summarise(*subset(table, predictions, rows), draws, seed)
+            return known[key]
+
+        slices, outcomes = slices_of(table), Outcomes.of(table, predictions)
+        rows = judged_rows(table)
+        sample = Resampling.bootstrap(table.states[rows], draws, seed)
+        judged = sample, outcomes.confidence[rows], outcomes.correct[rows]
+        return cls(
+            config={**(config or {}), **_provenance(table), "draws": draws, "seed": seed},
+            figures=figures,
+            slice_figures={
+                dimension: {
+                    name: figures_of(rows)
+                    for name, rows in itertools.islice(groups.items(), MOST_SLICES)
+                }
+                for dimension, groups in slices.items()
+                if groups
+            },
+            reliability=diagrams.reliability(*judged),
+            risk_coverage=diagrams.risk_coverage(*judged),
+            confusions=Classes(table).confusions(outcomes.predicted),
+            notes=(*notes, *_notes(table, figures, slices)),
+            _run=(table, predictions),
+        )
+
+    @property
+    def logits(self) -> Logits:
+        return self._require_run()[0]
+
+    @property
+    def predictions(self) -> Predictions:
+        """Each row's probabilities and confidence, as `predict` would give them."""
+        return self._require_run()[1]
+
+    @property
+    def overall(self) -> dict[str, float]:
+        """`n` and each metric's value. `figures` adds intervals and baselines."""
+        return _values(self.figures)
+
+    @property
+    def slices(self) -> dict[str, dict[str, dict[str, float]]]:
+        """Like `overall`, by `qid`, `type`, `language`, `tag` and `model`."""
+        return _each_slice(self.slice_figures, _values)
+
+    def by(self, dimension: str, metric: str = "accuracy") -> Figures:
+        """One metric in each slice that has it."""
+        key = "qid" if dimension == "question" else dimension
+        for name, known in ((key, self.slice_figures), (metric, self.figures)):
+            if name not in known:
+                hint = suggestion(name, known)
+                raise ArgumentError(f"this report has {list(known)}, not {brief(name)}{hint}")
+        return {name: it[metric] for name, it in self.slice_figures[key].items() if metric in it}
+
+    def to_json(self) -> dict[str, Any]:
+        def spelt_out(table: Mapping[str, Any]) -> dict[str, Any]:
+            return {name: entry._asdict() for name, entry in table.items()}
+
+        return {
+            "format": FORMAT,
+            "version": VERSION,
+            "config": self.config,
+            "overall": self.overall,
+            "slices": self.slices,
+            "figures": spelt_out(self.figures),
+            "slice_figures": _each_slice(self.slice_figures, spelt_out),
+            "reliability": self.reliability._asdict(),
+            "risk_coverage": self.risk_coverage._asdict(),
+            "confusions": spelt_out(self.confusions),
+            "notes": list(self.notes),
+        }
+
+    def save(self, path: StrPath) -> None:
+        """Write JSON if the name ends in .json, and otherwise one self-contained HTML page."""
+        if Path(path).suffix.lower() == ".json":
+            write_json(path, self.to_json())
+        else:
+            self.save_html(path)
+
+    @classmethod
+    def load(cls, path: StrPath) -> "Report":
+        """A report saved as JSON. It has the figures, and not the logits."""
+        saved = read_json(path)
+        require_format(saved, FORMAT, VERSION, path)
+
+        def figures(table: Mapping[str, Any]) -> Figures:
+            return {name: Figure(**fields) for name, fields in table.items()}
+
+        try:
+            return cls(
+                config=saved["config"],
+                figures=figures(saved["figures"]),
+                slice_figures=_each_slice(saved["slice_figures"], figures),
+                reliability=Curve(**saved["reliability"]),
+                risk_coverage=Curve(**saved["risk_coverage"]),
+                confusions={name: Confusion(**it) for name, it in saved["confusions"].items()},
+                notes=tuple(saved["notes"]),
+            )
+        except (KeyError, TypeError, AttributeError) as error:
+            raise DataError(f"{path} is a damaged report ({error!r})") from None
+
+    def __repr__(self) -> str:
+        return f"Report(n={self.overall['n']}, accuracy={self.overall['accuracy']:.3f})"
+
+    def _require_run(self) -> tuple[Logits, Predictions]:
+        if self._run is None:
+            raise DataError("a report read from JSON has no logits; use Report.of(saved_logits)")
+        return self._run
+
+    def _document(self) -> Document:
+        models = ", ".join(model["name"] or "another model" for model in self.config["models"])
+        data = f" on {self.config['data']}" if "data" in self.config else ""
+        lead = (
+            f"{models}{data}: {self.overall['n']:,} answers about {self.config['states']:,} states."
+        )
+        return Document("Evaluation", lead, list(self._blocks()))
+
+    def _blocks(self) -> Iterator[Block]:
+        yield Notes(self.notes)
+        has_one_type = len(self.slice_figures["type"]) == 1
+        yield Table(
+            "Overall",
+            ["metric", "value", "95% interval", "n", "random", "majority"],
+            [
+                [name, number(f.value), interval(f.low, f.high), f"{f.n:,}", *map(number, f[4:])]
+                for name, f in self.figures.items()
+                if not (has_one_type and name.endswith("_accuracy"))
+            ],
+        )
+        yield blocks.reliability_chart({"": self.reliability})
+        yield blocks.risk_chart({"": self.risk_coverage})
+        for dimension, groups in self.slice_figures.items():
+            if any(each["accuracy"].n < self.overall["n"] for each in groups.values()):
+                yield _slice_table(TITLES[dimension], groups)
+        mistakes = [
+            [question, label, answer, f"{count:,}"]
+            for question, matrix in self.confusions.items()
+            for label, answer, count in matrix.commonest(max(2, 6 // len(self.confusions)))
+        ]
+        if mistakes:
+            yield Table("Commonest mistakes", ["question", "label", "answer", "n"], mistakes, 3)
+        for question, matrix in self.confusions.items():
+            if len(matrix.labels) <= _MOST_DRAWN_CLASSES:
+                yield Matrix(f"Confusion: {question}", matrix)
+
+
+def _slice_table(title: str, groups: Mapping[str, Figures]) -> Table:
+    rows: list[list[str | Figure]] = []
+    for name, figures in groups.items():
+        accuracy, values = figures["accuracy"], [figures[key].value for key in ("nll", "ece")]
+        rows.append([name, f"{accuracy.n:,}", accuracy, *map(number, [accuracy.majority, *values])])
+    return Table(f"By {title}", [title, "n", "accuracy", "majority", "nll", "ece"], rows)
+
+
+def _predictions(
+    table: Logits, calibration: CalibrationSource | None, min_confidence: MinConfidence | None
+) -> Predictions:
+    if calibration is None:
+        predictions = calibration_file.served_predictions(table)
+    else:
+        predictions = resolve_calibration(calibration, table.sources[0]).apply(table)
+    if min_confidence is None:
+        return predictions
+    thresholds = table.buckets.array(parse_thresholds(min_confidence).at)
+    return predictions._replace(min_confidence=thresholds)
+
+
+def _provenance(table: Logits) -> dict[str, Any]:
+    return {
+        "models": [
+            {"name": source.name, "revision": source.revision, "weights": source.weights}
+            for source in table.sources.values
+        ],
+        "states": int(table.states.max()) + 1,
+        "truncated": int(table.truncated.sum()),
+        "laya_jax": __version__,
+    }
+
+
+def _notes(
+    table: Logits, figures: Figures, slices: Mapping[str, Mapping[str, Any]]
+) -> Iterator[str]:
+    if cut := int(table.truncated.sum()):
+        yield f"the model saw only part of the text in {cut:,} of {len(table):,} rows; see max_len"
+    asked = table.questions.zip(table.cuts).values
+    cuts = dict.fromkeys(f"question {brief(key.id)}: {'; '.join(it)}" for key, it in asked if it)
+    yield from itertools.islice(cuts, _MOST_CUTS)
+    if len(cuts) > _MOST_CUTS:
+        yield f"the budget cut {len(cuts) - _MOST_CUTS:,} more questions"
+    if "coverage" in figures and "selective_risk" not in figures:
+        yield "every answer abstains, so there is no selective risk"
+    for dimension, groups in slices.items():
+        if len(groups) > MOST_SLICES:
+            yield f"only the largest {MOST_SLICES} of {len(groups):,} {TITLES[dimension]}s show"
+
+
+def _values(figures: Figures) -> dict[str, float]:
+    return {"n": figures["accuracy"].n} | {name: it.value for name, it in figures.items()}
+
+
+def _each_slice(
+    slices: Mapping[str, Mapping[str, Any]], function: Any
+) -> dict[str, dict[str, Any]]:
+    return {
+        dimension: {name: function(entry) for name, entry in groups.items()}
+        for dimension, groups in slices.items()
+    }

@@ -1,0 +1,199 @@
+"""`evaluate`: one packed pass over labelled data."""
+
+import dataclasses
+import functools
+import hashlib
+import itertools
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Protocol, runtime_checkable
+
+import numpy as np
+
+from laya_jax.calibration.abstention import MinConfidence, parse_thresholds
+from laya_jax.datasets.examples import Dataset, Example, read_dataset
+from laya_jax.datasets.sources import Data
+from laya_jax.errors import InputTypeError, require_count
+from laya_jax.evaluation import processes
+from laya_jax.evaluation.chunks import ChunkStore
+from laya_jax.evaluation.report import Report
+from laya_jax.files import StrPath
+from laya_jax.logits.column import Column
+from laya_jax.logits.origin import Source
+from laya_jax.logits.scored import Scored, tabulate
+from laya_jax.logits.table import Logits
+from laya_jax.metrics.bootstrap import DRAWS
+from laya_jax.prompt.questions import Question, Questions
+
+Progress = Callable[[int, int], None]  # Examples done, and their total.
+
+CHUNK_SIZE = 512
+_ORDERINGS = 16  # Examples take turns among this many sets of orders, whose tokens are reused.
+
+
+@runtime_checkable
+class Evaluable(Protocol):
+    """What `evaluate` needs of a model."""
+
+    def score_examples(
+        self, examples: Sequence[Example], max_len: int | None, head_max_len: int | None
+    ) -> Iterator[tuple[Source, list[Scored]]]: ...
+
+    def fingerprint(self) -> str:
+        """Equal only for models whose logits can be mixed in one table."""
+
+
+def evaluate(
+    agent: Evaluable,
+    data: Dataset | Data,
+    questions: Questions | StrPath | None = None,
+    *,
+    text_column: str | None = None,
+    label_column: str | None = None,
+    max_len: int | None = None,
+    head_max_len: int | None = None,
+    min_confidence: MinConfidence | None = None,
+    option_orders: int = 0,
+    work_dir: StrPath | None = None,
+    chunk_size: int = CHUNK_SIZE,
+    draws: int = DRAWS,
+    seed: int = 0,
+    progress: Progress | None = None,
+) -> Report:
+    """Run a model once over labelled data. The report's `logits` serve all later analysis.
+
+    Under `jax.distributed`, every process must call this; each takes a share and gets the whole.
+
+    Args:
+        data, questions, text_column, label_column: As `read_dataset` takes them.
+        min_confidence: Adds `coverage` and `selective_risk` at this threshold.
+        option_orders: Also ask each question in this many other orders, for `flip_rate`.
+        work_dir: Keeps each finished chunk of `chunk_size` examples until the run ends, so that
+            the same call resumes after a kill.
+        draws: Bootstrap draws for the intervals; 0 for none.
+    """
+    if not isinstance(agent, Evaluable):
+        raise InputTypeError(f"evaluate takes a loaded model first, not {type(agent).__name__}")
+    for name, count in (("option_orders", option_orders), ("draws", draws), ("seed", seed)):
+        require_count(name, count, 0)
+    require_count("chunk_size", chunk_size)
+    if min_confidence is not None:
+        parse_thresholds(min_confidence)
+    dataset = read_dataset(data, questions, text_column=text_column, label_column=label_column)
+    started = time.perf_counter()
+    job = _Job(agent, dataset.examples, max_len, head_max_len, option_orders, chunk_size, seed)
+    store = ChunkStore(work_dir, job.fingerprint) if work_dir is not None else None
+    logits, resumed = job.run(store, progress or (lambda done, total: None))
+
+    notes = list(dataset.notes)
+    if resumed:
+        notes.append(f"resumed: {resumed:,} examples were answered by an earlier run")
+    config = {"data": dataset.name, "seconds": round(time.perf_counter() - started, 3)}
+    report = Report.of(
+        logits, min_confidence=min_confidence, draws=draws, seed=seed, config=config, notes=notes
+    )
+    if store:
+        store.discard(processes.share_of(len(job.chunks)))
+    return report
+
+
+@dataclasses.dataclass(frozen=True)
+class _Job:
+    model: Evaluable
+    examples: Sequence[Example]
+    max_len: int | None
+    head_max_len: int | None
+    option_orders: int
+    chunk_size: int
+    seed: int
+
+    @functools.cached_property
+    def chunks(self) -> list[range]:
+        count, size = len(self.examples), self.chunk_size
+        return [range(start, min(count, start + size)) for start in range(0, count, size)]
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        settings = self.max_len, self.head_max_len, self.option_orders, self.chunk_size, self.seed
+        digest = hashlib.blake2b(
+            repr((self.model.fingerprint(), settings)).encode(), digest_size=12
+        )
+        numbers: dict[int, int] = {}
+        for state, questions, targets, language, tags, model, _ in self.examples:
+            if id(questions) not in numbers:
+                digest.update(repr(questions).encode())
+            number = numbers.setdefault(id(questions), len(numbers))
+            fields = state.text, state.keeps_end, number, targets, language, tags, model
+            digest.update(repr(fields).encode())
+        return digest.hexdigest()
+
+    def run(self, store: ChunkStore | None, progress: Progress) -> tuple[Logits, int]:
+        """The whole table, and how many examples this process found already answered."""
+        processes.require_agreement(lambda: self.fingerprint)
+        mine = processes.share_of(len(self.chunks))
+        tables = store.finished(mine) if store else {}
+        waiting = [number for number in mine if number not in tables]
+        total = sum(len(self.chunks[number]) for number in mine)
+        resumed = sum(len(self.chunks[number]) for number in tables)
+        progress(resumed, total)
+
+        def counted(outputs: Iterator[tuple[Source, list[Scored]]]) -> Iterator[tuple]:
+            for done, output in enumerate(outputs, start=resumed + 1):
+                progress(done, total)
+                yield output
+
+        asked = self._reordered([index for number in waiting for index in self.chunks[number]])
+        outputs = counted(self.model.score_examples(asked, self.max_len, self.head_max_len))
+        for number in waiting:
+            examples = [self.examples[index] for index in self.chunks[number]]
+            tables[number] = _table(examples, itertools.islice(outputs, len(examples)))
+            if store:
+                store.keep(number, tables[number])
+        return Logits.concatenate(processes.gather(tables, len(self.chunks))), resumed
+
+    def _reordered(self, indices: Sequence[int]) -> list[Example]:
+        """The examples, each with its questions followed by their copies in other orders."""
+        if not self.option_orders:
+            return [self.examples[index] for index in indices]
+        known: dict[tuple[int, int], tuple[Question, ...]] = {}
+        examples = []
+        for index in indices:
+            example = self.examples[index]
+            key = id(example.questions), index % _ORDERINGS
+            if key not in known:
+                rng = np.random.default_rng([self.seed, key[1]])
+                copies = [_shuffled(each, rng) for each in example.questions * self.option_orders]
+                known[key] = (*example.questions, *copies)
+            examples.append(example._replace(questions=known[key]))
+        return examples
+
+
+def _shuffled(question: Question, rng: np.random.Generator) -> Question:
+    order = question.order
+    while order == question.order and len(order) > 1:
+        order = tuple(rng.permutation(len(order)).tolist())
+    return dataclasses.replace(question, order=order)
+
+
+def _table(examples: Sequence[Example], outputs: Iterator[tuple[Source, list[Scored]]]) -> Logits:
+    sources, states, flips = [], [], []
+    for example, (source, rows) in zip(examples, outputs, strict=True):
+        count = len(example.questions)
+        sources.append(source)
+        states.append((example.state, rows[:count]))
+        if len(rows) > count:
+            answers = np.array([np.argmax(row.logits) for row in rows]).reshape(-1, count)
+            flips += (answers[1:] != answers[0]).mean(0).tolist()
+    table = tabulate(states, sources[0])
+    for row, target in enumerate(target for example in examples for target in example.targets):
+        if isinstance(target, int):
+            table.targets[row, target] = 1
+        else:
+            table.targets[row, : len(target)] = target
+    return dataclasses.replace(
+        table,
+        flips=np.array(flips, np.float32) if flips else table.flips,
+        languages=Column.of(example.language for example in examples).take(table.state_index),
+        tags=Column.of(example.tags for example in examples).take(table.state_index),
+        sources=Column.of(sources).take(table.state_index),
+    )

@@ -1,0 +1,35 @@
+"""The subsets of a table that a report gives figures for."""
+
+import collections
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from laya_jax.logits.column import Column, Rows
+from laya_jax.logits.table import Logits
+
+MOST_SLICES = 100  # In each dimension, the largest.
+# The keys are upstream's, with `type` added.
+TITLES = {"qid": "question", "type": "type", "language": "language", "tag": "tag", "model": "model"}
+
+
+def slices_of(logits: Logits) -> dict[str, dict[str, Rows]]:
+    """For each dimension, each value's rows, largest first."""
+    return {
+        "qid": _groups(logits.questions, lambda key: [key.id]),
+        "type": _groups(logits.questions, lambda key: [key.type]),
+        "language": _groups(logits.languages, lambda language: [language]),
+        "tag": _groups(logits.tags, lambda tags: tags),
+        "model": _groups(logits.sources, lambda source: [source.name]),
+    }
+
+
+def _groups(column: Column[Any], names_of: Callable[[Any], Iterable[object]]) -> dict[str, Rows]:
+    parts = collections.defaultdict(list)
+    for value, rows in column.groups().items():
+        for name in names_of(value):
+            if name is not None:
+                parts[str(name)].append(rows)
+    groups = {name: np.sort(np.concatenate(rows)) for name, rows in parts.items()}
+    return dict(sorted(groups.items(), key=lambda item: -len(item[1])))

@@ -1,0 +1,65 @@
+import json
+
+import pytest
+
+from laya_jax import Logits
+from tests.support.requests import QUESTIONS
+from tests.support.tables import labelled_rows
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, labelled_rows(60))))
+    (tmp_path / "q.json").write_text(json.dumps(QUESTIONS))
+    return tmp_path
+
+
+def test_evaluate_refit_compare_and_predict(run, here, checkpoints):
+    model = ["--model", checkpoints(), "--dtype", "float32"]
+    outputs = ["--save-logits", "run.npz", "--report", "r.html", "--json"]
+    code, out, _ = run("eval", "data.jsonl", *model, *outputs)
+    overall = json.loads(out)["overall"]
+    assert (code, overall["n"], len(Logits.load("run.npz"))) == (0, 180, 180)
+    assert f"{overall['accuracy']:.3f}" in (here / "r.html").read_text()
+    (here / "old.json").write_text(out)
+
+    code, out, _ = run("calibrate", "run.npz", "--out", "c.json", "--method", "bias", "--json")
+    fit = json.loads(out)
+    assert (code, fit["upstream_can_apply"]) == (0, False)
+    assert fit["after"]["nll"] < fit["before"]["nll"] == pytest.approx(overall["nll"])
+
+    code, out, _ = run("eval", "run.npz", "--calibration", "c.json", "--baseline", "run.npz")
+    assert (code, "nll *" in out) == (0, True)
+    drift = ["--baseline", "old.json", "--tolerance", "nll=0.001"]
+    assert run("eval", "run.npz", *drift)[0] == 0
+    assert run("eval", "run.npz", "--calibration", "c.json", *drift)[0] == 1
+    code, _, err = run("eval", "run.npz", "--min-accuracy", "0.99", "--max", "nll=9")
+    assert (code, err.count("failed")) == (1, 1)
+
+    assert run("calibrate", "run.npz", "--out", "c.json", "--coverage", "0.8")[0] == 0
+    _, out, _ = run("predict", "a text", "-q", "q.json", *model, "--calibration", "c.json")
+    assert json.loads(out)["answers"]["part"]["prediction_set"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["eval", "absent.csv"], "absent.csv: No such file"),
+        (["eval", "data.jsonl", "--report", "data.jsonl"], "would overwrite the input"),
+        (["eval", "data.jsonl", "--report", "a", "--save-logits", "a"], "another output"),
+        (["eval", "data.jsonl", "--report", "q.json/r.html"], "not a writable folder"),
+        (["eval", "data.jsonl", "--min", "acuracy=0.5"], "did you mean 'accuracy'"),
+        (["eval", "data.jsonl", "--max", "ece"], "as in nll=0.5"),
+        (["eval", "data.jsonl", "--max", "ece=nan"], "cannot be nan"),
+        (["eval", "data.jsonl", "--baseline", "q.json"], "neither saved logits nor"),
+        (["eval", "data.jsonl", "--calibration", "q.json"], "not a calibration file"),
+        (["eval", "data.jsonl", "--processes", "2"], "--coordinator"),
+        (["calibrate", "data.jsonl"], "line 1: expected 'logits' and 'gold'"),
+    ],
+)
+def test_bad_input_is_refused_before_the_model_is_sought(run, here, arguments, message):
+    absent = ["--model", "no-such-model"] * (arguments[0] == "eval")
+    code, out, err = run(*arguments, *absent)
+    assert (code, out) == (2, "")
+    assert message in err

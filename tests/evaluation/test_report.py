@@ -1,0 +1,86 @@
+import io
+import re
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+from matplotlib.figure import Figure
+
+from laya_jax import ArgumentError, DataError, Logits, Report, calibrate, compare, plots
+from laya_jax.evaluation.gate import Gate
+from tests.support.tables import draw, simulated
+
+HOSTILE = ["<script>alert(1)</script>", "[red]x[/]", "\x1b[2J", "$\\frac$"]
+
+
+@pytest.fixture(scope="module")
+def report():
+    names = np.resize(HOSTILE, 400)
+    table = Logits.from_logits(
+        *draw(400, 4, 2.0), options=HOSTILE, question_ids=HOSTILE[0], languages=names
+    )
+    return Report.of(table)
+
+
+def test_users_text_stays_text(report, tmp_path):
+    report.save(tmp_path / "r.html")
+    page, tags, texts = (tmp_path / "r.html").read_text("utf-8"), [], []
+    parser = HTMLParser()
+    parser.handle_starttag = lambda tag, attributes: tags.append(tag)
+    parser.handle_data = texts.append
+    parser.feed(page)
+    assert (tags.count("svg"), "script" in tags, HOSTILE[0] in texts) == (2, False, True)
+    assert not re.search(r"src=|href=|url\(|@import", page)
+    assert report._repr_html_() in page
+    assert "\x1b" not in str(report) + page
+    assert "[red]x[/]" in str(report)
+
+
+def test_a_saved_report_opens_whole(report, tmp_path):
+    report.save(tmp_path / "r.json")
+    loaded = Report.load(tmp_path / "r.json")
+    assert (loaded, str(loaded)) == (report, str(report))
+    with pytest.raises(DataError, match="has no logits"):
+        _ = loaded.logits
+    with pytest.raises(ArgumentError, match="did you mean 'language'"):
+        loaded.by("langauge")
+
+
+def test_plots_draw_the_reports_numbers_on_the_callers_axes(report):
+    figure = Figure()
+    axes = figure.subplots(4)
+    fit = calibrate(report.logits, "type")
+    assert plots.reliability(fit.reliability, axes[0]) is axes[0]
+    plots.risk_coverage(report.risk_coverage, axes[1])
+    plots.confusion(report.confusions[HOSTILE[0]], axes[2])
+    plots.intervals(report.by("language"), axes[3])
+    figure.savefig(io.BytesIO())
+    assert list(axes[0].lines[2].get_ydata()) == fit.reliability["after"].y
+    assert axes[1].lines[0].get_ydata()[-1] == pytest.approx(1 - report.overall["accuracy"])
+    assert sum(int(text.get_text()) for text in axes[2].texts) == 400
+    assert list(axes[3].lines[0].get_xdata()) == [it.value for it in report.by("language").values()]
+
+
+def test_pairing_finds_a_gain_that_separate_intervals_hide():
+    logits, labels = draw(600)
+    better = logits.copy()
+    mended = np.flatnonzero(logits.argmax(1) != labels)[:12]
+    better[mended, labels[mended]] += 20
+    old, new = (Report.of(Logits.from_logits(values, labels)) for values in (logits, better))
+    comparison = compare(old, new.logits[::-1][:-1])
+    assert new.figures["accuracy"].low < old.overall["accuracy"]
+    assert comparison.differences["accuracy"].is_clear
+    assert (comparison.n, comparison.fixed + (0 in mended), comparison.broken) == (599, 12, 0)
+    assert "left out 1 rows" in str(comparison)
+    assert not any(it.is_clear for it in compare(old, old).differences.values())
+    with pytest.raises(DataError, match="same data"):
+        compare(old, simulated(600, seed=1))
+
+
+def test_the_gate():
+    gate = Gate({"accuracy": 0.8, "n": 5}, {"ece": 0.1, "flip_rate": 0.1}, {"nll": 0.05})
+    values = {"n": 5, "accuracy": 0.79, "ece": 0.2, "nll": 0.4}
+    failures = list(gate.failures(values, {"nll": 0.5}))
+    assert [line.split()[0] for line in failures] == ["accuracy", "ece", "flip_rate", "nll"]
+    passing = values | {"accuracy": 0.8, "ece": 0.1, "flip_rate": 0}
+    assert not list(gate.failures(passing, {"nll": 0.45}))
