@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import report
-from benchmarks.sections import ON_A_CPU, SECTIONS, Bench
+from benchmarks.sections import ON_A_CPU, ON_A_GPU, SECTIONS, Bench
 from laya_jax import __version__
 from laya_jax.convert import hub, standin
 from laya_jax.files import atomic_file
@@ -72,7 +72,7 @@ def main() -> None:
         model = args.model or write_model(Path(scratch, "model"), args.tokenizer)
         bench = Bench(model, Path(scratch), args.prose)
         samples = {"environment": environment(bench)}
-        for name in args.only or (SECTIONS if bench.on_gpu else ON_A_CPU):
+        for name in args.only or (ON_A_GPU if bench.on_gpu else ON_A_CPU):
             start = time.perf_counter()
             try:
                 samples[name] = SECTIONS[name](bench)

@@ -115,6 +115,24 @@ class Report:
         ]
         return table(["States", "Seconds", "Host, MB", "Device peak, MB"], rows)
 
+    def evaluation(self, races: dict[str, Any]) -> str:
+        rows = []
+        for name, race in races.items():
+            plain, whole = np.median(race["predict_batch"]), np.median(race["evaluate"])
+            rows.append([name, f"{plain:.2f}", f"{whole:.2f}", f"{whole / plain:.2f}"])
+        return table(["30,000 rows", "`predict_batch`, s", "`evaluate`, s", "Ratio"], rows)
+
+    def refit(self, cases: list[dict[str, Any]]) -> str:
+        rows = [
+            [
+                *(f"`{it['fitter']}`", f"{it['rows']:,}", it["options"]),
+                *(f"{it['first_s']:.2f}", f"{it['again_s']:.2f}", f"{it['peak_bytes'] / 1e6:,.0f}"),
+                f"{it['temperature']:.3f}",
+            ]
+            for it in cases
+        ]
+        return table(["", "Rows", "Options", "First call, s", "Again, s", "Added MB", "T"], rows)
+
     def ablations(self, values: dict[str, Any]) -> str:
         mixed = values["mixed"]
         columns = {

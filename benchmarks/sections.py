@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 import laya_jax
-from benchmarks import ablations, contenders, kernels
+from benchmarks import ablations, contenders, evaluation, kernels, refit
 from benchmarks.contenders import UPSTREAM, Contender
 from benchmarks.device_time import kernel_microseconds
 from benchmarks.races import race_batches, race_requests, timed
@@ -104,7 +104,7 @@ def dense(bench: Bench) -> dict[str, Any]:
     agent = bench.agent
     _, prompts = agent._prepare(QUESTIONS, None, None)
     states = parse_states(bench.rows_of(512, 32))
-    rows = list(agent._builder.rows(states, prompts))
+    rows = list(agent._builder.rows((state, prompts) for state in states))
     steps = []
     for _ in range(30):
         time.sleep(0.05)  # The device is otherwise held back by its power limit, as it is below.
@@ -180,10 +180,13 @@ SECTIONS: dict[str, Callable[[Bench], Any]] = {
     "longest": longest,
     "precision": precision,
     "ablations": ablated,
+    "evaluation": lambda bench: evaluation.measure(bench.agent, bench.texts, bench.scratch),
     # The profiler slows later launches, so only other processes' sections follow it.
     "profile": profile,
     "kernels": lambda bench: kernels.measure(bench.agent.backend),
     "start": start,
     "stream": lambda bench: bench.in_a_new_process("stream", 100_000),
+    "refit": lambda bench: refit.measure(),
 }
-ON_A_CPU = ("compiling", "latency", "mixed", "start")
+ON_A_GPU = tuple(name for name in SECTIONS if name != "refit")
+ON_A_CPU = ("compiling", "latency", "mixed", "start", "refit")

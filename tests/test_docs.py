@@ -1,20 +1,25 @@
 """The manual's examples run, and its links lead somewhere."""
 
 import re
+import shutil
 
 import pytest
 
 import laya_jax
 from tests.support.standins import ROOT
 
+MANUAL = ("api", "evaluation", "calibration")  # Each page goes on from those before.
 PAGES = [ROOT / "README.md", ROOT / "convert/README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def test_the_python_examples_run_on_a_stand_in(small_folder, monkeypatch):
+def test_the_python_examples_run_on_a_stand_in(small_folder, monkeypatch, tmp_path):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MPLBACKEND", "agg")
     agent = laya_jax.load(small_folder, dtype="float32")
     monkeypatch.setattr(laya_jax, "load", lambda name: agent)
     names = {"state": "a text"}
-    for page in (ROOT / "README.md", ROOT / "docs/api.md"):
+    for page in (ROOT / "README.md", *(ROOT / f"docs/{name}.md" for name in MANUAL)):
         for example in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
             exec(example, names)
     assert len(names["results"]) == 2

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import hashlib
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,12 +12,13 @@ from laya_jax.datasets import columns
 from laya_jax.datasets.inputs import read_questions
 from laya_jax.datasets.labels import LabelReader, Target, as_number, classes_of, is_blank
 from laya_jax.datasets.sources import Data, name_of, open_records
-from laya_jax.errors import DataError, LayaError, brief, suggestion, warn
+from laya_jax.errors import DataError, LayaError, brief, nearest, suggestion, warn
 from laya_jax.files import StrPath, parse_json
 from laya_jax.prompt.questions import Label, Question, Questions, parse_questions
 from laya_jax.prompt.states import State, parse_state, plain_scalar
 
 LABEL_QUESTION, LABEL_INSTRUCTIONS = "label", "Which label fits the text best?"
+_MOST_CHECKED_FOR_TYPOS = 50
 
 
 class Example(NamedTuple):
@@ -63,16 +65,33 @@ def read_dataset(
         questions = read_questions(questions)
     name = name_of(data)
     reader = _Reader(questions, text_column, label_column)
-    rows = [reader.row(*item) for item in open_records(data, columns.TEXT.keys(text_column))]
-    if not rows:
+    rows = (reader.row(*item) for item in open_records(data, columns.TEXT.keys(text_column)))
+    # A row without questions has to wait until all the labels are known.
+    read = [reader.example(row) if row.asked else row for row in rows]
+    if not read:
         raise DataError(f"{name} holds no examples")
-    if questions is None and (loose := [row for row in rows if row.asked is None]):
-        questions = reader.ask_for_the_label(loose, name)
-    examples = [reader.example(row) for row in rows]
+    if waiting := [row for row in read if isinstance(row, _Row)]:
+        questions = reader.ask_for_the_label(waiting, name)
+    examples = [reader.example(row) if isinstance(row, _Row) else row for row in read]
+    if blank := sum(not example.state.text.strip() for example in examples):
+        reader.remarks.append(f"{blank:,} of the texts are empty")
     notes = tuple(reader.notes())
     for note in notes:
         warn(f"{name}: {note}")
     return Dataset(name, examples, questions, notes)
+
+
+def digest_examples(examples: Sequence[Example], *settings: object) -> str:
+    """Tells one job from another, so that only the same job resumes."""
+    digest = hashlib.blake2b(repr(settings).encode(), digest_size=12)
+    numbers: dict[int, int] = {}
+    for state, questions, targets, language, tags, model, _ in examples:
+        if id(questions) not in numbers:
+            digest.update(repr(questions).encode())
+        number = numbers.setdefault(id(questions), len(numbers))
+        fields = state.text, state.keeps_end, number, targets, language, tags, model
+        digest.update(repr(fields).encode())
+    return digest.hexdigest()
 
 
 class _Layout(NamedTuple):
@@ -81,6 +100,7 @@ class _Layout(NamedTuple):
     text: str
     label: str | None
     by_question: dict[str, str]
+    keyed: Sequence[str]  # Those that may hold labels by question id. The later wins, as upstream.
     language: str | None
     tags: str | None
 
@@ -109,13 +129,13 @@ class _Reader:
         self._asked: dict[str, _Asked] = {}
         self._blanks: collections.Counter[str] = collections.Counter()
         self._by_position: dict[str, bool] = {}
-        self._notes: list[str] = []
+        self.remarks: list[str] = []
 
     def row(self, place: str, record: Any) -> _Row:
-        if not isinstance(record, Mapping):
+        if not isinstance(record, dict | Mapping):
             raise DataError(f"{place}: expected an object with a text and a label: {brief(record)}")
         asked = self._shared
-        if not is_blank(own := _nested(record.get("questions"), place)):
+        if "questions" in record and not is_blank(own := _nested(record["questions"], place)):
             if (key := repr(own)) not in self._asked:
                 try:
                     self._asked[key] = _Asked(own)
@@ -139,9 +159,14 @@ class _Reader:
         if len(classes) < 2:
             raise DataError(f"{name} has one label only; give the options with --questions")
         if merged := [spellings for spellings in classes.values() if len(spellings) > 1]:
-            self._notes.append(f"these spellings count as one label: {brief(merged)}")
+            self.remarks.append(f"these spellings count as one label: {brief(merged)}")
+        counts = collections.Counter(labels)
+        usual = [str(label) for label in classes if counts[label] > 1]
+        lone = [label for label in classes if counts[label] == 1][:_MOST_CHECKED_FOR_TYPOS]
+        if typos := {label: near for label in lone if (near := nearest(label, usual, 0.85))}:
+            self.remarks.append(f"these labels occur once, and may be misspelt: {brief(typos)}")
         if all(as_number(label) is not None for label in classes):
-            self._notes.append("the labels are numbers; name the options with --questions")
+            self.remarks.append("the labels are numbers; name the options with --questions")
         spec = {"type": "choice", "instructions": LABEL_INSTRUCTIONS, "criteria": list(classes)}
         try:
             self._shared = _Asked({LABEL_QUESTION: spec})
@@ -154,9 +179,10 @@ class _Reader:
         asked = asked or self._shared or _Asked({})
         if "" in labels and len(asked.readers) == 1:
             labels = dict.fromkeys(asked.readers, labels[""])
-        if strangers := sorted(labels.keys() - asked.readers.keys()):
-            hint = suggestion(strangers[0], asked.readers)
-            raise DataError(f"{place}: there is no question {brief(strangers[0])}{hint}")
+        for name in labels:
+            if name not in asked.readers:
+                hint = suggestion(name, asked.readers)
+                raise DataError(f"{place}: there is no question {brief(name)}{hint}")
         questions, targets = [], []
         for name, reader in asked.readers.items():
             if is_blank(labels.get(name)):
@@ -180,7 +206,7 @@ class _Reader:
         )
 
     def notes(self) -> Iterator[str]:
-        yield from self._notes
+        yield from self.remarks
         if numbered := [name for name, is_numbered in self._by_position.items() if is_numbered]:
             yield f"the labels of {brief(numbered)} are read as option positions, counted from 0"
         if self._blanks:
@@ -190,7 +216,8 @@ class _Reader:
         ids = list(asked.readers) if asked else []
         named = {name: columns.LABEL.among(fields, place, name) for name in ids}
         by_question = {name: field for name, field in named.items() if field is not None}
-        is_keyed = "questions" in fields and {"expected", "gold"} & set(fields)
+        keyed = [field for field in ("expected", "gold") if field in fields]
+        is_keyed = keyed and "questions" in fields
         label = None
         if self._label_column is not None:
             if len(ids) > 1:
@@ -209,19 +236,19 @@ class _Reader:
                 f"{place}: found no {brief(self._text_column or 'text')} among {brief(fields)}; "
                 "name it with --text-column"
             )
-        if not (label or by_question or ({"expected", "gold"} & set(fields) and ids)):
+        if not (label or by_question or (keyed and ids)):
             fix = "name it with --label-column" if len(ids) <= 1 else "name columns as questions"
             wanted = self._label_column or (ids if len(ids) > 1 else "label")
             raise DataError(f"{place}: found no {brief(wanted)} among {brief(fields)}; {fix}")
         language, tags = (role.among(others, place) for role in (columns.LANGUAGE, columns.TAGS))
-        return _Layout(text, label, by_question, language, tags)
+        return _Layout(text, label, by_question, keyed, language, tags)
 
     def _labels(self, record: Mapping[str, Any], layout: _Layout, place: str) -> dict[str, Any]:
         labels = {name: record[field] for name, field in layout.by_question.items()}
         if self._label_column is not None:
             return {"": record[layout.label or ""]}
-        for field in ("expected", "gold"):  # The later wins, as upstream has it.
-            value = _nested(record.get(field), place)
+        for field in layout.keyed:
+            value = _nested(record[field], place)
             if isinstance(value, Mapping):
                 labels |= {str(name): item for name, item in value.items() if item is not None}
             elif not (is_blank(value) or layout.label or layout.by_question):
@@ -230,11 +257,12 @@ class _Reader:
 
     def _target(self, reader: LabelReader, label: Any) -> Target:
         """Positions are taken only if all of a question's labels are such, so a stray is caught."""
-        position = reader.position(label)
         name = str(reader.question.id)
-        if not self._by_position.setdefault(name, position is not None):
+        if name not in self._by_position:
+            self._by_position[name] = reader.position(label) is not None
+        if not self._by_position[name]:
             return reader.read(label)
-        if position is None:
+        if (position := reader.position(label)) is None:
             raise ValueError(
                 f"earlier labels are positions from 0 to {len(reader.question.labels) - 1}, "
                 f"and {brief(label)} is not"

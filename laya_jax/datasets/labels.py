@@ -31,6 +31,8 @@ class LabelReader:
                 self._loose[key] = _AMBIGUOUS if is_taken else index
 
     def read(self, label: Any) -> Target:
+        if type(label) is str and label in self._exact:
+            return self._exact[label]
         label = plain_scalar(label)
         if isinstance(label, Mapping):
             return self._distribution(label.get("probabilities", label))

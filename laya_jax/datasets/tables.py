@@ -13,6 +13,7 @@ from laya_jax.files import MAX_LINE_CHARS
 
 DELIMITERS = (",", "\t", ";", "|")
 _HEADER_WITHIN_LINES = 30
+_CARRIAGE_RETURN = re.compile("\r\n?")
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
 
 
@@ -91,10 +92,14 @@ def _rows(
                     f"put double quotes around a text that holds {delimiter!r}: {brief(filled)}"
                 )
             # Files that were joined repeat their header.
-            repeats_header = len(columns) > 1 and tuple(map(str.strip, filled)) == columns
+            repeats_header = (
+                len(filled) > 1
+                and filled[0].strip() == columns[0]
+                and tuple(map(str.strip, filled)) == columns
+            )
             is_empty_text = len(columns) == 1 and cells == [""]  # Quoted, unlike a blank line.
             if (filled and not repeats_header) or is_empty_text:
-                yield line, [re.sub("\r\n?", "\n", cell) for cell in cells]
+                yield line, [_CARRIAGE_RETURN.sub("\n", c) if "\r" in c else c for c in cells]
             line = first_line + reader.line_num
     except csv.Error as error:
         raise DataError(

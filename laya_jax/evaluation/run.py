@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import hashlib
 import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +10,7 @@ from typing import Protocol, runtime_checkable
 import numpy as np
 
 from laya_jax.calibration.abstention import MinConfidence, parse_thresholds
-from laya_jax.datasets.examples import Dataset, Example, read_dataset
+from laya_jax.datasets.examples import Dataset, Example, digest_examples, read_dataset
 from laya_jax.datasets.sources import Data
 from laya_jax.errors import InputTypeError, require_count
 from laya_jax.evaluation import processes
@@ -115,17 +114,7 @@ class _Job:
     @functools.cached_property
     def fingerprint(self) -> str:
         settings = self.max_len, self.head_max_len, self.option_orders, self.chunk_size, self.seed
-        digest = hashlib.blake2b(
-            repr((self.model.fingerprint(), settings)).encode(), digest_size=12
-        )
-        numbers: dict[int, int] = {}
-        for state, questions, targets, language, tags, model, _ in self.examples:
-            if id(questions) not in numbers:
-                digest.update(repr(questions).encode())
-            number = numbers.setdefault(id(questions), len(numbers))
-            fields = state.text, state.keeps_end, number, targets, language, tags, model
-            digest.update(repr(fields).encode())
-        return digest.hexdigest()
+        return digest_examples(self.examples, self.model.fingerprint(), settings)
 
     def run(self, store: ChunkStore | None, progress: Progress) -> tuple[Logits, int]:
         """The whole table, and how many examples this process found already answered."""

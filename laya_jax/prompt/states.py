@@ -74,6 +74,8 @@ def to_json(value: object) -> str:
 
 def plain_scalar(value: Any) -> Any:
     """The built-in twin of a NumPy scalar, date, decimal or UUID; any other value as it is."""
+    if type(value) in (str, int, bool, float):
+        return value
     if isinstance(value, np.floating):
         return float(str(value))  # Keeps float32's 0.1 from becoming 0.10000000149.
     if isinstance(value, np.datetime64 | np.timedelta64 | datetime.timedelta | uuid.UUID):

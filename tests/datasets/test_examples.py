@@ -170,6 +170,11 @@ def test_bad_files(tmp_path, content, questions, message):
 def test_interpretations_are_said():
     numbered = [{"text": "a", "label": 0}, {"text": "b", "label": 1}]
     assert "positions" in read_dataset(numbered, {"q": choice("x", "y")}).notes[0]
+    assert (
+        "'drinks.': 'drinks'"
+        in read_dataset([*RECORDS, {"text": "c", "label": "drinks."}]).notes[0]
+    )
+    assert "1 of the texts" in read_dataset([*RECORDS, {"text": " ", "label": "food"}]).notes[0]
     assert "labels are numbers" in read_dataset(numbered).notes[0]
     assert "['food', 'Food']" in read_dataset([*RECORDS, {"text": "c", "label": "Food"}]).notes[0]
 
