@@ -48,6 +48,9 @@ if TYPE_CHECKING:
     from laya_jax.prompt.questions import QuestionSpec
     from laya_jax.results import Answer, ChoiceAnswer, NoulAnswer, Result, ScoreAnswer, Usage
     from laya_jax.runtime.stats import Stats
+    from laya_jax.training.config import Scratch, TrainConfig
+    from laya_jax.training.result import Training
+    from laya_jax.training.run import train
 
 # Imported on first use, so that the parts that need no JAX do not wait seconds for it.
 _NAMES_IN = {
@@ -70,6 +73,9 @@ _NAMES_IN = {
     "prompt.questions": ("QuestionSpec",),
     "results": ("Answer", "ChoiceAnswer", "NoulAnswer", "Result", "ScoreAnswer", "Usage"),
     "runtime.stats": ("Stats",),
+    "training.config": ("Scratch", "TrainConfig"),
+    "training.result": ("Training",),
+    "training.run": ("train",),
 }
 _MODULE_OF = {name: module for module, names in _NAMES_IN.items() for name in names}
 
@@ -104,8 +110,11 @@ __all__ = [
     "Report",
     "Result",
     "ScoreAnswer",
+    "Scratch",
     "StateError",
     "Stats",
+    "TrainConfig",
+    "Training",
     "Usage",
     "__version__",
     "calibrate",
@@ -117,6 +126,7 @@ __all__ = [
     "load",
     "load_calibration",
     "read_dataset",
+    "train",
 ]
 
 

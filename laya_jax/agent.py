@@ -15,7 +15,7 @@ from laya_jax.calibration.abstention import MinConfidence, parse_thresholds
 from laya_jax.calibration.fit import CalibrationSource, resolve_calibration
 from laya_jax.calibration.rules import Bins, Calibration
 from laya_jax.convert import hub
-from laya_jax.convert.checkpoint import read_checkpoint
+from laya_jax.convert.checkpoint import Checkpoint, read_checkpoint
 from laya_jax.convert.tensors import build_model
 from laya_jax.datasets.examples import Example
 from laya_jax.decoding import decode
@@ -46,7 +46,7 @@ class Agent:
 
     Args:
         model_id_or_path: A checkpoint's folder in either format, a hub id, or an alias such as
-            "english", "multilingual" or "typed-decisions".
+            "english", "multilingual", "typed-decisions" or "demo".
         device: "cpu", "cuda", "cuda:1", "tpu" or a `jax.Device`. By default, JAX's first.
         token: A hub token. By default, the hub library's own.
         subfolder: Where the checkpoint lies within the folder or repository.
@@ -63,7 +63,7 @@ class Agent:
 
     def __init__(
         self,
-        model_id_or_path: StrPath = hub.DEFAULT_REPO,
+        model_id_or_path: StrPath | Checkpoint = hub.DEFAULT_REPO,
         device: Device | str | None = None,
         token: str | bool | None = None,
         subfolder: str | None = None,
@@ -83,13 +83,16 @@ class Agent:
         if not isinstance(cache_dir, str | os.PathLike | None):
             raise ArgumentError(f"cache_dir must be a folder's path, not {brief(cache_dir)}")
         placement = choose_placement(device, devices)
-        place = hub.locate(model_id_or_path, subfolder=subfolder, revision=revision, token=token)
-        hub.verify_digests(place.folder, expected_sha256)
-        checkpoint = read_checkpoint(place.folder, token)
+        if isinstance(checkpoint := model_id_or_path, Checkpoint):
+            place = hub.Location(checkpoint.folder, checkpoint.folder.name, None, None)
+        else:
+            place = hub.locate(checkpoint, subfolder=subfolder, revision=revision, token=token)
+            hub.verify_digests(place.folder, expected_sha256)
+            checkpoint = read_checkpoint(place.folder, token)
         config = checkpoint.config
 
         self.model_id, self.subfolder, self.revision = place.name, place.subfolder, place.revision
-        self.cfg = checkpoint.settings
+        self.folder, self.cfg = place.folder.resolve(), checkpoint.settings
         self.device = placement.devices[0]
         served = parse_temperatures(self.cfg, f"checkpoint {place.name}")
         self._digest = checkpoint.weights.digest()
@@ -301,7 +304,7 @@ class Agent:
     def source(self) -> Source:
         """The checkpoint's identity and calibration, as saved logits record them."""
         # Edited weights match no digest, not even that of an earlier edit.
-        digest = f"edited-{secrets.token_hex(4)}" if self._runner.is_edited else self._digest
+        digest = f"edited-{secrets.token_hex(4)}" if self.is_edited else self._digest
         config = {key: value for key, value in self.cfg.items() if key not in TABLES}
         served = calibration_file.to_json(self.calibration)
         return Source(self.model_id, self.subfolder, self.revision, digest, config, served)
@@ -323,6 +326,11 @@ class Agent:
             )
         self._runner.set_model(model)
         self._runner.lend_model()
+
+    @property
+    def is_edited(self) -> bool:
+        """Whether the weights are no longer those that were loaded."""
+        return self._runner.is_edited
 
     @property
     def backend(self) -> Backend:

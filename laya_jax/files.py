@@ -159,12 +159,18 @@ def atomic_file(path: StrPath, *, binary: bool = False) -> Iterator[IO[Any]]:
         with Path(path).open(mode, encoding=encoding) as file:
             yield file
         return
-    target = Path(path).resolve()
+    with atomic_path(path) as draft, draft.open(mode, encoding=encoding) as file:
+        yield file
+
+
+@contextlib.contextmanager
+def atomic_path(path: StrPath) -> Iterator[Path]:
+    """Like `atomic_file`, for libraries that write to a name."""
+    target = Path(path).expanduser().resolve()
     draft = _draft_beside(target)
     try:
-        with draft.open(mode, encoding=encoding) as file:
-            yield file
-            file.flush()
+        yield draft
+        with draft.open("rb+") as file:
             os.fsync(file.fileno())
         if target.exists():
             shutil.copymode(target, draft)
@@ -174,17 +180,33 @@ def atomic_file(path: StrPath, *, binary: bool = False) -> Iterator[IO[Any]]:
 
 
 @contextlib.contextmanager
-def atomic_folder(path: StrPath) -> Iterator[Path]:
-    """Yield a folder that becomes `path` only once it is whole. `path` must be new or empty."""
-    require_vacant(path)
+def atomic_folder(path: StrPath, *, replace: bool = False) -> Iterator[Path]:
+    """Yield a folder that becomes `path` only once it is whole."""
+    if not replace:
+        require_vacant(path)
     target = Path(path).expanduser().resolve()
     draft = _draft_beside(target)
     draft.mkdir()
     try:
         yield draft
+        old = draft.with_suffix(".replaced")
+        if replace and target.exists():
+            target.rename(old)
         draft.replace(target)
+        remove_folder(old)
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        remove_folder(draft)
+
+
+def remove_folder(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def require_writable(path: Path) -> None:
+    """Refuse, before any work is done, a place where nothing new could be put."""
+    folder = next(parent for parent in path.resolve().parents if parent.exists())
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise ArgumentError(f"cannot write {path}: {folder} is not a writable folder")
 
 
 def require_vacant(folder: StrPath) -> None:

@@ -38,6 +38,10 @@ class Temperatures:
             )
         return float(temperature)
 
+    def to_tables(self) -> dict[str, Any]:
+        by_options = {bucket: float(value) for bucket, value in self.by_options.items()}
+        return dict(zip(TABLES, (list(map(float, self.by_type)), by_options), strict=True))
+
 
 def table_problems(tables: Mapping[str, Any]) -> list[str]:
     """What is wrong with the shape of `temperature` and `temperature_by_options` in `tables`."""

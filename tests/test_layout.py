@@ -31,6 +31,7 @@ ORDER = [
     "scoring",
     "agent",
     "evaluation",
+    "training",
     "cli",
     "__init__",
 ]

@@ -12,7 +12,7 @@ from laya_jax.files import StrPath, read_json, require_format, write_json
 from laya_jax.logits.origin import QuestionKey, Source
 from laya_jax.logits.table import Logits
 from laya_jax.metrics.outcomes import Predictions
-from laya_jax.temperatures import TABLES, Temperatures, parse_languages, parse_temperatures
+from laya_jax.temperatures import parse_languages, parse_temperatures
 
 UPSTREAM_VERSION = 2
 OWN_KEY, FORMAT, VERSION = "laya_jax", "laya-jax-calibration", 1
@@ -41,7 +41,7 @@ def to_json(calibration: Calibration) -> dict[str, Any]:
     own = {
         "format": FORMAT,
         "version": VERSION,
-        "lang_temperatures": {code: _tables(it) for code, it in calibration.languages.items()},
+        "lang_temperatures": {code: it.to_tables() for code, it in calibration.languages.items()},
         "questions": [
             key._asdict() | scaling._asdict() for key, scaling in calibration.questions.items()
         ],
@@ -49,7 +49,7 @@ def to_json(calibration: Calibration) -> dict[str, Any]:
         "set_floors": dict(calibration.set_floors),
     }
     binning = {"binning_map": dict(calibration.binning)} if calibration.binning else {}
-    return _tables(calibration.temperatures) | binning | {OWN_KEY: own}
+    return calibration.temperatures.to_tables() | binning | {OWN_KEY: own}
 
 
 def from_json(document: Any, name: str) -> Calibration:
@@ -98,11 +98,6 @@ def served_predictions(logits: Logits) -> Predictions:
     groups = logits.sources.groups().items()
     parts = [(rows, served_by(source).apply(logits.take(rows))) for source, rows in groups]
     return Predictions.assemble(logits.values.shape, parts)
-
-
-def _tables(temperatures: Temperatures) -> dict[str, Any]:
-    by_options = {bucket: float(value) for bucket, value in temperatures.by_options.items()}
-    return dict(zip(TABLES, (list(map(float, temperatures.by_type)), by_options), strict=True))
 
 
 def _scaling(entry: Mapping[str, Any]) -> tuple[QuestionKey, Scaling]:

@@ -14,6 +14,7 @@ from laya_jax.cli.calibrate import calibrate
 from laya_jax.cli.convert import convert
 from laya_jax.cli.evaluate import evaluate
 from laya_jax.cli.predict import predict
+from laya_jax.cli.train import train
 from laya_jax.errors import LayaError
 from laya_jax.version import __version__
 
@@ -23,6 +24,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 app.command()(predict)
 app.command("eval")(evaluate)
 app.command()(calibrate)
+app.command()(train)
 app.command()(convert)
 
 

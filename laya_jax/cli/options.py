@@ -14,6 +14,7 @@ from laya_jax.agent import Agent
 from laya_jax.calibration.file import load_calibration
 from laya_jax.convert.hub import DEFAULT_REPO
 from laya_jax.errors import ArgumentError
+from laya_jax.files import require_writable
 from laya_jax.kernels.backend import Kernels
 
 
@@ -114,7 +115,5 @@ def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | None])
             raise ArgumentError(f"{output} is a folder; name a file")
         if target.exists() and not target.is_file():  # A device or a pipe.
             continue
-        folder = next(parent for parent in target.parents if parent.exists())
-        if not (folder.is_dir() and os.access(folder, os.W_OK)):
-            raise ArgumentError(f"cannot write {output}: {folder} is not a writable folder")
+        require_writable(output)
         taken[target] = "another output"

@@ -11,7 +11,7 @@ from laya_jax.convert import configs, formats, hub, layout
 from laya_jax.convert.formats import Weights
 from laya_jax.convert.tensors import mismatches
 from laya_jax.errors import ArgumentError, CheckpointError, CheckpointNotFoundError, DataError
-from laya_jax.files import StrPath, atomic_folder, read_json
+from laya_jax.files import StrPath, atomic_folder, read_json, write_json
 from laya_jax.model.config import ModelConfig
 from laya_jax.prompt.prompts import Budget
 from laya_jax.prompt.tokenizer import Tokenizer
@@ -21,6 +21,7 @@ Format = Literal["laya", "flax"]
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
+    folder: Path
     settings: dict[str, Any]  # rl_agent_config.json
     config: ModelConfig
     budget: Budget
@@ -33,13 +34,18 @@ class Checkpoint:
         if to not in ("laya", "flax"):
             raise ArgumentError(f"the format must be 'laya' or 'flax', not {to!r}")
         with atomic_folder(destination) as folder:
-            for name, source in self.files.items():
-                (folder / name).parent.mkdir(exist_ok=True)
-                shutil.copyfile(source, folder / name)
-            if to == "laya":
-                formats.write_laya(folder, self.weights)
-            else:
-                formats.write_flax(folder, self.weights, self.config)
+            self.write_into(folder, to)
+
+    def write_into(self, folder: Path, to: Format = "laya") -> None:
+        for name, source in self.files.items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(source, folder / name)
+        if read_json(folder / layout.SETTINGS) != self.settings:  # Otherwise, byte for byte.
+            write_json(folder / layout.SETTINGS, self.settings)
+        if to == "laya":
+            formats.write_laya(folder, self.weights)
+        else:
+            formats.write_flax(folder, self.weights, self.config)
 
 
 def read_checkpoint(folder: Path, token: str | bool | None = None) -> Checkpoint:
@@ -88,7 +94,7 @@ def read_checkpoint(folder: Path, token: str | bool | None = None) -> Checkpoint
         )
     if problems or not (config and tokenizer and weights):
         raise CheckpointError(folder, problems)
-    return Checkpoint(settings, config, budget, tokenizer, weights, files)
+    return Checkpoint(folder, settings, config, budget, tokenizer, weights, files)
 
 
 @contextlib.contextmanager

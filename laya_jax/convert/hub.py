@@ -22,6 +22,7 @@ from laya_jax.errors import (
 from laya_jax.files import StrPath, parse_json
 
 DEFAULT_REPO = "convaiinnovations/laya"
+DEMO = Path(__file__).parents[1] / "demo"
 # Each alias names a subfolder of the default repository.
 ALIASES = {
     **dict.fromkeys(("english", "en", "laya", "default")),
@@ -62,20 +63,32 @@ def locate(
     name = os.fspath(source)
     path = Path(name).expanduser()
     alias = name.strip().lower()
-    if isinstance(source, str) and alias in ALIASES and not (path / layout.SETTINGS).is_file():
+    may_be_alias = isinstance(source, str) and not (path / layout.SETTINGS).is_file()
+    if may_be_alias and alias == "demo":
+        return Location(_existing(DEMO / (subfolder or ""), name), alias, None, None)
+    if may_be_alias and alias in ALIASES:
         name, subfolder = DEFAULT_REPO, subfolder or ALIASES[alias]
-    elif path.exists() or not isinstance(source, str) or not _HUB_ID.fullmatch(name):
+    elif not is_hub_id(source):
         return Location(_existing(path / (subfolder or ""), name), name, subfolder, None)
 
     prefix = f"{subfolder.strip('/')}/" if subfolder else ""
     patterns = [prefix + pattern for pattern in layout.DOWNLOADS]
-    snapshot = download(name, patterns, revision=_pinned(name, revision), token=token)
+    try:
+        snapshot = download(name, patterns, revision=_pinned(name, revision), token=token)
+    except HubError as error:
+        hint = ". The small bundled model, 'demo', needs no download" * (name == DEFAULT_REPO)
+        raise HubError(f"{error}{hint}") from None
     if not (snapshot / prefix / layout.SETTINGS).is_file():
         raise CheckpointNotFoundError(
             f"found no {prefix}{layout.SETTINGS} in {name}: either that is not a Laya checkpoint, "
             "or the hub is out of reach and it is not in the cache"
         )
     return Location(snapshot / prefix, name, subfolder, snapshot.name)
+
+
+def is_hub_id(source: StrPath) -> bool:
+    is_shaped_so = isinstance(source, str) and _HUB_ID.fullmatch(source)
+    return bool(is_shaped_so) and not Path(source).expanduser().exists()
 
 
 def download(
@@ -123,7 +136,7 @@ def _existing(folder: Path, name: str) -> Path:
     if not folder.is_dir():
         raise CheckpointNotFoundError(
             f"there is no folder {folder}; give a checkpoint's folder, a hub id such as "
-            f"{DEFAULT_REPO!r}, or an alias such as 'english'{suggestion(name, ALIASES)}"
+            f"{DEFAULT_REPO!r}, or an alias such as 'english'{suggestion(name, [*ALIASES, 'demo'])}"
         )
     return folder
 

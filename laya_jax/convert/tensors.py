@@ -84,14 +84,23 @@ def build_model(
 ) -> DecisionModel:
     """Fill the model's shapes with checked tensors. Nothing is initialised first."""
 
-    def place(path: FlaxPath) -> jax.Array:
-        dtype = jnp.dtype(backend.dtype if _is_operand(path) else "float32")
-        return jax.device_put(tensors[laya_name(path)].astype(dtype, copy=False), device)
+    def place(name: str) -> jax.Array:
+        dtype = jnp.dtype(backend.dtype if _is_operand(slots[name].path) else "float32")
+        return jax.device_put(tensors[name].astype(dtype, copy=False), device)
 
-    graph, state = _skeleton(config)
-    paths = nnx.to_flat_state(state).paths
+    slots = inventory(config)
     with ThreadPoolExecutor(8) as pool:
-        params = dict(zip(paths, map(nnx.Param, pool.map(place, paths)), strict=True))
+        return assemble_model(
+            config, dict(zip(slots, pool.map(place, slots), strict=True)), backend
+        )
+
+
+def assemble_model(
+    config: ModelConfig, arrays: Mapping[str, Any], backend: Backend
+) -> DecisionModel:
+    """The model around arrays that go by Laya's names. They may be tracers."""
+    graph, state = _skeleton(config)
+    params = {path: nnx.Param(arrays[laya_name(path)]) for path in nnx.to_flat_state(state).paths}
     model = nnx.merge(graph, nnx.from_flat_state(params))
     model.backend = backend
     return model

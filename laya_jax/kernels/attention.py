@@ -16,7 +16,7 @@ from laya_jax.kernels.backend import PALLAS_HEAD_DIM as HEAD_DIM
 from laya_jax.kernels.backend import Backend
 from laya_jax.kernels.mosaic import Ref, Span, spread
 from laya_jax.kernels.visibility import Visibility, compatible
-from laya_jax.kernels.weights import precision_for
+from laya_jax.kernels.weights import multiply
 
 QUERY_BLOCK = 64
 _REFERENCE_QUERIES = 512
@@ -56,16 +56,13 @@ def attention(qkv: jax.Array, plan: Plan, *, heads: int, backend: Backend) -> ja
 def reference(qkv: jax.Array, plan: Plan, *, heads: int) -> jax.Array:
     lines, length, _ = qkv.shape
     q, k, v = qkv.reshape(lines, length, 3, heads, -1).transpose(2, 0, 3, 1, 4)
-    einsum = functools.partial(
-        jnp.einsum, precision=precision_for(qkv.dtype), preferred_element_type=jnp.float32
-    )
     size = max(n for n in range(1, _REFERENCE_QUERIES + 1) if length % n == 0)
 
     def attend(start: jax.Array | int) -> jax.Array:
         queries = lax.dynamic_slice_in_dim(q, start, size, axis=2)
-        scores = einsum("bhqd,bhkd->bhqk", queries, k) / math.sqrt(q.shape[-1])
+        scores = multiply("bhqd,bhkd->bhqk", queries, k) / math.sqrt(q.shape[-1])
         scores = jnp.where(plan.visibility.mask(start, size)[:, None], scores, -jnp.inf)
-        out = einsum("bhqk,bhkd->bhqd", jax.nn.softmax(scores).astype(v.dtype), v)
+        out = multiply("bhqk,bhkd->bhqd", jax.nn.softmax(scores).astype(v.dtype), v)
         return out.transpose(0, 2, 1, 3).reshape(lines, size, -1).astype(qkv.dtype)
 
     if size == length:
@@ -161,12 +158,12 @@ def _load_ids(visibility: Visibility, line: Ref, span: Span, axis: int) -> list[
 
 
 def _scores(scratch: _Scratch, slot: jax.Array) -> jax.Array:
-    def multiply(accumulator: Ref) -> jax.Array:
+    def product(accumulator: Ref) -> jax.Array:
         plgpu.wgmma(accumulator, scratch.q, scratch.k.at[slot].transpose((1, 0)))
         return accumulator[...]
 
     plgpu.barrier_wait(scratch.k_loaded.at[slot])
-    return pl.run_scoped(multiply, plgpu.ACC((QUERY_BLOCK, scratch.k.shape[1]), jnp.float32))
+    return pl.run_scoped(product, plgpu.ACC((QUERY_BLOCK, scratch.k.shape[1]), jnp.float32))
 
 
 def _masked(

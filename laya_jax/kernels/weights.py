@@ -1,6 +1,7 @@
 """Weights as the ops take them."""
 
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -42,18 +43,29 @@ def as_ref(weight: Ref) -> Ref:
     return weight.stack.at[weight.layer[0]] if isinstance(weight, Stacked) else weight
 
 
-def precision_for(dtype: jnp.dtype) -> lax.Precision | None:
-    """Left to itself, JAX multiplies float32 as TF32 on a GPU and as bfloat16 on a TPU."""
-    return lax.Precision.HIGHEST if dtype == jnp.float32 else None
+def multiply(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
+    """An einsum of two operands of one type, summed and returned in float32."""
+    if a.dtype == jnp.bfloat16:
+        return _multiply_bfloat16(spec, a, b)
+    # Left to itself, JAX multiplies float32 as TF32 on a GPU and as bfloat16 on a TPU.
+    precision = lax.Precision.HIGHEST if a.dtype == jnp.float32 else None
+    return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=jnp.float32)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _multiply_bfloat16(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
+    return jnp.einsum(spec, a, b, preferred_element_type=jnp.float32)
+
+
+@_multiply_bfloat16.defjvp
+def _narrow_tangent(spec: str, operands: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """Otherwise the float32 cotangent would make the backward products float32 too."""
+    (a, b), (da, db) = operands, tangents
+    tangent = jnp.einsum(spec, da, b) + jnp.einsum(spec, a, db)
+    return _multiply_bfloat16(spec, a, b), tangent.astype(jnp.float32)
 
 
 def apply_linear(x: jax.Array, linear: Affine) -> jax.Array:
     """`x @ kernel.T + bias` through XLA, with operands of x's type and a float32 result."""
-    y = jnp.einsum(
-        "...i,oi->...o",
-        x,
-        as_array(linear.weight).astype(x.dtype),
-        precision=precision_for(x.dtype),
-        preferred_element_type=jnp.float32,
-    )
+    y = multiply("...i,oi->...o", x, as_array(linear.weight).astype(x.dtype))
     return y if linear.bias is None else y + as_array(linear.bias)

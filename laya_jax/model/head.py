@@ -1,5 +1,7 @@
 """What follows the encoder: the head layers, the option scorer and the action head."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -15,6 +17,18 @@ NO_OPTION = -1e4  # The logit of an unused option slot.
 _ACTION_WIDTH = 256
 
 
+class Dropout(NamedTuple):
+    rate: float
+    key: jax.Array
+
+    def at(self, place: int) -> "Dropout":
+        return self._replace(key=jax.random.fold_in(self.key, place))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        kept = jax.random.bernoulli(self.key, 1 - self.rate, x.shape)
+        return jnp.where(kept, x / (1 - self.rate), 0)
+
+
 class HeadLayer(nnx.Module):
     def __init__(self, config: ModelConfig, *, rngs: nnx.Rngs) -> None:
         width = config.width
@@ -27,7 +41,12 @@ class HeadLayer(nnx.Module):
         self.down = Linear(4 * width, width, use_bias=True, rngs=rngs)
 
     def __call__(
-        self, stream: Residual, plan: Plan, backend: Backend, keep: jax.Array | None = None
+        self,
+        stream: Residual,
+        plan: Plan,
+        backend: Backend,
+        keep: jax.Array | None = None,
+        dropout: Dropout | None = None,
     ) -> Residual:
         """With `keep` [B, N], only those tokens are carried past attention and returned."""
         stream, x = self.attention_norm.read(stream, backend)
@@ -35,10 +54,12 @@ class HeadLayer(nnx.Module):
         x = attention(x, plan, heads=self.heads, backend=backend)
         if keep is not None:
             stream, x = Residual(take(stream.total(), keep)), take(x, keep)
+        x = dropout.at(0)(x) if dropout else x
         stream = project_add(stream, x, self.out.affine, backend=backend)
 
         stream, x = self.mlp_norm.read(stream, backend)
         x = project(x, self.up.affine, backend=backend, activation="relu")
+        x = dropout.at(1)(x) if dropout else x
         return project_add(stream, x, self.down.affine, backend=backend)
 
 

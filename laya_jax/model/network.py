@@ -14,7 +14,7 @@ from laya_jax.kernels.visibility import Visibility
 from laya_jax.model.batch import Batch
 from laya_jax.model.config import ModelConfig
 from laya_jax.model.encoder import Encoder
-from laya_jax.model.head import NO_OPTION, ActionHead, HeadLayer, Scorer, take
+from laya_jax.model.head import NO_OPTION, ActionHead, Dropout, HeadLayer, Scorer, take
 from laya_jax.prompt.questions import QUESTION_TYPES
 
 
@@ -47,22 +47,29 @@ class DecisionModel(nnx.Module):
         self.action = ActionHead(config.width, config.actions, rngs=rngs)
 
     def __call__(
-        self, batch: Batch, *, embeddings: jax.Array | None = None, return_hidden: bool = False
+        self,
+        batch: Batch,
+        *,
+        embeddings: jax.Array | None = None,
+        return_hidden: bool = False,
+        dropout: Dropout | None = None,
     ) -> Output:
         """Score every option of every row.
 
         `embeddings` [B, L, D] stands in for `encoder.embed(batch.tokens)`, so that logits can be
-        differentiated with respect to the input.
+        differentiated with respect to the input. `dropout` is for training, and acts in the head.
         """
         if batch.tokens.ndim == 1:  # A single line, as `vmap` over a batch hands them out.
             lines, embeddings = jax.tree.map(lambda x: x[None], (batch, embeddings))
-            output = self(lines, embeddings=embeddings, return_hidden=return_hidden)
+            output = self(
+                lines, embeddings=embeddings, return_hidden=return_hidden, dropout=dropout
+            )
             return jax.tree.map(lambda x: x[0], output)
 
         if embeddings is None:
             embeddings = self.encoder.embed(batch.tokens)
         encoded, encoder_states = self.encoder(embeddings, batch, self.backend)
-        read, head_states = self._run_head(encoded, batch, every_token=return_hidden)
+        read, head_states = self._run_head(encoded, batch, dropout, every_token=return_hidden)
 
         options, rows = batch.markers.shape[1], batch.starts.shape[1]
         used = batch.markers >= 0
@@ -75,7 +82,7 @@ class DecisionModel(nnx.Module):
         return Output(logits, action_logits, hidden if return_hidden else None)
 
     def _run_head(
-        self, encoded: jax.Array, batch: Batch, *, every_token: bool
+        self, encoded: jax.Array, batch: Batch, dropout: Dropout | None, *, every_token: bool
     ) -> tuple[Residual, list[jax.Array]]:
         """The final stream at the markers and then the starts, and each layer's output."""
         backend = self.backend
@@ -88,8 +95,9 @@ class DecisionModel(nnx.Module):
         # Dropping the other tokens early takes kernels of its own, so it must save a good share.
         drop_early = not every_token and 2 * keep.shape[1] <= batch.tokens.shape[1]
         for index, layer in enumerate(self.head, start=1):
+            own = dropout and dropout.at(index)
             if index == len(self.head) and drop_early:
-                return layer(stream, plan, backend, keep), states
-            stream = layer(stream, plan, backend)
+                return layer(stream, plan, backend, keep, own), states
+            stream = layer(stream, plan, backend, dropout=own)
             states.append(stream.total())
         return Residual(take(stream.total(), keep)), states

@@ -1,5 +1,7 @@
 """A checkpoint's tokenizer, read without Transformers."""
 
+import copy
+import functools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -15,6 +17,7 @@ from laya_jax.prompt.words import WordCache, splits_at_spaces
 PIECE_CHARS = 65_536
 # A single space between two words starts a new token in byte-level and Metaspace tokenizers alike.
 _WORD_GAP = re.compile(r"(?<=\w) (?=\w)")
+_REMEMBERED = 20_000
 _ROLES = ("cls_token", "sep_token", "mask_token")
 
 
@@ -57,6 +60,13 @@ class Tokenizer:
             return [self._words.encode(cleaned[0])]
         encodings = self.backend.encode_batch_fast(cleaned, add_special_tokens=False)
         return [encoding.ids for encoding in encodings]
+
+    def remembering(self) -> "Tokenizer":
+        """A twin that keeps the ids of the short texts that it has met, such as options."""
+        twin: Any = copy.copy(self)
+        one = functools.lru_cache(_REMEMBERED)(lambda text: self.encode([text])[0])
+        twin.encode = lambda texts: list(map(one, texts))
+        return twin
 
     def encode_end(self, text: str, keep: int, *, last: bool) -> tuple[list[int], int]:
         """The first (or last) `keep` ids of a long text, and its token count, in bounded memory."""

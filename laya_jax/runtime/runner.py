@@ -64,6 +64,10 @@ class _OutOfMemoryError(Exception):
         self.bucket, self.tickets = bucket, tickets
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    return "RESOURCE_EXHAUSTED" in str(error) or "out of memory" in str(error).lower()
+
+
 @contextlib.contextmanager
 def _noticing_memory(bucket: Bucket, tickets: list[_Ticket]) -> Iterator[None]:
     """Turn a failed allocation into an error that says which rows must run again."""
@@ -71,7 +75,7 @@ def _noticing_memory(bucket: Bucket, tickets: list[_Ticket]) -> Iterator[None]:
         yield
     # Once an executable has run, JAX calls it by a quicker path that raises ValueError.
     except (jax.errors.JaxRuntimeError, ValueError) as error:
-        if "RESOURCE_EXHAUSTED" in str(error) or "out of memory" in str(error).lower():
+        if is_out_of_memory(error):
             raise _OutOfMemoryError(bucket, tickets) from None
         raise
 

@@ -1,0 +1,1 @@
+"""Fine-tuning, on the modules, rows and reader that inference uses."""

@@ -1,0 +1,181 @@
+"""From examples to the packed micro-batches of each update, the same on every run."""
+
+import functools
+import math
+import random
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from laya_jax.datasets.examples import Example
+from laya_jax.datasets.labels import Target
+from laya_jax.errors import QuestionError, brief
+from laya_jax.model import batch
+from laya_jax.prompt.prompts import Budget, OptionLayout, Prompt, build_prompt
+from laya_jax.prompt.questions import QUESTION_TYPES, Question
+from laya_jax.prompt.rows import Row, RowBuilder
+from laya_jax.prompt.tokenizer import Tokenizer
+from laya_jax.runtime import packing
+from laya_jax.runtime.buckets import LENGTHS, Bucket
+from laya_jax.training.config import TrainConfig
+from laya_jax.training.losses import Targets
+from laya_jax.training.options import varied
+
+_SURVEYED_UPDATES = 30
+_ROWS_TO_A_LINE, _USUAL_LINE = 4, 512  # Lines hold several rows, so that gaps are a small share.
+
+
+class MicroBatch(NamedTuple):
+    batch: batch.Batch
+    slots: Any  # [N, K]: where each row's options lie among the flattened logits.
+    targets: Targets
+
+
+class Item(NamedTuple):
+    example: Example
+    question: Question
+    target: Target
+
+
+class _Drawn(NamedTuple):
+    row: Row
+    shares: list[float]
+
+    @property
+    def size(self) -> packing.Size:
+        return packing.Size(len(self.row), len(self.shares))
+
+
+class Batches:
+    """Update n depends on the data, the settings and n alone, which is what lets a run resume."""
+
+    def __init__(
+        self,
+        examples: Sequence[Example],
+        tokenizer: Tokenizer,
+        layout: OptionLayout,
+        budget: Budget,
+        config: TrainConfig,
+    ) -> None:
+        self.items = [
+            Item(example, *pair)
+            for example in examples
+            for pair in zip(example.questions, example.targets, strict=True)
+        ]
+        self.per_epoch = math.ceil(len(self.items) / config.batch_size)
+        self.updates = self.per_epoch * config.epochs
+        self._config, self._budget, self._layout = config, budget, layout
+        self._builder, self._words = RowBuilder(tokenizer, layout), tokenizer.remembering()
+        self._prompts: dict[int, Prompt] = {}
+        self._epoch = functools.lru_cache(1)(self._deal)
+        self._width = max(map(self._most_options, self.items))
+
+        # One draw of everything finds the lengths, and whatever cannot fit, before work begins.
+        self.losses: dict[str, None] = {}  # What the budget cut, in words.
+        self.truncated, sizes, rng = 0, [], random.Random(config.seed)
+        for start in range(0, len(self.items), 4096):
+            items = self.items[start : start + 4096]
+            for item, drawn in zip(items, self._draw(items, rng), strict=True):
+                sizes.append(drawn.size)
+                self.truncated += drawn.row.dropped > 0
+                if drawn.row.prompt.losses:
+                    cuts = "; ".join(drawn.row.prompt.losses)
+                    self.losses[f"question {brief(item.question.id)}: {cuts}"] = None
+        self._tokens = np.array([size.tokens for size in sizes])
+        roomy = min(_USUAL_LINE, _ROWS_TO_A_LINE * self._tokens.mean())
+        self.length = _line_for(set(sizes), roomy)
+
+    def choose_bucket(self, token_budget: int, devices: int) -> Bucket:
+        """Equal micro-batches within the budget, which together just hold a typical update."""
+        endless = Bucket(self._config.batch_size, self.length)
+        lines = max(
+            sum(map(bool, packing.pack([drawn.size for drawn in self._update(number)], endless)))
+            for number in range(min(self.updates, _SURVEYED_UPDATES))
+        )
+        parts = math.ceil(lines / (devices * max(1, token_budget // self.length)))
+        return Bucket(devices * math.ceil(lines / parts / devices), self.length)
+
+    def items_of(self, number: int) -> list[Item]:
+        epoch, place = divmod(number, self.per_epoch)
+        return [self.items[index] for index in self._epoch(epoch)[place] if index >= 0]
+
+    def micro_batches(self, number: int, bucket: Bucket) -> list[MicroBatch]:
+        waiting, packed = self._update(number), []
+        while waiting:
+            sizes = [drawn.size for drawn in waiting]
+            # Sampled options can make a row longer than any that was seen at first.
+            roomy = bucket._replace(length=_line_for(sizes[:1], bucket.length))
+            lines = packing.pack(sizes, roomy)
+            packed.append(self._fill([[waiting[index] for index in line] for line in lines], roomy))
+            placed = {index for line in lines for index in line}
+            waiting = [drawn for index, drawn in enumerate(waiting) if index not in placed]
+        return packed
+
+    def _deal(self, epoch: int) -> np.ndarray:
+        """[updates, rows], padded with -1.
+
+        Each update takes a random row from every band of lengths, so all have nearly the same
+        number of tokens and fill the same shape.
+        """
+        rng = np.random.default_rng([self._config.seed, epoch])
+        ranked = np.lexsort((rng.random(len(self.items)), -self._tokens))
+        padded = np.pad(ranked, (0, -len(ranked) % self.per_epoch), constant_values=-1)
+        return rng.permuted(padded.reshape(-1, self.per_epoch), axis=1).T
+
+    def _update(self, number: int) -> list[_Drawn]:
+        """Longest first, which packs best."""
+        drawn = self._draw(self.items_of(number), random.Random(f"{self._config.seed} {number}"))
+        return sorted(drawn, key=lambda each: -len(each.row))
+
+    def _draw(self, items: Sequence[Item], rng: random.Random) -> list[_Drawn]:
+        shown = [varied(item.question, item.target, self._config, rng) for item in items]
+        work = (
+            (item.example.state, [self._prompt(item, question)])
+            for item, (question, _) in zip(items, shown, strict=True)
+        )
+        return list(map(_Drawn, self._builder.rows(work), (shares for _, shares in shown)))
+
+    def _prompt(self, item: Item, shown: Question) -> Prompt:
+        build: Callable[[], Prompt] = functools.partial(
+            build_prompt, shown, self._words, self._budget, self._layout
+        )
+        try:
+            if shown is not item.question:
+                return build()
+            if id(shown) not in self._prompts:
+                self._prompts[id(shown)] = build()
+            return self._prompts[id(shown)]
+        except QuestionError as error:
+            raise QuestionError(f"{item.example.place}: {error}") from None
+
+    def _most_options(self, item: Item) -> int:
+        count, most = len(item.question.options), self._config.max_options
+        return min(count, most) if most and item.question.type == "choice" else count
+
+    def _fill(self, lines: Sequence[Sequence[_Drawn]], bucket: Bucket) -> MicroBatch:
+        shape = self._config.batch_size, self._width
+        slots = np.zeros(shape, np.int32)
+        targets = Targets(
+            np.zeros(shape, np.float32), np.zeros(shape, bool), np.zeros(shape[0], bool)
+        )
+        number = 0
+        for index, line in enumerate(lines):
+            slot = index * bucket.options
+            for row, shares in line:
+                slots[number, : len(shares)] = range(slot, slot + len(shares))
+                targets.shares[number, : len(shares)] = shares
+                targets.used[number, : len(shares)] = True
+                targets.is_score[number] = QUESTION_TYPES[row.prompt.type_id] == "score"
+                number, slot = number + 1, slot + len(shares)
+        rows = [[drawn.row for drawn in line] for line in lines]
+        ids = np.empty(bucket.buffer_shape, np.int32)
+        return MicroBatch(batch.fill(ids, rows, bucket.length, bucket.options), slots, targets)
+
+
+def _line_for(sizes: Any, least: float) -> int:
+    return next(
+        length
+        for length in LENGTHS
+        if length >= least and all(packing.holds(Bucket(1, length), size) for size in sizes)
+    )

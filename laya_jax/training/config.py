@@ -1,0 +1,110 @@
+"""The settings of a training run."""
+
+import dataclasses
+import math
+import numbers
+import typing
+from typing import Any, Literal
+
+from laya_jax.errors import ArgumentError, brief, require_count, suggestion
+from laya_jax.prompt.prompts import Budget, OptionLayout
+
+Loss = Literal["rlcd", "soft-ce"]
+Tune = Literal["full", "head", "lora"]
+
+# (encoder, head). The first is upstream's, for its models of hundreds of millions of parameters.
+_RATES = {"full": (2.5e-5, 1e-4), "head": (0.0, 3e-4), "lora": (2e-4, 1e-4)}
+_SCRATCH_RATE = 1e-3
+_SMALL_MODEL, _SMALL_MODEL_FACTOR = 20_000_000, 10
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TrainConfig:
+    """`docs/training.md` explains each setting. None leaves the choice to the trainer."""
+
+    loss: Loss = "rlcd"
+    tune: Tune = "full"
+    lora_rank: int = 16
+    epochs: int = 4
+    batch_size: int = 64
+    encoder_lr: float | None = None
+    head_lr: float | None = None
+    warmup: float = 0.05
+    weight_decay: float = 0.01
+    grad_clip: float = 1.0
+    dropout: float = 0.1
+    label_smoothing: float = 0.0
+    shuffle_options: bool = False
+    max_options: int | None = None
+    min_options: int | None = None
+    holdout: float = 0.1
+    max_len: int | None = None
+    head_max_len: int | None = None
+    option_layout: OptionLayout | None = None
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    remat: bool = False
+    token_budget: int | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        choices = {
+            "loss": typing.get_args(Loss),
+            "tune": typing.get_args(Tune),
+            "dtype": ("auto", "float32", "bfloat16"),
+            "option_layout": (None, *typing.get_args(OptionLayout)),
+        }
+        for name, allowed in choices.items():
+            if getattr(self, name) not in allowed:
+                raise ArgumentError(
+                    f"{name} must be one of {allowed}, not {brief(getattr(self, name))}"
+                )
+        counts = {"lora_rank": 1, "epochs": 1, "batch_size": 1, "seed": 0}
+        optional = {"max_options": 2, "min_options": 2, "token_budget": 1}
+        for name, least in (counts | optional).items():
+            if name in counts or getattr(self, name) is not None:
+                require_count(name, getattr(self, name), least)
+        for name in ("warmup", "dropout", "label_smoothing", "holdout"):
+            self._require_below(name, 1)
+        for name in ("weight_decay", "grad_clip", "encoder_lr", "head_lr"):
+            if not (name.endswith("_lr") and getattr(self, name) is None):
+                self._require_below(name, math.inf)
+        if self.min_options and self.min_options > (self.max_options or 0):
+            raise ArgumentError("min_options needs a max_options that is at least as large")
+        Budget().override(self.max_len, self.head_max_len)
+
+    @classmethod
+    def of(cls, base: "TrainConfig | None", changes: dict[str, Any]) -> "TrainConfig":
+        known = [field.name for field in dataclasses.fields(cls)]
+        for name in changes.keys() - known:
+            raise ArgumentError(f"there is no training setting {name!r}{suggestion(name, known)}")
+        return dataclasses.replace(base or cls(), **changes)
+
+    def with_rates(self, parameters: int, *, from_scratch: bool) -> "TrainConfig":
+        factor = _SMALL_MODEL_FACTOR if parameters < _SMALL_MODEL else 1
+        encoder, head = (_SCRATCH_RATE if from_scratch else factor * r for r in _RATES[self.tune])
+        return dataclasses.replace(
+            self,
+            encoder_lr=encoder if self.encoder_lr is None else self.encoder_lr,
+            head_lr=head if self.head_lr is None else self.head_lr,
+        )
+
+    def _require_below(self, name: str, limit: float) -> None:
+        value = getattr(self, name)
+        if not isinstance(value, numbers.Real) or not 0 <= float(value) < limit:
+            bound = "finite" if limit == math.inf else f"under {limit}"
+            raise ArgumentError(f"{name} must be 0 or more and {bound}, not {brief(value)}")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Scratch:
+    """A new model, with a tokenizer learnt from the training data."""
+
+    width: int = 192
+    layers: int = 4
+    vocab_size: int = 4096
+
+    def __post_init__(self) -> None:
+        require_count("layers", self.layers)
+        require_count("vocab_size", self.vocab_size, 300)
+        if require_count("width", self.width) % 64:
+            raise ArgumentError(f"width must be a multiple of 64, not {self.width}")

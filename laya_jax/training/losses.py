@@ -1,0 +1,56 @@
+"""Laya's two losses, on N rows of up to K options. Each gives one value for each row."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from laya_jax.model.head import NO_OPTION
+
+NOISE_SAMPLES = 4
+_LOG_FLOOR = -9.21
+_SPHERICAL_WEIGHT = 0.75
+
+
+class Targets(NamedTuple):
+    """Rows that only fill the shape up have no options, and a loss of zero."""
+
+    shares: Any  # [N, K], in the order shown to the model.
+    used: Any  # bool [N, K]
+    is_score: Any  # bool [N]
+
+
+def cross_entropy(logits: jax.Array, targets: Targets) -> jax.Array:
+    log_p = jax.nn.log_softmax(jnp.where(targets.used, logits, NO_OPTION))
+    return -(targets.shares * log_p).sum(-1)
+
+
+def reward(q: jax.Array, targets: Targets) -> jax.Array:
+    """Proper scores of forecasts `q` [..., N, K]: log, spherical, and for scores, ranked."""
+    shares, used, is_score = targets
+    log = (shares * jnp.maximum(jnp.log(q), _LOG_FLOOR)).sum(-1)
+    spherical = (shares * q).sum(-1) / jnp.linalg.norm(q, axis=-1)
+    gaps = jnp.square(jnp.cumsum(q - shares, axis=-1))
+    ranked = (gaps * used).sum(-1) / jnp.maximum(used.sum(-1) - 1, 1)
+    return log + _SPHERICAL_WEIGHT * spherical - ranked * is_score
+
+
+def policy_term(logits: jax.Array, targets: Targets, noise: jax.Array, sigma: Any) -> jax.Array:
+    """What RLCD adds to the cross-entropy: a pull toward the perturbed logits that scored better.
+
+    `noise` is standard normal, [samples, N, K].
+    """
+    used, is_row = targets.used, targets.used.any(-1)
+    shifts = sigma * noise * used
+    shifts -= shifts.sum(-1, keepdims=True) / jnp.maximum(used.sum(-1, keepdims=True), 1)
+    sampled = jax.lax.stop_gradient(logits) + shifts
+    rewards = reward(jax.nn.softmax(jnp.where(used, sampled, NO_OPTION)), targets)
+    advantage = (rewards - rewards.mean(0)) * is_row
+    spread = jnp.sqrt(jnp.square(advantage).sum() / (len(noise) * is_row.sum() - 1))
+    distance = (jnp.square(sampled - logits) * used).sum(-1) / (2 * sigma**2)
+    return (advantage / (spread + 1e-6) * distance).mean(0)
+
+
+def noise_scale(epoch: int, epochs: int) -> float:
+    """Sigma falls from 0.4 to 0.1 over the run."""
+    return 0.4 - 0.3 * epoch / max(1, epochs - 1)

@@ -1,0 +1,74 @@
+"""What `train` returns, and writes to `train_report.json`."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from laya_jax.calibration.fit import Fit
+from laya_jax.display.blocks import Document, Notes, Table, interval, number
+from laya_jax.display.shown import Shown
+from laya_jax.evaluation.report import Report
+from laya_jax.training.config import TrainConfig
+
+FORMAT, VERSION = "laya-jax-training-report", 1
+_HEADLINES = ("accuracy", "macro_f1", "nll", "score_mae", "ece")
+
+
+@dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
+class Training(Shown):
+    """A finished run. The reports are on the held-out rows, and None if there were none."""
+
+    out: Path
+    base: str
+    config: TrainConfig
+    rows: int  # Trained on, in each epoch.
+    losses: list[float]  # Each update's mean cross-entropy.
+    before: Report | None  # None also for a model whose head was new.
+    report: Report | None  # With the fitted temperatures.
+    fit: Fit | None
+    seconds: float
+    notes: tuple[str, ...]
+
+    @property
+    def epoch_losses(self) -> list[float]:
+        return np.reshape(self.losses, (self.config.epochs, -1)).mean(1).tolist()
+
+    def to_json(self) -> dict[str, Any]:
+        parts = {"before": self.before, "held_out": self.report, "calibration": self.fit}
+        return {
+            "format": FORMAT,
+            "version": VERSION,
+            "base": self.base,
+            "config": dataclasses.asdict(self.config),
+            "rows": self.rows,
+            "seconds": round(self.seconds, 1),
+            "epoch_losses": self.epoch_losses,
+            "losses": [round(loss, 5) for loss in self.losses],
+            **{name: part and part.to_json() for name, part in parts.items()},
+            "notes": list(self.notes),
+        }
+
+    def __repr__(self) -> str:
+        return f"Training({str(self.out)!r}, {self.report!r})"
+
+    def _document(self) -> Document:
+        first, last = self.epoch_losses[0], self.epoch_losses[-1]
+        lead = (
+            f"From {self.base}: {len(self.losses):,} updates on {self.rows:,} rows in "
+            f"{self.seconds:.0f} s. The loss was {first:.3f} in the first epoch and {last:.3f} in "
+            "the last."
+        )
+        before = self.before.overall if self.before else {}
+        rows = [
+            [
+                *(name, number(before.get(name)), number(it.value)),
+                *(interval(it.low, it.high), f"{it.n:,}", number(it.majority)),
+            ]
+            for name, it in (self.report.figures if self.report else {}).items()
+            if name in _HEADLINES
+        ]
+        header = ["metric", "before", "after", "95% interval", "n", "majority"]
+        tables = [Table("Held out", header, rows)] if rows else []
+        return Document("Training", lead, [Notes(self.notes), *tables])

@@ -1,0 +1,208 @@
+"""`train`: from labelled data to a calibrated checkpoint in upstream's format."""
+
+import dataclasses
+import itertools
+import math
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from laya_jax.agent import Agent
+from laya_jax.calibration.fit import Fit
+from laya_jax.calibration.methods import LEAST_ROWS
+from laya_jax.calibration.refit import calibrate
+from laya_jax.calibration.selection import LEAST_STATES
+from laya_jax.convert.checkpoint import Checkpoint
+from laya_jax.convert.formats import Weights
+from laya_jax.datasets.examples import Dataset, digest_examples, read_dataset
+from laya_jax.datasets.sources import Data
+from laya_jax.errors import ArgumentError, DataError, NonFiniteError, brief, warn
+from laya_jax.evaluation.report import Report
+from laya_jax.evaluation.run import evaluate
+from laya_jax.files import StrPath, atomic_folder, require_writable, write_json
+from laya_jax.prompt.questions import Questions
+from laya_jax.prompt.rows import RowBuilder
+from laya_jax.prompt.states import to_json
+from laya_jax.runtime.devices import Device, Devices, Placement, choose_placement
+from laya_jax.scoring import prompted
+from laya_jax.training.batches import Batches
+from laya_jax.training.config import TrainConfig
+from laya_jax.training.loop import Loop, Progress
+from laya_jax.training.result import Training
+from laya_jax.training.start import Start, Trainable, resolve_start
+from laya_jax.training.workspace import Workspace
+
+_MOST_HELD_OUT_STATES = 5000
+_FEW_UPDATES = 30
+
+
+def train(
+    model: Trainable,
+    data: Dataset | Data,
+    questions: Questions | StrPath | None = None,
+    *,
+    out: StrPath,
+    validation: Dataset | Data | None = None,
+    text_column: str | None = None,
+    label_column: str | None = None,
+    config: TrainConfig | None = None,
+    device: Device | str | None = None,
+    devices: Devices | None = None,
+    overwrite: bool = False,
+    save_seconds: float = 300,
+    progress: Progress | None = None,
+    **settings: Any,
+) -> Training:
+    """Fine-tune a model and write it to `out`. If it is killed, the same call resumes.
+
+    Args:
+        model: An agent, which is not changed; a checkpoint's folder, hub id or alias; a ModernBERT
+            backbone's; or "scratch", or a `Scratch` with other sizes.
+        data, questions, text_column, label_column: As `read_dataset` takes them.
+        validation: Rows to measure and calibrate on, in place of a share of `data`.
+        devices: Several devices to split each micro-batch over.
+        overwrite: Replace a checkpoint at `out`, and the unfinished state of any other run.
+        save_seconds: How often the state is saved for resuming.
+        settings: Fields of `TrainConfig`, which take the place of those in `config`.
+    """
+    config, started = TrainConfig.of(config, settings), time.perf_counter()
+    if jax.process_count() > 1:
+        raise ArgumentError("train runs in one process; give it several devices with devices=")
+    if isinstance(model, Agent) and device is None and devices is None:
+        device = model.device
+    placement, workspace = choose_placement(device, devices), Workspace(out, overwrite=overwrite)
+    require_writable(workspace.out)
+    columns = {"text_column": text_column, "label_column": label_column}
+    whole = read_dataset(data, questions, **columns)
+    given = None if validation is None else read_dataset(validation, whole.questions, **columns)
+    training, held_out = _split(whole, given, config)
+
+    with tempfile.TemporaryDirectory() as scratch:
+        start = resolve_start(model, training.examples, config, Path(scratch))
+        checkpoint = _configured(start.checkpoint, config)
+        size = sum(tensor.size for tensor in checkpoint.weights.tensors.values())
+        config = config.with_rates(size, from_scratch=start.kind == "scratch")
+        tokenizer, option_layout = checkpoint.tokenizer, checkpoint.config.option_layout
+        batches = Batches(training.examples, tokenizer, option_layout, checkpoint.budget, config)
+        prompted(RowBuilder(tokenizer, option_layout), held_out.examples, checkpoint.budget)
+        notes = list(_notes(batches, held_out))
+        for note in notes:
+            warn(note)
+        before = _measure_start(start, held_out, config, placement)
+
+        # These two change how the work is split, not what it is, so a run may resume with others.
+        essential = dataclasses.replace(config, remat=False, token_budget=None)
+        job = digest_examples(training.examples, checkpoint.weights.digest(), essential)
+        loop = Loop(checkpoint, batches, config, placement, workspace, job)
+        outcome = loop.run(save_seconds, progress or (lambda *_: None))
+        del loop  # Frees the device for the evaluation.
+        if outcome.resumed_from:
+            notes.append(f"resumed after update {outcome.resumed_from:,}")
+
+        with atomic_folder(workspace.out, replace=overwrite) as folder:
+            trained = dataclasses.replace(
+                checkpoint, weights=_halved(outcome.tensors), folder=Path(out)
+            )
+            report, fit = _write(trained, folder, held_out, placement, config.seed)
+            result = Training(
+                out=Path(out),
+                base=start.name,
+                config=config,
+                rows=len(batches.items),
+                losses=outcome.losses,
+                before=before,
+                report=report,
+                fit=fit,
+                seconds=time.perf_counter() - started,
+                notes=(*whole.notes, *notes, *(fit.notes if fit else ())),
+            )
+            write_json(folder / "train_report.json", result.to_json())
+            if whole.questions:
+                (folder / "questions.json").write_text(to_json(whole.questions) + "\n", "utf-8")
+    workspace.remove()
+    return result
+
+
+def _split(whole: Dataset, given: Dataset | None, config: TrainConfig) -> tuple[Dataset, Dataset]:
+    """By state, so that no text is on both sides."""
+    if given:
+        held = {example.state.text for example in given.examples}
+    else:
+        texts = list(dict.fromkeys(example.state.text for example in whole.examples))
+        count = min(math.ceil(config.holdout * len(texts)), _MOST_HELD_OUT_STATES, len(texts) - 1)
+        held = {
+            texts[n] for n in np.random.default_rng(config.seed).permutation(len(texts))[:count]
+        }
+    kept = [example for example in whole.examples if example.state.text not in held]
+    if not kept:
+        raise DataError("every training text is in the validation data too")
+    if given and len(kept) < len(whole):
+        warn(f"left out {len(whole) - len(kept):,} training rows that the validation data repeat")
+    rest = [example for example in whole.examples if example.state.text in held]
+    return Dataset(whole.name, kept, None), given or Dataset("the held-out rows", rest, None)
+
+
+def _configured(checkpoint: Checkpoint, config: TrainConfig) -> Checkpoint:
+    """With the run's budgets and layout, and without temperatures that training makes stale."""
+    budget = checkpoint.budget.override(config.max_len, config.head_max_len)
+    option_layout = config.option_layout or checkpoint.config.option_layout
+    changes: dict[str, Any] = {
+        "option_layout": option_layout,
+        "temperature": [1.0] * 3,
+        "temperature_by_options": {},
+    }
+    return dataclasses.replace(
+        checkpoint,
+        budget=budget,
+        config=dataclasses.replace(checkpoint.config, option_layout=option_layout),
+        settings=checkpoint.settings | dataclasses.asdict(budget) | changes,
+    )
+
+
+def _notes(batches: Batches, held_out: Dataset) -> Iterator[str]:
+    yield from itertools.islice(batches.losses, 3)
+    if batches.truncated:
+        yield f"the model sees only part of the text in {batches.truncated:,} rows; see max_len"
+    if batches.updates < _FEW_UPDATES:
+        yield f"{batches.updates} updates are few to learn from; raise epochs or lower batch_size"
+    if not held_out:
+        yield "nothing is held out, so the model is neither measured nor calibrated"
+
+
+def _measure_start(
+    start: Start, held_out: Dataset, config: TrainConfig, placement: Placement
+) -> Report | None:
+    if start.kind != "checkpoint" or not held_out:
+        return None
+    with Agent(start.checkpoint, placement.devices[0]) as agent:
+        return evaluate(agent, held_out, max_len=config.max_len, head_max_len=config.head_max_len)
+
+
+def _halved(tensors: dict[str, np.ndarray]) -> Weights:
+    with np.errstate(over="ignore"):
+        halved = {name: tensor.astype(np.float16) for name, tensor in tensors.items()}
+    if lost := [name for name, tensor in halved.items() if not np.isfinite(tensor).all()]:
+        raise NonFiniteError(f"{brief(lost)} grew beyond float16; try a lower learning rate")
+    return Weights(halved)
+
+
+def _write(
+    trained: Checkpoint, folder: Path, held_out: Dataset, placement: Placement, seed: int
+) -> tuple[Report | None, Fit | None]:
+    """The figures are of the weights as they are stored."""
+    report = fit = None
+    if held_out:
+        with Agent(trained, placement.devices[0]) as agent:
+            logits = evaluate(agent, held_out, draws=0).logits
+        is_enough = logits.states.max() + 1 >= LEAST_STATES and logits.buckets.groups(LEAST_ROWS)
+        fit = calibrate(logits, "temperature" if is_enough else "none", seed=seed)
+        report = Report.of(logits, fit, seed=seed, config={"data": held_out.name})
+        tables = fit.calibration.temperatures.to_tables()
+        trained = dataclasses.replace(trained, settings=trained.settings | tables)
+    trained.write_into(folder)
+    return report, fit

@@ -1,0 +1,105 @@
+"""The checkpoint that a run starts from: Laya's, a backbone with a new head, or a new model."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import tokenizers
+from flax import nnx
+from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
+
+from laya_jax.agent import Agent
+from laya_jax.convert import hub, layout, standin
+from laya_jax.convert.checkpoint import Checkpoint, read_checkpoint
+from laya_jax.convert.formats import Weights
+from laya_jax.convert.tensors import model_tensors
+from laya_jax.datasets.examples import Example
+from laya_jax.errors import CheckpointNotFoundError
+from laya_jax.files import StrPath
+from laya_jax.model.config import ModelConfig
+from laya_jax.model.network import DecisionModel
+from laya_jax.training.config import Scratch, TrainConfig
+
+Trainable = Agent | Scratch | StrPath
+
+
+class Start(NamedTuple):
+    checkpoint: Checkpoint
+    name: str
+    kind: Literal["checkpoint", "backbone", "scratch"]
+
+
+def resolve_start(
+    model: Trainable, examples: Sequence[Example], config: TrainConfig, scratch_folder: Path
+) -> Start:
+    """A new model's files go in `scratch_folder`, and are the same on every call."""
+    if isinstance(model, Agent):
+        checkpoint = read_checkpoint(model.folder)
+        if model.is_edited:
+            checkpoint = dataclasses.replace(
+                checkpoint, weights=Weights(model_tensors(model.model))
+            )
+        return Start(checkpoint, model.source.name or "", "checkpoint")
+    made = scratch_folder / "start"
+    if isinstance(model, Scratch) or model == "scratch":
+        _write_new(model if isinstance(model, Scratch) else Scratch(), examples, config.seed, made)
+        return Start(read_checkpoint(made), "scratch", "scratch")
+    if not _is_backbone(model):
+        return Start(read_checkpoint(hub.locate(model).folder), str(model), "checkpoint")
+    # Transformers takes seconds to import, and only a backbone needs it.
+    from laya_jax.convert.backbone import from_backbone
+
+    from_backbone(str(model), made, seed=config.seed)
+    return Start(read_checkpoint(made), str(model), "backbone")
+
+
+def _is_backbone(model: StrPath) -> bool:
+    try:
+        folder = hub.locate(model).folder
+    except CheckpointNotFoundError:
+        if not hub.is_hub_id(model):
+            raise
+        return True
+    return (folder / layout.ENCODER_CONFIG).is_file() and not (folder / layout.SETTINGS).exists()
+
+
+def _write_new(sizes: Scratch, examples: Sequence[Example], seed: int, folder: Path) -> None:
+    tokenizer, file = _learn_tokenizer(examples, sizes.vocab_size), folder.with_suffix(".json")
+    tokenizer.save(str(file), pretty=False)
+    config = ModelConfig(
+        vocab_size=tokenizer.get_vocab_size(),
+        width=sizes.width,
+        mlp_width=2 * sizes.width,
+        heads=sizes.width // 64,
+        global_layers=tuple(index % 3 == 0 for index in range(sizes.layers)),
+    )
+    model = nnx.jit(lambda: DecisionModel(config, rngs=nnx.Rngs(seed)))()
+    settings = {"encoder": "scratch", "act_costs": {"escalate": 0.5}}
+    standin.write_standin(folder, config, file, settings=settings, tensors=model_tensors(model))
+
+
+def _learn_tokenizer(examples: Sequence[Example], size: int) -> tokenizers.Tokenizer:
+    """Byte-level BPE. Case and underscores are folded, since a small model has no data to spare."""
+    tokenizer = tokenizers.Tokenizer(models.BPE())
+    tokenizer.normalizer = normalizers.Sequence(
+        [normalizers.NFKC(), normalizers.Lowercase(), normalizers.Replace("_", " ")]
+    )
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=size,
+        special_tokens=list(standin.MODERNBERT_TOKENS.values()),
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(_texts(examples), trainer)
+    return tokenizer
+
+
+def _texts(examples: Sequence[Example]) -> Iterator[str]:
+    yield from dict.fromkeys(example.state.text for example in examples)
+    asked = {id(example.questions): example.questions for example in examples}
+    for question in (question for questions in asked.values() for question in questions):
+        wording = " ".join([question.type, "question:", question.instructions, *question.options])
+        yield from [wording] * 5  # Every row repeats these words, so they should be whole tokens.

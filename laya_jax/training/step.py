@@ -1,0 +1,152 @@
+"""The two compiled functions: adding a micro-batch's gradient, and applying their sum."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+
+from laya_jax.convert.tensors import assemble_model
+from laya_jax.kernels.backend import Backend
+from laya_jax.kernels.residual import Residual
+from laya_jax.model.config import ModelConfig
+from laya_jax.model.encoder import Geometry
+from laya_jax.model.head import Dropout
+from laya_jax.training import losses, parameters
+from laya_jax.training.batches import MicroBatch
+from laya_jax.training.config import TrainConfig
+from laya_jax.training.parameters import Params
+
+_FINAL_RATE = 1e-6
+
+
+class TrainState(NamedTuple):
+    params: Params
+    optimiser: Any
+    step: Any  # Updates applied. It stays put from the first non-finite one on.
+    losses: Any  # [updates]: each one's mean cross-entropy.
+
+
+class Sums(NamedTuple):
+    """Over the rows of the current update."""
+
+    grads: Params
+    cross_entropy: Any
+
+
+class Rematerialised(nnx.Module):
+    """An encoder layer that keeps only its input, and runs again in the backward pass."""
+
+    def __init__(self, layer: nnx.Module) -> None:
+        self.layer = layer
+
+    def __call__(
+        self, stream: Residual, geometries: Mapping[bool, Geometry], backend: Backend
+    ) -> Residual:
+        run = jax.checkpoint(lambda layer, *inputs: layer(*inputs, backend))
+        return run(self.layer, stream, geometries)
+
+
+@dataclasses.dataclass(frozen=True)
+class Objective:
+    """The loss as a function of the trained tensors. Equal objectives share their executables."""
+
+    model: ModelConfig
+    dtype: str
+    loss: str = "rlcd"
+    dropout: float = 0.0
+    remat: bool = False
+
+    def __call__(
+        self, params: Params, frozen: Params, micro: MicroBatch, noise: Any, sigma: Any, key: Any
+    ) -> tuple[jax.Array, jax.Array]:
+        """The loss and the cross-entropy, each summed over the rows."""
+        # The reference ops, since gradients would run through them in any case.
+        backend = Backend("xla", self.dtype)
+        model = assemble_model(self.model, parameters.merged(params, frozen), backend)
+        if self.remat:
+            layers: list[Any] = list(map(Rematerialised, model.encoder.layers))
+            model.encoder.layers = nnx.List(layers)
+        output = model(micro.batch, dropout=Dropout(self.dropout, key) if self.dropout else None)
+        logits = output.logits.reshape(-1)[micro.slots]
+        total = cross_entropy = losses.cross_entropy(logits, micro.targets).sum()
+        if self.loss == "rlcd":
+            total += losses.policy_term(logits, micro.targets, noise, sigma).sum()
+        return total, cross_entropy
+
+
+@functools.partial(jax.jit, static_argnames="objective", donate_argnames="sums")
+def accumulate(
+    objective: Objective,
+    sums: Sums,
+    params: Params,
+    frozen: Params,
+    micro: MicroBatch,
+    sigma: float,
+    position: tuple[int, int, int],
+) -> Sums:
+    """`position` is the seed, the update's number and the micro-batch's, which fix the noise."""
+    key = functools.reduce(jax.random.fold_in, position, jax.random.key(0))
+    noise_key, dropout_key = jax.random.split(key)
+    noise = jax.random.normal(noise_key, (losses.NOISE_SAMPLES, *micro.slots.shape))
+    grads, cross_entropy = jax.grad(objective, has_aux=True)(
+        params, frozen, micro, noise, sigma, dropout_key
+    )
+    return jax.tree.map(jnp.add, sums, Sums(grads, cross_entropy))
+
+
+@dataclasses.dataclass(frozen=True)
+class Optimiser:
+    """AdamW with clipping, a linear warm-up and a cosine decay. The encoder has its own rate."""
+
+    config: TrainConfig
+    updates: int
+
+    @property
+    def transform(self) -> optax.GradientTransformation:
+        config = self.config
+        clip = optax.clip_by_global_norm(config.grad_clip) if config.grad_clip else optax.identity()
+        groups = {
+            name: optax.adamw(self.schedule(rate or 0.0), weight_decay=config.weight_decay)
+            for name, rate in (("encoder", config.encoder_lr), ("head", config.head_lr))
+        }
+
+        def labels(params: Params) -> dict[str, str]:
+            return {name: "encoder" if parameters.is_encoder(name) else "head" for name in params}
+
+        return optax.chain(clip, optax.partition(groups, labels))
+
+    def schedule(self, peak: float) -> optax.Schedule:
+        rising = int(self.config.warmup * self.updates)
+        return optax.warmup_cosine_decay_schedule(
+            peak / (rising + 1), peak, rising, self.updates, min(peak, _FINAL_RATE)
+        )
+
+
+@functools.partial(jax.jit, static_argnames="optimiser")
+def begin(optimiser: Optimiser, params: Params) -> tuple[TrainState, Sums]:
+    state = TrainState(
+        params, optimiser.transform.init(params), jnp.int32(0), jnp.zeros(optimiser.updates, "f4")
+    )
+    return state, Sums(optax.tree.zeros_like(params), jnp.float32(0))
+
+
+@functools.partial(jax.jit, static_argnames="optimiser", donate_argnames=("state", "sums"))
+def apply(
+    optimiser: Optimiser, state: TrainState, sums: Sums, rows: int, number: int
+) -> tuple[TrainState, Sums, jax.Array]:
+    """The next state, empty sums, and the loss: NaN if the update had to be refused.
+
+    The check is made on the device, so that the host can run ahead without losing a good state.
+    """
+    grads, loss = jax.tree.map(lambda total: total / rows, sums)
+    updates, moments = optimiser.transform.update(grads, state.optimiser, state.params)
+    params = optax.apply_updates(state.params, updates)
+    new = TrainState(params, moments, state.step + 1, state.losses.at[number].set(loss))
+    is_good = jnp.isfinite(loss + optax.tree.norm(grads)) & (state.step == number)
+    kept = optax.tree.where(is_good, new, state)
+    return kept, optax.tree.zeros_like(sums), jnp.where(is_good, loss, jnp.nan)
