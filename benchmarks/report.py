@@ -122,6 +122,20 @@ class Report:
             rows.append([name, f"{plain:.2f}", f"{whole:.2f}", f"{whole / plain:.2f}"])
         return table(["30,000 rows", "`predict_batch`, s", "`evaluate`, s", "Ratio"], rows)
 
+    def training(self, runs: dict[str, Any]) -> str:
+        tokens = next(run["tokens"] for run in runs.values() if "tokens" in run)
+        rows = [
+            [
+                *(name, f"{tokens / run['second_s']:,.0f}"),
+                f"{run['second_s'] / runs[OURS]['second_s']:.1f}",
+                *(f"{run['peak_bytes'] / 1e9:.1f}", f"{run['first_s']:.0f}"),
+            ]
+            for name, run in runs.items()
+        ]
+        return table(
+            ["", "Tokens/s", "Ours over it", "Peak GB", "To the first epoch's end, s"], rows
+        )
+
     def refit(self, cases: list[dict[str, Any]]) -> str:
         rows = [
             [

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 import laya_jax
-from benchmarks import ablations, contenders, evaluation, kernels, refit
+from benchmarks import ablations, contenders, evaluation, kernels, refit, training
 from benchmarks.contenders import UPSTREAM, Contender
 from benchmarks.device_time import kernel_microseconds
 from benchmarks.races import race_batches, race_requests, timed
@@ -186,6 +186,7 @@ SECTIONS: dict[str, Callable[[Bench], Any]] = {
     "kernels": lambda bench: kernels.measure(bench.agent.backend),
     "start": start,
     "stream": lambda bench: bench.in_a_new_process("stream", 100_000),
+    "training": lambda bench: training.measure(bench.model),
     "refit": lambda bench: refit.measure(),
 }
 ON_A_GPU = tuple(name for name in SECTIONS if name != "refit")

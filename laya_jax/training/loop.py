@@ -27,6 +27,7 @@ from laya_jax.training.workspace import Workspace
 Progress = Callable[[int, int, float], None]  # Updates done, their total, and the latest loss.
 
 _UPDATES_IN_FLIGHT = 2
+_CHEAP_TO_REDO_SECONDS = 20
 _CPU_TOKENS, _MOST_TOKENS = 1024, 16_384
 
 
@@ -93,7 +94,9 @@ class Loop:
                     return
                 done += 1
                 progress(done, total, loss)
-            if time.monotonic() - saved >= save_seconds:
+            # Measuring and writing the result can fail too, and should not cost the training.
+            patience = save_seconds if done < total else min(save_seconds, _CHEAP_TO_REDO_SECONDS)
+            if time.monotonic() - saved >= patience:
                 self.workspace.save(self._state, self.job)
                 saved = time.monotonic()
 

@@ -23,6 +23,13 @@ def backbone(small_folder, tmp_path):
     return folder
 
 
+def test_training_can_start_from_one(backbone, tmp_path):
+    rows = [{"text": "the chain", "label": "a"}, {"text": "a brake", "label": "b"}]
+    settings = {"epochs": 20, "holdout": 0, "head_lr": 1e-2, "tune": "head", "loss": "soft-ce"}
+    result = laya_jax.train(backbone, rows, out=tmp_path / "out", **settings)
+    assert laya_jax.evaluate(laya_jax.load(result.out), rows).overall["nll"] < 0.1
+
+
 def test_the_encoder_is_kept_and_the_head_follows_the_seed(backbone, small_folder, tmp_path):
     def made(name, seed):
         from_backbone(

@@ -1,0 +1,160 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+import laya_jax
+from laya_jax import ArgumentError, DataError, NonFiniteError, QuestionError
+from laya_jax.training import loop
+from tests.support.requests import choice
+from tests.support.standins import ROOT
+
+
+def weights(folder):
+    return load_file(folder / "model.safetensors")
+
+
+def changed(old, new):
+    old, new = weights(old), weights(new)
+    assert old.keys() == new.keys()
+    return {name for name in old if not np.array_equal(old[name], new[name])} - {"temperature"}
+
+
+def stop_at(update):
+    def progress(done, total, loss):
+        if done == update:
+            raise KeyboardInterrupt
+
+    return progress
+
+
+def test_it_learns_and_reports_on_what_it_saved(train, base, rows, tmp_path):
+    result = train(out=tmp_path / "out")
+    assert result.before.overall["accuracy"] < 0.6 < 0.95 < result.report.overall["accuracy"]
+    assert (result.rows, result.report.overall["n"], len(result.losses)) == (96, 24, 30)
+    unmoved = weights(base).keys() - changed(base, result.out) - {"scorer.3.bias"}
+    assert {name.split(".")[0] for name in unmoved} == {"temperature", "act_head"}
+
+    agent = laya_jax.load(result.out, "cpu")
+    assert agent.calibration.temperatures == result.fit.calibration.temperatures
+    assert agent.temperature[1:] == [1, 1]  # The base's were fitted to other weights.
+    again = laya_jax.evaluate(agent, rows, result.out / "questions.json").logits
+    held_out = again[np.isin(again.state_digest, result.report.logits.state_digest)]
+    np.testing.assert_allclose(held_out.values, result.report.logits.values, atol=1e-4)
+    saved = json.loads((result.out / "train_report.json").read_text())
+    assert saved["held_out"]["overall"] == result.report.overall
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]
+
+
+@pytest.mark.parametrize("tune", ["head", "lora"])
+def test_partial_tuning_leaves_the_rest_alone(train, base, tmp_path, tune):
+    result = train(out=tmp_path / "out", tune=tune, lora_rank=2, remat=True, loss="soft-ce")
+    moved = {name for name in changed(base, result.out) if name.startswith("encoder")}
+    assert result.epoch_losses[-1] < 0.5 * result.epoch_losses[0]
+    assert len(moved) == {"head": 0, "lora": 4}[tune]
+    for name in moved:
+        change = weights(result.out)[name].astype(np.float32) - weights(base)[name]
+        spectrum = np.linalg.svd(change, compute_uv=False)
+        assert spectrum[2] < 0.02 * spectrum[0]
+
+
+def test_an_interrupted_run_ends_as_an_unbroken_one(train, tmp_path):
+    whole = train(out=tmp_path / "whole", shuffle_options=True)
+    for update in (4, 17):
+        with pytest.raises(KeyboardInterrupt):
+            train(out=tmp_path / "broken", shuffle_options=True, progress=stop_at(update))
+    assert not (tmp_path / "broken").exists()
+    with pytest.raises(DataError, match=r"another model, data or settings.*--overwrite"):
+        train(out=tmp_path / "broken")
+    done = []
+    resumed = train(
+        out=tmp_path / "broken", shuffle_options=True, progress=lambda n, *_: done.append(n)
+    )
+    assert done[0] > 17
+    assert resumed.losses == whole.losses
+    assert not changed(whole.out, resumed.out)
+
+
+def test_a_killed_run_from_scratch_resumes_on_a_mesh_as_on_one_device(rows, tmp_path):
+    (tmp_path / "rows.json").write_text(json.dumps(rows))
+    settings = {"epochs": 20, "batch_size": 30, "holdout": 0, "loss": "soft-ce", "dropout": 0}
+    command = [sys.executable, "-m", "laya_jax.cli", "train", tmp_path / "rows.json", "--json"]
+    command += ["-m", "scratch", "--width", "64", "--layers", "1", "--out", tmp_path / "out"]
+    command += [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
+    command += ["--devices=2", "--save-seconds=0", "--token-budget=128"]
+    options = {
+        "cwd": ROOT,
+        "env": os.environ | {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"},
+    }
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, **options) as first:
+        while not (tmp_path / "out.unfinished/state.safetensors").exists():
+            with pytest.raises(subprocess.TimeoutExpired):
+                first.wait(0.02)
+        first.send_signal(signal.SIGKILL)
+    resumed = json.loads(subprocess.check_output(command, timeout=300, **options))
+    sizes = laya_jax.Scratch(width=64, layers=1)
+    plain = laya_jax.train(sizes, rows, out=tmp_path / "plain", device="cpu", **settings)
+    assert any("resumed after" in note for note in resumed["notes"])
+    assert resumed["losses"] == pytest.approx(plain.losses, abs=2e-3)
+    assert plain.losses[-1] < 0.1
+
+
+def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_weights(
+    train, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(loop, "noise_scale", lambda epoch, epochs: np.nan if epoch == 3 else 0.3)
+    with pytest.raises(NonFiniteError, match=r"update 19 of 30, on \['data\["):
+        train(out=tmp_path / "out")
+    state = load_file(tmp_path / "out.unfinished/state.safetensors")
+    assert (state["step"], np.count_nonzero(state["losses"])) == (18, 18)
+    assert all(np.isfinite(array).all() for array in state.values())
+    kept = weights(tmp_path / "out.unfinished/last-good")
+    np.testing.assert_array_equal(kept["scorer.1.weight"], state["params/scorer.1.weight"])
+    assert not (tmp_path / "out").exists()
+
+
+def test_nothing_is_overwritten_unasked(train, folder, tmp_path):
+    before = (folder / "model.safetensors").read_bytes()
+    with pytest.raises(ArgumentError, match="--overwrite"):
+        train(out=folder)
+    with pytest.raises(ArgumentError, match="is not a checkpoint"):
+        train(out=tmp_path, overwrite=True)
+    with pytest.raises(KeyboardInterrupt):
+        train(out=folder, overwrite=True, progress=stop_at(2))
+    assert (folder / "model.safetensors").read_bytes() == before
+    train(out=folder, overwrite=True)
+    assert laya_jax.load(folder, "cpu").model.config.width == 64
+    assert [path.name for path in tmp_path.iterdir()] == ["model"]
+
+
+def test_an_agent_is_trained_as_it_stands_and_left_unchanged(train, base, rows, tmp_path):
+    agent = laya_jax.load(base, "cpu")
+    agent.model.action.out.bias[...] += 3
+    before = agent.logits(["a"], choice(3)).values
+    result = laya_jax.train(agent, rows, out=tmp_path / "out", **train.keywords)
+    assert "act_head.2.bias" in changed(base, result.out)
+    np.testing.assert_array_equal(agent.logits(["a"], choice(3)).values, before)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"epoch": 2}, ArgumentError, "did you mean 'epochs'"),
+        ({"epochs": 0}, ArgumentError, "epochs"),
+        ({"head_lr": float("nan")}, ArgumentError, "head_lr"),
+        ({"holdout": 1}, ArgumentError, "under 1"),
+        ({"loss": "mse"}, ArgumentError, "soft-ce"),
+        ({"min_options": 3}, ArgumentError, "max_options"),
+        ({"max_len": 8}, QuestionError, r"data\[\d+\]: .*max_len"),
+        ({"validation": [{"text": "a", "label": "z"}]}, DataError, "'z' is none of"),
+    ],
+)
+def test_refusals_come_before_any_work(train, tmp_path, options, error, message):
+    with pytest.raises(error, match=message):
+        train(out=tmp_path / "out", progress=pytest.fail, **options)
+    assert not list(tmp_path.iterdir())
