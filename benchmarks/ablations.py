@@ -37,8 +37,8 @@ def for_requests(model: Path) -> list[Contender]:
 
 def forgetful(model: Path) -> Contender:
     agent = laya_jax.load(model)
-    agent._builder._prompts.capacity = agent._builder._asked.capacity = 0
-    agent._builder.tokenizer._words = None
+    agent._engine.builder._prompts.capacity = agent._engine.builder._asked.capacity = 0
+    agent._engine.builder.tokenizer._words = None
     return ours(agent, "no cache of questions or words")
 
 

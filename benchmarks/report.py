@@ -136,6 +136,21 @@ class Report:
             ["", "Tokens/s", "Ours over it", "Peak GB", "To the first epoch's end, s"], rows
         )
 
+    def serving(self, runs: dict[str, Any]) -> str:
+        def rate(run: dict[str, Any]) -> float:
+            return run["answered"] / run["seconds"]
+
+        rows = [
+            [
+                *(name, f"{rate(run):,.0f}", f"{rate(runs[OURS]) / rate(run):.1f}"),
+                *(f"{run['p50_ms']:,.0f}", f"{run['p99_ms']:,.0f}"),
+                " to ".join(f"{size / 1e6:,.0f}" for size in run["resident_bytes"]),
+            ]
+            for name, run in runs.items()
+        ]
+        header = ["64 clients", "Requests/s", "Ours over it", "p50, ms", "p99, ms", "Resident MB"]
+        return table(header, rows)
+
     def refit(self, cases: list[dict[str, Any]]) -> str:
         rows = [
             [

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 import laya_jax
-from benchmarks import ablations, contenders, evaluation, kernels, refit, training
+from benchmarks import ablations, contenders, evaluation, kernels, refit, serving, training
 from benchmarks.contenders import UPSTREAM, Contender
 from benchmarks.device_time import kernel_microseconds
 from benchmarks.races import race_batches, race_requests, timed
@@ -102,13 +102,13 @@ def mixed(bench: Bench) -> dict[str, Any]:
 def dense(bench: Bench) -> dict[str, Any]:
     """Rows of 512 tokens: one step of 32 from ids to logits, and 40 such from texts to answers."""
     agent = bench.agent
-    _, prompts = agent._prepare(QUESTIONS, None, None)
+    _, prompts = agent._engine.prepare(QUESTIONS, None, None)
     states = parse_states(bench.rows_of(512, 32))
-    rows = list(agent._builder.rows((state, prompts) for state in states))
+    rows = list(agent._engine.builder.rows((state, prompts) for state in states))
     steps = []
     for _ in range(30):
         time.sleep(0.05)  # The device is otherwise held back by its power limit, as it is below.
-        steps.append(round(1e3 * timed(lambda: list(agent._runner.run(rows)))[0], 3))
+        steps.append(round(1e3 * timed(lambda: list(agent._engine.runner.run(rows)))[0], 3))
     batches = [bench.rows_of(512, 32 * 40) for _ in range(4)]
     sustained = race_batches([contenders.ours(agent)], batches)
     return {"step_ms": steps, "sustained": sustained, "matmul_tflops": kernels.matmul_tflops()}
@@ -187,6 +187,7 @@ SECTIONS: dict[str, Callable[[Bench], Any]] = {
     "start": start,
     "stream": lambda bench: bench.in_a_new_process("stream", 100_000),
     "training": lambda bench: training.measure(bench.model),
+    "serving": lambda bench: serving.measure(bench.model, bench.texts, bench.scratch / "steps"),
     "refit": lambda bench: refit.measure(),
 }
 ON_A_GPU = tuple(name for name in SECTIONS if name != "refit")

@@ -7,6 +7,7 @@ agent.predict("Please refund me.", {"angry": {"type": "noul", "instructions": "I
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from laya_jax.absent import advice_on
 from laya_jax.errors import (
     ArgumentError,
     CheckpointError,
@@ -20,7 +21,9 @@ from laya_jax.errors import (
     MissingExtraError,
     NonFiniteError,
     QuestionError,
+    SchemaError,
     StateError,
+    UnsupportedError,
 )
 from laya_jax.version import __version__
 
@@ -47,7 +50,26 @@ if TYPE_CHECKING:
     from laya_jax.model.network import DecisionModel
     from laya_jax.prompt.questions import QuestionSpec
     from laya_jax.results import Answer, ChoiceAnswer, NoulAnswer, Result, ScoreAnswer, Usage
+    from laya_jax.routing.decision import RouteDecision
+    from laya_jax.routing.language import detect_language, detect_script, is_english
+    from laya_jax.routing.router import Router
+    from laya_jax.routing.shelf import DEFAULT_MODELS
     from laya_jax.runtime.stats import Stats
+    from laya_jax.strategies.embedding import cached_embed_fn, embed_fn_from_agent
+    from laya_jax.strategies.presets import (
+        email_questions,
+        guard_questions,
+        moderation_questions,
+        router_questions,
+        triage_questions,
+    )
+    from laya_jax.strategies.schemas import DecisionResult, decide, decide_batch
+    from laya_jax.strategies.shortlist import (
+        predict_shortlist,
+        predict_shortlist_batch,
+        shortlist_choice,
+    )
+    from laya_jax.strategies.tournament import predict_tournament, predict_tournament_batch
     from laya_jax.training.config import Scratch, TrainConfig
     from laya_jax.training.result import Training
     from laya_jax.training.run import train
@@ -72,7 +94,22 @@ _NAMES_IN = {
     "model.network": ("DecisionModel",),
     "prompt.questions": ("QuestionSpec",),
     "results": ("Answer", "ChoiceAnswer", "NoulAnswer", "Result", "ScoreAnswer", "Usage"),
+    "routing.decision": ("RouteDecision",),
+    "routing.language": ("detect_language", "detect_script", "is_english"),
+    "routing.router": ("Router",),
+    "routing.shelf": ("DEFAULT_MODELS",),
     "runtime.stats": ("Stats",),
+    "strategies.embedding": ("cached_embed_fn", "embed_fn_from_agent"),
+    "strategies.presets": (
+        "email_questions",
+        "guard_questions",
+        "moderation_questions",
+        "router_questions",
+        "triage_questions",
+    ),
+    "strategies.schemas": ("DecisionResult", "decide", "decide_batch"),
+    "strategies.shortlist": ("predict_shortlist", "predict_shortlist_batch", "shortlist_choice"),
+    "strategies.tournament": ("predict_tournament", "predict_tournament_batch"),
     "training.config": ("Scratch", "TrainConfig"),
     "training.result": ("Training",),
     "training.run": ("train",),
@@ -80,6 +117,7 @@ _NAMES_IN = {
 _MODULE_OF = {name: module for module, names in _NAMES_IN.items() for name in names}
 
 __all__ = [
+    "DEFAULT_MODELS",
     "Agent",
     "Answer",
     "ArgumentError",
@@ -93,6 +131,7 @@ __all__ = [
     "DataError",
     "Dataset",
     "DecisionModel",
+    "DecisionResult",
     "DeviceMemoryError",
     "Figure",
     "Fit",
@@ -109,30 +148,51 @@ __all__ = [
     "QuestionSpec",
     "Report",
     "Result",
+    "RouteDecision",
+    "Router",
+    "SchemaError",
     "ScoreAnswer",
     "Scratch",
     "StateError",
     "Stats",
     "TrainConfig",
     "Training",
+    "UnsupportedError",
     "Usage",
     "__version__",
+    "cached_embed_fn",
     "calibrate",
     "compare",
+    "decide",
+    "decide_batch",
+    "detect_language",
+    "detect_script",
+    "email_questions",
+    "embed_fn_from_agent",
     "evaluate",
     "fit_abstention_thresholds",
     "fit_binning_map",
     "fit_temperatures",
+    "guard_questions",
+    "is_english",
     "load",
     "load_calibration",
+    "moderation_questions",
+    "predict_shortlist",
+    "predict_shortlist_batch",
+    "predict_tournament",
+    "predict_tournament_batch",
     "read_dataset",
+    "router_questions",
+    "shortlist_choice",
     "train",
+    "triage_questions",
 ]
 
 
 def __getattr__(name: str) -> Any:
     if name not in _MODULE_OF:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}{advice_on(name)}")
     return getattr(importlib.import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
 
 

@@ -1,44 +1,51 @@
 """`load`, and the agent that it returns."""
 
 import dataclasses
-import os
+import itertools
 import secrets
-import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
+import numpy as np
 from jax.typing import DTypeLike
+from numpy.typing import NDArray
 
+from laya_jax.absent import absent_attribute, explains_absent
 from laya_jax.calibration import file as calibration_file
 from laya_jax.calibration import records as upstream_fits
 from laya_jax.calibration.abstention import MinConfidence, parse_thresholds
 from laya_jax.calibration.fit import CalibrationSource, resolve_calibration
-from laya_jax.calibration.rules import Bins, Calibration
+from laya_jax.calibration.rules import Bins, Calibration, Rule
 from laya_jax.convert import hub
 from laya_jax.convert.checkpoint import Checkpoint, read_checkpoint
-from laya_jax.convert.tensors import build_model
 from laya_jax.datasets.examples import Example
 from laya_jax.decoding import decode
+from laya_jax.engine import Engine, prompted
 from laya_jax.errors import ArgumentError, brief, require_count, warn
 from laya_jax.files import StrPath
-from laya_jax.kernels.backend import Backend, Kernels, choose_backend
+from laya_jax.kernels.backend import Backend, Kernels
 from laya_jax.logits.origin import Source
 from laya_jax.logits.scored import Scored, key_of, tabulate
 from laya_jax.logits.table import Logits
 from laya_jax.model.batch import Batch
 from laya_jax.model.network import DecisionModel
-from laya_jax.prompt.prompts import MAX_LEN
+from laya_jax.prompt.prompts import HeadMaxLen
 from laya_jax.prompt.questions import Questions
-from laya_jax.prompt.rows import Asked, RowBuilder
+from laya_jax.prompt.rows import Asked
 from laya_jax.prompt.states import State, parse_state, parse_states
+from laya_jax.requests import Request, each_request, until_failure
 from laya_jax.results import Result
-from laya_jax.runtime.buckets import Bucket, default_ladder
+from laya_jax.runtime.buckets import Bucket
 from laya_jax.runtime.devices import Device, Devices, choose_placement
-from laya_jax.runtime.packing import Size, best_bucket
-from laya_jax.runtime.runner import Runner
 from laya_jax.runtime.stats import Stats
-from laya_jax.scoring import prompted, score
+from laya_jax.strategies import long, schemas
+from laya_jax.strategies.embedding import embed
 from laya_jax.temperatures import TABLES, Temperatures, parse_languages, parse_temperatures
+
+
+class _Plan(NamedTuple):
+    asked: Asked
+    rules: list[Rule]
 
 
 class Agent:
@@ -61,6 +68,7 @@ class Agent:
         cache_dir: A folder, writable only by you, that keeps compiled steps across processes.
     """
 
+    @explains_absent
     def __init__(
         self,
         model_id_or_path: StrPath | Checkpoint = hub.DEFAULT_REPO,
@@ -78,10 +86,6 @@ class Agent:
         token_budget: int | None = None,
         cache_dir: StrPath | None = None,
     ) -> None:
-        if token_budget is not None:
-            token_budget = require_count("token_budget", token_budget)
-        if not isinstance(cache_dir, str | os.PathLike | None):
-            raise ArgumentError(f"cache_dir must be a folder's path, not {brief(cache_dir)}")
         placement = choose_placement(device, devices)
         if isinstance(checkpoint := model_id_or_path, Checkpoint):
             place = hub.Location(checkpoint.folder, checkpoint.folder.name, None, None)
@@ -89,35 +93,20 @@ class Agent:
             place = hub.locate(checkpoint, subfolder=subfolder, revision=revision, token=token)
             hub.verify_digests(place.folder, expected_sha256)
             checkpoint = read_checkpoint(place.folder, token)
-        config = checkpoint.config
-
+        self._open_engine: Engine | None = Engine(
+            checkpoint, placement, dtype, kernels, token_budget, cache_dir
+        )
         self.model_id, self.subfolder, self.revision = place.name, place.subfolder, place.revision
         self.folder, self.cfg = place.folder.resolve(), checkpoint.settings
         self.device = placement.devices[0]
         served = parse_temperatures(self.cfg, f"checkpoint {place.name}")
-        self._digest = checkpoint.weights.digest()
         self._install(Calibration(served))
         self._given_languages = parse_languages(lang_temperatures, served)
-        self._budget = checkpoint.budget
-        self._builder = RowBuilder(checkpoint.tokenizer, config.option_layout)
-
-        head_dims = {config.head_dim, config.width // config.decision_heads}
-        backend = choose_backend(
-            kernels, dtype, self.device, head_dims=head_dims, mlp_width=config.mlp_width
-        )
-        ladder = default_ladder(
-            self.device.platform,
-            backend.is_pallas,
-            self._budget.max_len,
-            token_budget,
-            len(placement.devices),
-        )
-        model = build_model(config, checkpoint.weights.tensors, backend, self.device)
-        self._open_runner: Runner | None = Runner(model, placement, ladder, cache_dir)
         if calibration is not None:
             self.load_calibration(calibration)
         self._install(_with_languages(self.calibration, self._given_languages))
 
+    @explains_absent
     def predict(
         self,
         state: object,
@@ -125,24 +114,23 @@ class Agent:
         lang: str | None = None,
         *,
         max_len: int | None = None,
-        head_max_len: int | None = None,
+        head_max_len: HeadMaxLen = None,
         min_confidence: MinConfidence | None = None,
     ) -> Result:
         """Answer each question about one state: text, or anything that can be written as JSON.
 
         Args:
             lang: Selects an entry of `lang_temperatures`.
-            max_len, head_max_len: Token budgets for a row, and for its question's part.
+            max_len, head_max_len: Token budgets for a row, and for its question's part. "auto"
+                for the second widens both until nothing is cut from the questions.
             min_confidence: Flags answers that are less sure. A number, or one for each bucket.
         """
-        states = [parse_state(state)]
-        (result,) = self._answer(
-            states, questions, None, lang, max_len, head_max_len, min_confidence
-        )
-        return result
+        plan = self._plan(questions, lang, max_len, head_max_len, min_confidence)
+        return next(self._answer([(parse_state(state), plan)]))
 
     system_one = predict
 
+    @explains_absent
     def predict_batch(
         self,
         states: Iterable[object],
@@ -151,7 +139,7 @@ class Agent:
         lang: str | None = None,
         *,
         max_len: int | None = None,
-        head_max_len: int | None = None,
+        head_max_len: HeadMaxLen = None,
         min_confidence: MinConfidence | None = None,
         sort_by_length: bool = False,
     ) -> list[Result]:
@@ -163,11 +151,8 @@ class Agent:
             sort_by_length: Has no effect. Packing removes the padding that sorting would.
         """
         checked = list(parse_states(states))
-        return list(
-            self._answer(
-                checked, questions, batch_size, lang, max_len, head_max_len, min_confidence
-            )
-        )
+        plan = self._plan(questions, lang, max_len, head_max_len, min_confidence)
+        return list(self._answer(((state, plan) for state in checked), batch_size, len(questions)))
 
     def predict_stream(
         self,
@@ -177,31 +162,67 @@ class Agent:
         lang: str | None = None,
         *,
         max_len: int | None = None,
-        head_max_len: int | None = None,
+        head_max_len: HeadMaxLen = None,
         min_confidence: MinConfidence | None = None,
     ) -> Iterator[Result]:
         """Like `predict_batch` in constant memory: states are drawn as results are consumed.
 
         If a state is bad or its source fails, the results before it come first, then the error.
         """
-        source, failures = parse_states(states), []
+        checked = parse_states(states)
+        plan = self._plan(questions, lang, max_len, head_max_len, min_confidence)
+        work = ((state, plan) for state in checked)
+        return until_failure(lambda good: self._answer(good, batch_size, len(questions)), work)
 
-        def until_failure() -> Iterator[State]:
-            try:
-                yield from source
-            except Exception as error:
-                failures.append(error)
+    def predict_requests(
+        self, requests: Iterable[Request], batch_size: int | None = None
+    ) -> list[Result]:
+        """Answer requests that each have their own questions, in one packed pass.
 
-        def then_raise(results: Iterator[Result]) -> Iterator[Result]:
-            yield from results
-            if failures:
-                raise failures[0]
+        A request is a dict of `predict`'s arguments, by name. All are checked before any runs.
+        """
 
-        return then_raise(
-            self._answer(
-                until_failure(), questions, batch_size, lang, max_len, head_max_len, min_confidence
-            )
+        def planned(request: Request) -> tuple[State, _Plan]:
+            settings: Any = map(request.get, ("lang", "max_len", "head_max_len", "min_confidence"))
+            return parse_state(request["state"]), self._plan(request["questions"], *settings)
+
+        work = each_request(requests, planned)
+        widest = max((len(plan.rules) for _, plan in work), default=1)
+        return list(self._answer(work, batch_size, widest))
+
+    @explains_absent
+    def predict_long(
+        self,
+        state: object,
+        questions: Questions,
+        window: int | None = None,
+        stride: int | None = None,
+        aggregate: str = "auto",
+        batch_size: int | None = None,
+        lang: str | None = None,
+    ) -> Result:
+        """Read a state of any length in overlapping windows, keeping each question's best answer.
+
+        Args:
+            window, stride: In tokens. By default, what fits beside the questions, and half of it.
+        """
+        if aggregate != "auto":
+            raise ArgumentError(f"aggregate can only be 'auto', not {brief(aggregate)}")
+        engine, plan = self._engine, self._plan(questions, lang, None, None, None)
+        scan = long.Scan.of(engine.budget, plan.asked.prompts, window, stride)
+        return long.read(
+            parse_state(state),
+            engine.builder.tokenizer,
+            scan,
+            lambda states: self._answer(((it, plan) for it in states), batch_size, len(questions)),
         )
+
+    decide = schemas.decide
+    decide_batch = schemas.decide_batch
+
+    def embed(self, texts: Sequence[str], max_length: int = 512) -> NDArray[np.float32]:
+        """The encoder's mean state for each text, [texts, width]. Shortlists use it by default."""
+        return embed(self._engine.runner.model, self._engine.builder.tokenizer, texts, max_length)
 
     def logits(
         self,
@@ -209,12 +230,12 @@ class Agent:
         questions: Questions,
         *,
         max_len: int | None = None,
-        head_max_len: int | None = None,
+        head_max_len: HeadMaxLen = None,
     ) -> Logits:
         """The raw logits for each state and question, with options in declared order."""
-        asked = self._prepare(questions, max_len, head_max_len)
+        asked = self._engine.prepare(questions, max_len, head_max_len)
         checked = list(parse_states(states))
-        scored = score(self._runner, self._builder, ((state, asked) for state in checked))
+        scored = self._engine.score((state, asked) for state in checked)
         return tabulate(zip(checked, scored, strict=True), self.source)
 
     def score_examples(
@@ -226,9 +247,11 @@ class Agent:
         """Each example's raw outputs, in one packed stream. This is what `evaluate` calls."""
         if any(example.model for example in examples):
             warn("some rows name a model, which only a router obeys; this one answers them all")
-        work = prompted(self._builder, examples, self._budget.override(max_len, head_max_len))
+        work = prompted(
+            self._engine.builder, examples, self._engine.budget.override(max_len, head_max_len)
+        )
         source = self.source
-        return ((source, rows) for rows in score(self._runner, self._builder, work))
+        return ((source, rows) for rows in self._engine.score(work))
 
     def fingerprint(self) -> str:
         """Changes with whatever would change saved logits, so that a resumed run mixes none."""
@@ -241,12 +264,12 @@ class Agent:
         questions: Questions,
         *,
         max_len: int | None = None,
-        head_max_len: int | None = None,
+        head_max_len: HeadMaxLen = None,
     ) -> Batch:
         """The input for `model`: one line for each state and question, states outermost."""
-        _, prompts = self._prepare(questions, max_len, head_max_len)
+        _, prompts = self._engine.prepare(questions, max_len, head_max_len)
         return Batch.of_rows(
-            list(self._builder.rows((state, prompts) for state in parse_states(states)))
+            list(self._engine.builder.rows((state, prompts) for state in parse_states(states)))
         )
 
     def warmup(self, shapes: Iterable[Sequence[int]] | None = None) -> float:
@@ -256,15 +279,7 @@ class Agent:
             shapes: (rows, tokens) pairs to prepare for. By default, every bucket that the
                 checkpoint's own `max_len` can lead to.
         """
-        start, ladder = time.perf_counter(), self._runner.ladder
-        if shapes is None:
-            longest = best_bucket([Size(self._budget.max_len, 1)], ladder)
-            buckets = [b for b in ladder.buckets if b in ladder.batched or b <= longest]
-        else:
-            listed = shapes if isinstance(shapes, Iterable) else [shapes]
-            buckets = list({best_bucket(_rows_of(shape), ladder) for shape in listed})
-        self._runner.warm_up(buckets)
-        return time.perf_counter() - start
+        return self._engine.warm_up(shapes)
 
     def load_calibration(self, path: CalibrationSource) -> None:
         """Serve a calibration file, ours or upstream's, or what `calibrate` returned."""
@@ -304,7 +319,7 @@ class Agent:
     def source(self) -> Source:
         """The checkpoint's identity and calibration, as saved logits record them."""
         # Edited weights match no digest, not even that of an earlier edit.
-        digest = f"edited-{secrets.token_hex(4)}" if self.is_edited else self._digest
+        digest = f"edited-{secrets.token_hex(4)}" if self.is_edited else self._engine.digest
         config = {key: value for key, value in self.cfg.items() if key not in TABLES}
         served = calibration_file.to_json(self.calibration)
         return Source(self.model_id, self.subfolder, self.revision, digest, config, served)
@@ -312,55 +327,46 @@ class Agent:
     @property
     def model(self) -> DecisionModel:
         """The network. Edited weights take effect at once; assign it after any other edit."""
-        return self._runner.lend_model()
+        return self._engine.runner.lend_model()
 
     @model.setter
     def model(self, model: DecisionModel) -> None:
-        config = self._runner.model.config
-        if not isinstance(model, DecisionModel) or (
-            (model.config.option_layout, model.config.vocab_size)
-            != (config.option_layout, config.vocab_size)
-        ):
-            raise ArgumentError(
-                "agent.model takes a DecisionModel of the same vocabulary and option layout"
-            )
-        self._runner.set_model(model)
-        self._runner.lend_model()
+        self._engine.replace_model(model)
 
     @property
     def is_edited(self) -> bool:
         """Whether the weights are no longer those that were loaded."""
-        return self._runner.is_edited
+        return self._engine.runner.is_edited
 
     @property
     def backend(self) -> Backend:
         """The kernels and precision in use, and why."""
-        return self._runner.model.backend
+        return self._engine.runner.model.backend
 
     @property
     def ladder(self) -> tuple[Bucket, ...]:
         """Every (B, L) shape that a step can have."""
-        return self._runner.ladder.buckets
+        return self._engine.runner.ladder.buckets
 
     @property
     def stats(self) -> Stats:
-        return self._runner.counters.snapshot()
+        return self._engine.runner.counters.snapshot()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         """Let go of the weights."""
-        self._open_runner = None
+        self._open_engine = None
 
     def __repr__(self) -> str:
         return f"Agent({self.model_id!r}, device={self.device})"
 
     @property
-    def _runner(self) -> Runner:
-        if self._open_runner is None:
+    def _engine(self) -> Engine:
+        if self._open_engine is None:
             raise ArgumentError("this agent's `with` block has ended; load it again")
-        return self._open_runner
+        return self._open_engine
 
     def _install(self, calibration: Calibration) -> None:
         self._calibration = calibration
@@ -368,30 +374,31 @@ class Agent:
         self.temperature_by_options = dict(calibration.temperatures.by_options)
         self.binning_map = dict(calibration.binning) or None
 
-    def _prepare(
-        self, questions: Questions, max_len: int | None, head_max_len: int | None
-    ) -> Asked:
-        return self._builder.prepare(questions, self._budget.override(max_len, head_max_len))
-
-    def _answer(
+    def _plan(
         self,
-        states: Iterable[State],
         questions: Questions,
-        batch_size: int | None,
         lang: str | None,
         max_len: int | None,
-        head_max_len: int | None,
+        head_max_len: HeadMaxLen,
         min_confidence: MinConfidence | None,
-    ) -> Iterator[Result]:
-        """Check the arguments now, and answer lazily."""
+    ) -> _Plan:
         thresholds = None if min_confidence is None else parse_thresholds(min_confidence)
-        asked, calibration = self._prepare(questions, max_len, head_max_len), self.calibration
-        rules = [calibration.rule(key_of(each), lang, thresholds) for each in asked.questions]
-        most_rows = None
-        if not (batch_size is None or (isinstance(batch_size, int) and batch_size <= 0)):
-            most_rows = require_count("batch_size", batch_size) * len(rules)
-        work = ((state, asked) for state in states)
-        return (decode(rows, rules) for rows in score(self._runner, self._builder, work, most_rows))
+        asked, served = self._engine.prepare(questions, max_len, head_max_len), self.calibration
+        return _Plan(
+            asked, [served.rule(key_of(each), lang, thresholds) for each in asked.questions]
+        )
+
+    def _answer(
+        self, work: Iterable[tuple[State, _Plan]], batch_size: int | None = None, rows_each: int = 1
+    ) -> Iterator[Result]:
+        unlimited = batch_size is None or (isinstance(batch_size, int) and batch_size <= 0)
+        most_rows = None if unlimited else require_count("batch_size", batch_size) * rows_each
+        ahead, behind = itertools.tee(work)
+        scored = self._engine.score(((state, plan.asked) for state, plan in ahead), most_rows)
+        return (decode(rows, plan.rules) for rows, (_, plan) in zip(scored, behind, strict=True))
+
+    if not TYPE_CHECKING:
+        __getattr__ = absent_attribute
 
 
 load = Agent
@@ -399,10 +406,3 @@ load = Agent
 
 def _with_languages(calibration: Calibration, languages: Mapping[str, Temperatures]) -> Calibration:
     return dataclasses.replace(calibration, languages={**calibration.languages, **languages})
-
-
-def _rows_of(shape: Sequence[int]) -> list[Size]:
-    if not isinstance(shape, Sequence) or len(shape) < 2:
-        raise ArgumentError(f"warmup takes a list of (rows, tokens) pairs, not of {brief(shape)}")
-    rows, tokens = require_count("rows", shape[0]), require_count("tokens", shape[1])
-    return [Size(min(tokens, MAX_LEN), 1)] * min(rows, MAX_LEN)

@@ -1,34 +1,102 @@
-"""From states and their questions to finite logits in declared order."""
+"""A checkpoint on a device: from states and questions to finite logits in declared order."""
 
 import itertools
 import math
+import os
+import time
 from collections.abc import Iterable, Iterator, Sequence
 
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import DTypeLike
 
+from laya_jax.convert.checkpoint import Checkpoint
+from laya_jax.convert.tensors import build_model
 from laya_jax.datasets.examples import Example
-from laya_jax.errors import NonFiniteError, QuestionError, brief
+from laya_jax.errors import ArgumentError, NonFiniteError, QuestionError, brief, require_count
+from laya_jax.files import StrPath
+from laya_jax.kernels.backend import Kernels, choose_backend
 from laya_jax.logits.scored import Scored
 from laya_jax.model.network import DecisionModel
-from laya_jax.prompt.prompts import Budget
-from laya_jax.prompt.questions import Question
+from laya_jax.prompt.prompts import MAX_LEN, Budget, HeadMaxLen, widened
+from laya_jax.prompt.questions import Question, Questions, parse_questions
 from laya_jax.prompt.rows import Asked, RowBuilder
 from laya_jax.prompt.states import State
+from laya_jax.runtime.buckets import default_ladder
+from laya_jax.runtime.devices import Placement
+from laya_jax.runtime.packing import Size, best_bucket
 from laya_jax.runtime.runner import RowOutput, Runner
 
 
-def score(
-    runner: Runner,
-    builder: RowBuilder,
-    work: Iterable[tuple[State, Asked]],
-    most_rows: int | None = None,
-) -> Iterator[list[Scored]]:
-    """Each state's rows, in order. States are drawn a few steps ahead of what is returned."""
-    ahead, behind = itertools.tee(work)
-    outputs = runner.run(builder.rows((state, asked.prompts) for state, asked in ahead), most_rows)
-    for index, (_, asked) in enumerate(behind):
-        yield [_declared(runner, index, question, next(outputs)) for question in asked.questions]
+class Engine:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        placement: Placement,
+        dtype: DTypeLike,
+        kernels: Kernels,
+        token_budget: int | None,
+        cache_dir: StrPath | None,
+    ) -> None:
+        if token_budget is not None:
+            token_budget = require_count("token_budget", token_budget)
+        if not isinstance(cache_dir, str | os.PathLike | None):
+            raise ArgumentError(f"cache_dir must be a folder's path, not {brief(cache_dir)}")
+        config, device = checkpoint.config, placement.devices[0]
+        self.budget, self.digest = checkpoint.budget, checkpoint.weights.digest()
+        self.builder = RowBuilder(checkpoint.tokenizer, config.option_layout)
+        head_dims = {config.head_dim, config.width // config.decision_heads}
+        backend = choose_backend(
+            kernels, dtype, device, head_dims=head_dims, mlp_width=config.mlp_width
+        )
+        ladder = default_ladder(
+            device.platform,
+            backend.is_pallas,
+            self.budget.max_len,
+            token_budget,
+            len(placement.devices),
+        )
+        model = build_model(config, checkpoint.weights.tensors, backend, device)
+        self.runner = Runner(model, placement, ladder, cache_dir)
+
+    def prepare(self, questions: Questions, max_len: int | None, head_max_len: HeadMaxLen) -> Asked:
+        if not isinstance(head_max_len, str) or head_max_len != "auto":
+            return self.builder.prepare(questions, self.budget.override(max_len, head_max_len))
+        wide = widened(self.budget, parse_questions(questions), self.builder.tokenizer)
+        return self.builder.prepare(questions, wide.override(max_len, None))
+
+    def score(
+        self, work: Iterable[tuple[State, Asked]], most_rows: int | None = None
+    ) -> Iterator[list[Scored]]:
+        """Each state's rows, in order. States are drawn a few steps ahead of what is returned."""
+        ahead, behind = itertools.tee(work)
+        rows = self.builder.rows((state, asked.prompts) for state, asked in ahead)
+        outputs = self.runner.run(rows, most_rows)
+        for index, (_, asked) in enumerate(behind):
+            yield [_declared(self.runner, index, each, next(outputs)) for each in asked.questions]
+
+    def warm_up(self, shapes: Iterable[Sequence[int]] | None) -> float:
+        start, ladder = time.perf_counter(), self.runner.ladder
+        if shapes is None:
+            longest = best_bucket([Size(self.budget.max_len, 1)], ladder)
+            buckets = [b for b in ladder.buckets if b in ladder.batched or b <= longest]
+        else:
+            listed = shapes if isinstance(shapes, Iterable) else [shapes]
+            buckets = list({best_bucket(_rows_of(shape), ladder) for shape in listed})
+        self.runner.warm_up(buckets)
+        return time.perf_counter() - start
+
+    def replace_model(self, model: DecisionModel) -> None:
+        config = self.runner.model.config
+        if not isinstance(model, DecisionModel) or (
+            (model.config.option_layout, model.config.vocab_size)
+            != (config.option_layout, config.vocab_size)
+        ):
+            raise ArgumentError(
+                "agent.model takes a DecisionModel of the same vocabulary and option layout"
+            )
+        self.runner.set_model(model)
+        self.runner.lend_model()
 
 
 def prompted(
@@ -74,3 +142,10 @@ def _why_not_finite(model: DecisionModel) -> str:
         return f"the weights {brief(damaged)} hold NaN or infinity in {model.backend.dtype}"
     advice = "; load with dtype='bfloat16' or 'float32'" * (model.backend.dtype == "float16")
     return f"a value overflowed {model.backend.dtype}{advice}"
+
+
+def _rows_of(shape: Sequence[int]) -> list[Size]:
+    if not isinstance(shape, Sequence) or len(shape) < 2:
+        raise ArgumentError(f"warmup takes a list of (rows, tokens) pairs, not of {brief(shape)}")
+    rows, tokens = require_count("rows", shape[0]), require_count("tokens", shape[1])
+    return [Size(min(tokens, MAX_LEN), 1)] * min(rows, MAX_LEN)

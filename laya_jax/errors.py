@@ -27,6 +27,14 @@ class QuestionError(LayaError, ValueError):
     """A question is malformed or does not fit its token budget."""
 
 
+class SchemaError(LayaError, ValueError):
+    """A schema has a field that no typed question can answer."""
+
+
+class UnsupportedError(LayaError, TypeError):
+    """An argument is for a feature of upstream's that is not here."""
+
+
 class InputTypeError(LayaError, TypeError):
     """The questions or the batch of states came in the wrong container."""
 

@@ -1,6 +1,6 @@
 """The shapes of the plain dicts that predictions return, for editors and type checkers."""
 
-from typing import Literal, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 from laya_jax.prompt.questions import Label, QuestionId
 
@@ -9,10 +9,18 @@ class Action(TypedDict):
     act_probability: float
 
 
+class Window(TypedDict):
+    index: int
+    token_start: int
+    token_end: int
+    count: int
+
+
 class _Judged(TypedDict):
     confidence: float
     answer_confidence: float
     action: Action
+    window: NotRequired[Window]  # From `predict_long`, if the state took several.
     prediction_set: NotRequired[list[Label]]  # If the calibration has one. Most probable first.
     # The rest appear only when `min_confidence` is given, or the calibration has thresholds.
     low_confidence: NotRequired[bool]
@@ -56,9 +64,13 @@ class Usage(TypedDict):
     truncated: NotRequired[bool]
     truncated_questions: NotRequired[list[QuestionId]]
     options: NotRequired[dict[QuestionId, CollapsedOptions]]
+    windows: NotRequired[int]  # From `predict_long`.
 
 
 class Result(TypedDict):
     model: str
     answers: dict[QuestionId, Answer]
     usage: Usage
+    routing: NotRequired[dict[str, Any]]  # From a router.
+    shortlist: NotRequired[dict[QuestionId, dict[str, Any]]]
+    tournament: NotRequired[dict[QuestionId, dict[str, Any]]]

@@ -8,10 +8,22 @@ import pytest
 import laya_jax
 from tests.support.standins import ROOT
 
-MANUAL = ("api", "evaluation", "calibration")  # Each page goes on from those before.
-PAGES = [ROOT / "README.md", ROOT / "convert/README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MANUAL = (
+    "api",
+    "evaluation",
+    "calibration",
+    "training",
+    "strategies",
+)  # Each page goes on from those before.
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "convert/README.md",
+    ROOT / "laya_jax/demo/README.md",
+    *sorted((ROOT / "docs").glob("*.md")),
+]
 
 
+@pytest.mark.once
 def test_the_python_examples_run_on_a_stand_in(small_folder, monkeypatch, tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
@@ -29,7 +41,8 @@ def test_the_python_examples_run_on_a_stand_in(small_folder, monkeypatch, tmp_pa
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links(page):
     for path, anchor in re.findall(r"]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
-        target = (page.parent / path if path else page).read_text("utf-8")
+        linked = page.parent / path if path else page
+        target = "" if linked.is_dir() or linked.suffix == ".png" else linked.read_text("utf-8")
         headings = [
             title.lower().replace(" ", "-") for title in re.findall(r"(?m)^#+ (.*)", target)
         ]

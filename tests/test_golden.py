@@ -72,7 +72,7 @@ def test_ids_and_markers(case):
 
 @each_case
 def test_recorded_logits_decode_to_the_recorded_answers(case, agent):
-    rows = build_rows(case, agent._builder)  # Only usage reads them.
+    rows = build_rows(case, agent._engine.builder)  # Only usage reads them.
     scored = [
         Scored(question, row, declared(question, output["logits"]), output["act"])
         for question, row, output in zip(

@@ -18,12 +18,12 @@ def run(*command, cwd):
     return finished.stdout
 
 
-def test_the_wheel_and_a_git_url(checkpoints, tmp_path):
+def test_the_wheel_and_a_git_url(tmp_path):
     run(sys.executable, "-m", "build", "--outdir", "dist", ROOT, cwd=tmp_path)
     (wheel,) = (tmp_path / "dist").glob("*.whl")
     venv.create(tmp_path / "env", with_pip=True)
     scripts = tmp_path / "env/bin"
-    arguments = ["predict", "a", "-m", checkpoints(), "-q", ROOT / "examples/questions.json"]
+    arguments = ["predict", "a", "-m", "demo", "-q", ROOT / "examples/questions.json"]
     for source in (wheel, f"git+{ROOT.as_uri()}"):
         run(scripts / "pip", "install", "--no-compile", source, cwd=tmp_path)
         assert next((tmp_path / "env").glob("lib/*/site-packages/laya_jax/py.typed"))

@@ -12,6 +12,7 @@ from tests.support.standins import ROOT
 ORDER = [
     "version",
     "errors",
+    "absent",
     "files",
     "lru",
     "prompt",
@@ -28,10 +29,14 @@ ORDER = [
     "calibration",
     "results",
     "decoding",
-    "scoring",
+    "engine",
+    "requests",
+    "strategies",
     "agent",
+    "routing",
     "evaluation",
     "training",
+    "server",
     "cli",
     "__init__",
 ]

@@ -87,7 +87,7 @@ def calibrate(
 
 def _only_source(table: Logits) -> Source:
     sources = table.sources.values
-    if len({(source.weights, str(source.calibration)) for source in sources}) > 1:
+    if len({repr((source.weights, source.config, source.calibration)) for source in sources}) > 1:
         raise DataError(
             f"these logits come from several checkpoints, {[source.name for source in sources]}; "
             "calibrate one at a time, with logits.where(model=...)"

@@ -14,6 +14,7 @@ from laya_jax.cli.calibrate import calibrate
 from laya_jax.cli.convert import convert
 from laya_jax.cli.evaluate import evaluate
 from laya_jax.cli.predict import predict
+from laya_jax.cli.serve import serve
 from laya_jax.cli.train import train
 from laya_jax.errors import LayaError
 from laya_jax.version import __version__
@@ -25,6 +26,7 @@ app.command()(predict)
 app.command("eval")(evaluate)
 app.command()(calibrate)
 app.command()(train)
+app.command()(serve)
 app.command()(convert)
 
 

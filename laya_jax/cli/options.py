@@ -6,7 +6,7 @@ import inspect
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Annotated, Any, cast
+from typing import Annotated, Any
 
 import typer
 
@@ -15,7 +15,7 @@ from laya_jax.calibration.file import load_calibration
 from laya_jax.convert.hub import DEFAULT_REPO
 from laya_jax.errors import ArgumentError
 from laya_jax.files import require_writable
-from laya_jax.kernels.backend import Kernels
+from laya_jax.routing.router import Router
 
 
 def in_panel(panel: str) -> Callable[..., Any]:
@@ -27,7 +27,9 @@ def in_panel(panel: str) -> Callable[..., Any]:
 
 _model, _data = in_panel("Model"), in_panel("Data")
 
-Model = Annotated[str, _model("A checkpoint's folder, hub id or alias.", "--model", "-m")]
+Model = Annotated[
+    str, _model("A folder, hub id or alias; or 'auto' to route by language.", "--model", "-m")
+]
 Subfolder = Annotated[str | None, _model("Where the checkpoint lies within the model.")]
 Revision = Annotated[str | None, _model("A hub commit, branch or tag, or 'reviewed'.")]
 Device = Annotated[str | None, _model("cpu, cuda, cuda:1 or tpu. By default, the fastest.")]
@@ -49,6 +51,10 @@ class ModelOptions:
     """How to load the model. `grouped` turns each field into an option."""
 
     model: Model = DEFAULT_REPO
+    route: Annotated[
+        list[str] | None,
+        _model("Route by language, with this source for a name.", metavar="NAME=MODEL"),
+    ] = None
     subfolder: Subfolder = None
     revision: Revision = None
     calibration: Annotated[Path | None, _model("A calibration file to apply.")] = None
@@ -67,20 +73,25 @@ class ModelOptions:
             return None
         return self.cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "laya-jax"
 
-    def load(self) -> Agent:
+    def load(self) -> Agent | Router:
+        shared: dict[str, Any] = {"dtype": self.dtype, "kernels": self.kernels}
+        shared |= {"device": self.device, "devices": self.devices, "revision": self.revision}
+        shared |= {"cache_dir": self.cache_folder}
+        if self.route or self.model == "auto":
+            return Router(self._routes(), agent_kwargs=shared)
         if self.calibration:
             load_calibration(self.calibration)  # A bad file should not wait for a download.
-        return Agent(
-            self.model,
-            self.device,
-            subfolder=self.subfolder,
-            revision=self.revision,
-            calibration=self.calibration,
-            dtype=self.dtype,
-            kernels=cast(Kernels, self.kernels),
-            devices=self.devices,
-            cache_dir=self.cache_folder,
-        )
+        return Agent(self.model, subfolder=self.subfolder, calibration=self.calibration, **shared)
+
+    def _routes(self) -> dict[str, str]:
+        if self.calibration or self.subfolder or self.model not in (DEFAULT_REPO, "auto"):
+            raise ArgumentError(
+                "--model, --subfolder and --calibration are for one model, not a router"
+            )
+        pairs = [route.partition("=") for route in self.route or ()]
+        if not all(name and source for name, _, source in pairs):
+            raise ArgumentError("write a route as in --route english=my-model")
+        return {name: source for name, _, source in pairs}
 
 
 def grouped(command: Callable[..., None]) -> Callable[..., None]:

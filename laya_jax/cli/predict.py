@@ -16,6 +16,7 @@ import typer
 from rich.console import Console
 from rich.progress import Progress
 
+from laya_jax.agent import Agent
 from laya_jax.calibration.abstention import parse_thresholds
 from laya_jax.cli import options, terminal, writers
 from laya_jax.cli.bursts import bursts
@@ -79,12 +80,13 @@ def predict(
         bar = terminal.progress_bar(wanted=out.isatty() or out.seekable())
         with terminal.counter("Answering", bar) as progress:
             answered = _answered(predict_stream, [states] if total else bursts(states))
-            _write(_tracked(answered, progress, total), out, output, as_json, bar)
+            counts = itertools.count(1)
+            _write(_tracked(answered, progress, counts, total), out, output, as_json, bar)
     if output:
-        count, seconds = agent.stats.rows // len(asked), time.perf_counter() - started
+        count, seconds = next(counts) - 1, time.perf_counter() - started
+        where = f" on {agent.backend}" if isinstance(agent, Agent) else ""
         terminal.say(
-            "done",
-            f"{count:,} result{'s' * (count != 1)} in {output}, {seconds:.1f} s on {agent.backend}",
+            "done", f"{count:,} result{'s' * (count != 1)} in {output}, {seconds:.1f} s{where}"
         )
 
 
@@ -134,10 +136,13 @@ def _own_stdin() -> io.BufferedReader:
 
 
 def _tracked(
-    answered: writers.Answered, progress: Callable[..., None], total: int | None
+    answered: writers.Answered,
+    progress: Callable[..., None],
+    counts: Iterator[int],
+    total: int | None,
 ) -> writers.Answered:
-    for done, item in enumerate(answered, start=1):
-        progress(done, total)
+    for item in answered:
+        progress(next(counts), total)
         yield item
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import numbers
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 import numpy as np
@@ -13,12 +13,14 @@ from laya_jax.prompt.questions import QUESTION_TYPES, Question
 from laya_jax.prompt.tokenizer import Tokenizer
 
 OptionLayout = Literal["sequential", "parallel"]
+HeadMaxLen = int | Literal["auto"] | None
 Ids = NDArray[np.int32]
 
 MAX_LEN = 8192
 _OPTION_TOKENS = 48  # Per option, not counting its marker.
 _INSTRUCTION_RESERVE = 16  # Options are cut when they would leave the instructions less.
 _MIN_OPTION_TOKENS = 4
+_SEPARATORS, _LEAST_STATE_ROOM = 4, 64
 _MIN_INSTRUCTION_TOKENS = 8
 
 
@@ -38,6 +40,11 @@ class Budget:
             raise ArgumentError(
                 f"head_max_len must be a non-negative integer, not {brief(self.head_max_len)}"
             )
+
+    @property
+    def beside_question(self) -> int:
+        """The tokens that a wider budget should leave to the state and the separators."""
+        return _SEPARATORS + max(_LEAST_STATE_ROOM, self.max_len - self.head_max_len)
 
     def override(self, max_len: int | None, head_max_len: int | None) -> "Budget":
         if max_len is None and head_max_len is None:
@@ -63,13 +70,32 @@ class Prompt:
     losses: tuple[str, ...]  # What the budget cut, in words.
 
 
-def build_prompt(
-    question: Question, tokenizer: Tokenizer, budget: Budget, layout: OptionLayout
-) -> Prompt:
+def widened(budget: Budget, questions: Sequence[Question], tokenizer: Tokenizer) -> Budget:
+    """The least budget, within the limit, that cuts no question and leaves the state its room."""
+    needed = max((_needed(*_pieces(question, tokenizer)) for question in questions), default=0)
+    if needed <= budget.head_max_len:
+        return budget
+    max_len = min(MAX_LEN, needed + budget.beside_question)
+    return Budget(max_len, min(needed, max_len - _SEPARATORS - _LEAST_STATE_ROOM))
+
+
+def _pieces(question: Question, tokenizer: Tokenizer) -> tuple[list[int], list[list[int]]]:
     instructions, *texts = tokenizer.encode(
         [f"{question.type} question: {question.instructions}"]
         + [f" {question.options[index]}" for index in question.order]
     )
+    return instructions, texts
+
+
+def _needed(instructions: list[int], texts: list[list[int]]) -> int:
+    options = sum(1 + min(len(text), _OPTION_TOKENS) for text in texts)
+    return options + max(_INSTRUCTION_RESERVE, len(instructions))
+
+
+def build_prompt(
+    question: Question, tokenizer: Tokenizer, budget: Budget, layout: OptionLayout
+) -> Prompt:
+    instructions, texts = _pieces(question, tokenizer)
     whole = [[tokenizer.mask_id, *text[:_OPTION_TOKENS]] for text in texts]
     options, cap = whole, None
     if budget.head_max_len - sum(map(len, whole)) < _INSTRUCTION_RESERVE:
@@ -91,14 +117,14 @@ def build_prompt(
     distinct = len(set(map(tuple, options)))
 
     def losses() -> Iterator[str]:
-        needed = sum(map(len, whole)) + max(_INSTRUCTION_RESERVE, len(instructions))
         cuts = []
         if len(shown) < len(instructions):
             cuts.append(f"its instructions from {len(instructions)} tokens to {len(shown)}")
         if options != whole:
             cuts.append(f"its options to {max(lengths) - 1} tokens each")
         if cuts:
-            wider = min(MAX_LEN, needed + 4 + max(64, budget.max_len - budget.head_max_len))
+            needed = _needed(instructions, texts)
+            wider = min(MAX_LEN, needed + budget.beside_question)
             yield (
                 f"head_max_len={budget.head_max_len} cuts {' and '.join(cuts)}; "
                 f"head_max_len={needed} would fit, with max_len={wider}"

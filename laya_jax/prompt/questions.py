@@ -91,14 +91,14 @@ def _build(question_id: QuestionId, spec: Mapping[str, Any], doubts: tuple[str, 
             + suggestion(kind, QUESTION_TYPES)
         )
     kind = QUESTION_TYPES[QUESTION_TYPES.index(kind)]
-    instructions = _instructions(spec.get("instructions"))
+    instructions = parse_instructions(spec.get("instructions"))
     if kind != "noul" and "labels" in spec:
         raise ValueError(f"'labels' is for noul questions; a {kind} question takes 'criteria'")
 
     labels: tuple[Label, ...]
     legend: tuple[str, ...] = ()
     if kind == "choice":
-        labels, options = _choices(criteria)
+        labels, options = parse_choices(criteria)
     elif kind == "score":
         legend = _levels(criteria)
         labels = tuple(map(str, range(len(legend))))
@@ -115,7 +115,7 @@ def _build(question_id: QuestionId, spec: Mapping[str, Any], doubts: tuple[str, 
     return Question(question_id, kind, instructions, labels, options, legend, order, doubts)
 
 
-def _instructions(value: Any) -> str:
+def parse_instructions(value: Any) -> str:
     value = plain_scalar(value)
     if isinstance(value, str) and value.strip():
         return value
@@ -126,14 +126,17 @@ def _instructions(value: Any) -> str:
     )
 
 
-def _choices(criteria: Any) -> tuple[tuple[Label, ...], tuple[str, ...]]:
+def parse_choices(
+    criteria: Any, most: int = MAX_OPTIONS
+) -> tuple[tuple[Label, ...], tuple[str, ...]]:
+    """The labels, and what the model reads for each."""
     names = list(criteria) if isinstance(criteria, Mapping) else _as_list(criteria)
     if not names:
         raise ValueError(
             "a choice needs 'criteria': a non-empty list of labels, or a dict from label to "
             f"description, not {brief(criteria)}"
         )
-    _check_count(len(names))
+    _check_count(len(names), most)
     descriptions = criteria.values() if isinstance(criteria, Mapping) else [None] * len(names)
     options: dict[Label, str] = {}
     for index, (name, description) in enumerate(zip(names, descriptions, strict=True)):
@@ -200,9 +203,9 @@ def _order(order: Any, count: int) -> tuple[int, ...]:
     return tuple(slots)
 
 
-def _check_count(count: int) -> None:
-    if count > MAX_OPTIONS:
-        raise ValueError(f"it has {count:,} options; the limit is {MAX_OPTIONS:,}")
+def _check_count(count: int, most: int = MAX_OPTIONS) -> None:
+    if count > most:
+        raise ValueError(f"it has {count:,} options; the limit is {most:,}")
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -1,5 +1,6 @@
 """A checkpoint's tokenizer, read without Transformers."""
 
+import array
 import copy
 import functools
 import re
@@ -29,7 +30,6 @@ class Tokenizer:
         backend.no_padding()
         self.backend = backend
         self.mask_token = mask
-        self._words = WordCache(backend) if splits_at_spaces(backend) else None
         self.cls_id, self.sep_id, self.mask_id = map(backend.token_to_id, (cls, sep, mask))
 
     @classmethod
@@ -49,6 +49,10 @@ class Tokenizer:
             raise CheckpointError(folder, problems)
         return cls(backend, cls=names[0], sep=names[1], mask=names[2])
 
+    @functools.cached_property
+    def _words(self) -> WordCache | None:
+        return WordCache(self.backend) if splits_at_spaces(self.backend) else None
+
     def highest_id(self) -> int:
         return max(self.backend.get_vocab().values())
 
@@ -56,7 +60,7 @@ class Tokenizer:
         """The ids of each text. The mask token is blanked, so that text cannot forge a marker."""
         cleaned = [text.replace(self.mask_token, " ") for text in texts]
         # Several texts are spread over the library's threads. One cannot be.
-        if self._words and len(cleaned) == 1:
+        if len(cleaned) == 1 and self._words:
             return [self._words.encode(cleaned[0])]
         encodings = self.backend.encode_batch_fast(cleaned, add_special_tokens=False)
         return [encoding.ids for encoding in encodings]
@@ -67,6 +71,16 @@ class Tokenizer:
         one = functools.lru_cache(_REMEMBERED)(lambda text: self.encode([text])[0])
         twin.encode = lambda texts: list(map(one, texts))
         return twin
+
+    def encode_all(self, text: str) -> array.array:
+        """Every id of a text of any length, compactly."""
+        ids = array.array("i")
+        for piece in _pieces(text):
+            ids.extend(*self.encode([piece]))
+        return ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.backend.decode(list(ids), skip_special_tokens=False)
 
     def encode_end(self, text: str, keep: int, *, last: bool) -> tuple[list[int], int]:
         """The first (or last) `keep` ids of a long text, and its token count, in bounded memory."""

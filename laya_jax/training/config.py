@@ -62,7 +62,7 @@ class TrainConfig:
         optional = {"max_options": 2, "min_options": 2, "token_budget": 1}
         for name, least in (counts | optional).items():
             if name in counts or getattr(self, name) is not None:
-                require_count(name, getattr(self, name), least)
+                object.__setattr__(self, name, require_count(name, getattr(self, name), least))
         for name in ("warmup", "dropout", "label_smoothing", "holdout"):
             self._require_below(name, 1)
         for name in ("weight_decay", "grad_clip", "encoder_lr", "head_lr"):
@@ -93,6 +93,7 @@ class TrainConfig:
         if not isinstance(value, numbers.Real) or not 0 <= float(value) < limit:
             bound = "finite" if limit == math.inf else f"under {limit}"
             raise ArgumentError(f"{name} must be 0 or more and {bound}, not {brief(value)}")
+        object.__setattr__(self, name, float(value))  # So that 0 and 0.0 name the same run.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

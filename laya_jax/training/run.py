@@ -21,6 +21,7 @@ from laya_jax.convert.checkpoint import Checkpoint
 from laya_jax.convert.formats import Weights
 from laya_jax.datasets.examples import Dataset, digest_examples, read_dataset
 from laya_jax.datasets.sources import Data
+from laya_jax.engine import prompted
 from laya_jax.errors import ArgumentError, DataError, NonFiniteError, brief, warn
 from laya_jax.evaluation.report import Report
 from laya_jax.evaluation.run import evaluate
@@ -29,7 +30,6 @@ from laya_jax.prompt.questions import Questions
 from laya_jax.prompt.rows import RowBuilder
 from laya_jax.prompt.states import to_json
 from laya_jax.runtime.devices import Device, Devices, Placement, choose_placement
-from laya_jax.scoring import prompted
 from laya_jax.training.batches import Batches
 from laya_jax.training.config import TrainConfig
 from laya_jax.training.loop import Loop, Progress

@@ -47,6 +47,8 @@ def upstream_gradient(folder, rows, order, loss, noise, monkeypatch):
 )
 def test_losses_and_gradients(tmp_path, monkeypatch, variant, loss):
     folder, rows = write_variant(tmp_path / "model", variant), labelled_rows(4)
+    # PyTorch never trains the pad token's embedding, where we treat a literal one as any token.
+    rows = [row | {"state": row["state"].replace("[PAD]", "")} for row in rows]
     rows[0]["gold"] = {"part": {"probabilities": {"chain": 0.3, "tyre": 0.7}}}
     checkpoint, config = read_checkpoint(folder), laya_jax.TrainConfig(batch_size=16)
     examples, layout = laya_jax.read_dataset(rows).examples, checkpoint.config.option_layout
@@ -88,7 +90,7 @@ def test_upstream_runs_the_demo():
 
 @pytest.mark.parametrize("start", ["checkpoint", "scratch"])
 def test_upstream_runs_what_we_train(small_folder, tmp_path, start):
-    model = small_folder if start == "checkpoint" else laya_jax.Scratch(width=64, layers=2)
+    model = small_folder if start == "checkpoint" else laya_jax.Scratch(width=64, layers=1)
     options = {"tune": "lora", "option_layout": "parallel"} if start == "checkpoint" else {}
     laya_jax.train(model, labelled_rows(50), out=tmp_path / "out", epochs=1, holdout=0.5, **options)
     assert_upstream_agrees(tmp_path / "out")

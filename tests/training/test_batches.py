@@ -7,6 +7,7 @@ import pytest
 
 from laya_jax import TrainConfig, read_dataset
 from laya_jax.convert.checkpoint import read_checkpoint
+from laya_jax.kernels.weights import multiply
 from laya_jax.training import losses, parameters
 from laya_jax.training.batches import Batches
 from laya_jax.training.options import varied
@@ -66,12 +67,12 @@ def test_targets_follow_sampled_and_shuffled_options():
     assert min(slots[slot] for slot in range(3)) > 55
 
 
-def test_the_gradient_does_not_depend_on_packing_remat_or_much_on_precision(base):
+def test_the_gradient_does_not_depend_on_packing_or_remat(base):
     checkpoint, batches = read_checkpoint(base), batches_of(base, labelled_rows(6))
     params, frozen = parameters.partition(checkpoint.weights.tensors, TrainConfig())
 
-    def gradient(budget, dtype="float32", remat=False):
-        objective = Objective(checkpoint.config, dtype, "soft-ce", remat=remat)
+    def gradient(budget, remat=False):
+        objective = Objective(checkpoint.config, "float32", "soft-ce", remat=remat)
         grad = jax.jit(jax.grad(objective, has_aux=True))
         micro = batches.micro_batches(0, batches.choose_bucket(budget, 1))
         assert (len(micro) > 1) == (budget < 4096)
@@ -80,7 +81,17 @@ def test_the_gradient_does_not_depend_on_packing_remat_or_much_on_precision(base
 
     exact = gradient(4096)
     assert np.linalg.norm(gradient(256, remat=True) - exact) < 1e-4 * np.linalg.norm(exact)
-    assert 0 < np.linalg.norm(gradient(4096, "bfloat16") - exact) < 0.03 * np.linalg.norm(exact)
+
+
+def test_bfloat16_products_keep_their_type_in_the_backward_pass():
+    a, b, cotangent = np.random.default_rng(0).normal(size=(3, 32, 32)).astype("bfloat16")
+    gradient = jax.grad(lambda a, b: (multiply("ij,jk->ik", a, b) * cotangent).sum(), (0, 1))
+    exact = gradient(a.astype(np.float32), b.astype(np.float32))
+    np.testing.assert_allclose(np.float32(gradient(a, b)), exact, rtol=2**-8, atol=1e-5)
+    products = [
+        it for it in jax.make_jaxpr(gradient)(a, b).eqns if it.primitive.name == "dot_general"
+    ]
+    assert {str(x.aval.dtype) for product in products for x in product.invars} == {"bfloat16"}
 
 
 def test_rewards_are_highest_for_the_truth_and_respect_the_order_of_levels():

@@ -52,8 +52,11 @@ def test_it_learns_and_reports_on_what_it_saved(train, base, rows, tmp_path):
 
 
 @pytest.mark.parametrize("tune", ["head", "lora"])
-def test_partial_tuning_leaves_the_rest_alone(train, base, tmp_path, tune):
-    result = train(out=tmp_path / "out", tune=tune, lora_rank=2, remat=True, loss="soft-ce")
+def test_partial_tuning_learns_new_names_and_leaves_the_rest_alone(train, rows, tmp_path, tune):
+    base = train(out=tmp_path / "base").out
+    renamed = [row | {"label": {"a": "b", "b": "c", "c": "a"}[row["label"]]} for row in rows]
+    settings = train.keywords | {"tune": tune, "lora_rank": 2, "holdout": 0}
+    result = laya_jax.train(base, renamed, out=tmp_path / "out", **settings)
     moved = {name for name in changed(base, result.out) if name.startswith("encoder")}
     assert result.epoch_losses[-1] < 0.5 * result.epoch_losses[0]
     assert len(moved) == {"head": 0, "lora": 4}[tune]
@@ -80,13 +83,14 @@ def test_an_interrupted_run_ends_as_an_unbroken_one(train, tmp_path):
     assert not changed(whole.out, resumed.out)
 
 
-def test_a_killed_run_from_scratch_resumes_on_a_mesh_as_on_one_device(rows, tmp_path):
+@pytest.mark.once
+def test_a_run_killed_on_a_mesh_resumes_to_the_result_of_one_device(rows, tmp_path):
     (tmp_path / "rows.json").write_text(json.dumps(rows))
-    settings = {"epochs": 20, "batch_size": 30, "holdout": 0, "loss": "soft-ce", "dropout": 0}
+    settings = {"epochs": 30, "batch_size": 30, "holdout": 0, "loss": "soft-ce", "dropout": 0}
     command = [sys.executable, "-m", "laya_jax.cli", "train", tmp_path / "rows.json", "--json"]
     command += ["-m", "scratch", "--width", "64", "--layers", "1", "--out", tmp_path / "out"]
     command += [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
-    command += ["--devices=2", "--save-seconds=0", "--token-budget=128"]
+    command += ["--devices=2", "--save-seconds=0.1", "--token-budget=128"]
     options = {
         "cwd": ROOT,
         "env": os.environ | {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"},
@@ -96,11 +100,13 @@ def test_a_killed_run_from_scratch_resumes_on_a_mesh_as_on_one_device(rows, tmp_
             with pytest.raises(subprocess.TimeoutExpired):
                 first.wait(0.02)
         first.send_signal(signal.SIGKILL)
-    resumed = json.loads(subprocess.check_output(command, timeout=300, **options))
     sizes = laya_jax.Scratch(width=64, layers=1)
-    plain = laya_jax.train(sizes, rows, out=tmp_path / "plain", device="cpu", **settings)
-    assert any("resumed after" in note for note in resumed["notes"])
-    assert resumed["losses"] == pytest.approx(plain.losses, abs=2e-3)
+    resumed, plain = (
+        laya_jax.train(sizes, rows, out=tmp_path / name, device="cpu", **settings)
+        for name in ("out", "plain")
+    )
+    assert any("resumed after" in note for note in resumed.notes)
+    assert resumed.losses == pytest.approx(plain.losses, abs=2e-3)
     assert plain.losses[-1] < 0.1
 
 

@@ -1,0 +1,76 @@
+"""`laya-jax serve`."""
+
+import gc
+import ipaddress
+import os
+import signal
+import socket
+import sys
+import warnings
+from typing import Annotated, Literal
+
+import typer
+
+from laya_jax.cli import options, terminal
+from laya_jax.errors import ArgumentError, LayaWarning, require_extra
+
+_DRAIN_SECONDS = 30
+
+
+@options.grouped
+def serve(
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(help="0 for any that is free.", min=0, max=65535)] = 8000,
+    protocol: Annotated[
+        Literal["laya", "jev"], typer.Option(help="Upstream's responses, or TypeSafe's.")
+    ] = "laya",
+    queue_size: Annotated[int, typer.Option(help="Requests in progress, at most.", min=1)] = 256,
+    *,
+    loading: options.ModelOptions,
+) -> None:
+    """Answer over HTTP. If LAYA_API_KEY is set, requests must bear it."""
+    uvicorn, _ = (require_extra(module, "serve") for module in ("uvicorn", "starlette"))
+    from laya_jax.server.app import create_app
+
+    api_key = os.environ.get("LAYA_API_KEY") or None
+    with _bound(host, port) as listener:  # Now, so that a taken port does not wait for a warm-up.
+        address, port = listener.getsockname()[:2]
+        if not (api_key or ipaddress.ip_address(address).is_loopback):
+            terminal.say(
+                "warning", f"anyone who reaches {address} may ask; set LAYA_API_KEY", "yellow"
+            )
+        served = loading.load()
+        terminal.say("loaded", "warming up")
+        app = create_app(served, protocol=protocol, api_key=api_key, queue_size=queue_size)
+
+        # Warnings about clients' questions would fill the log, and Python's record of them, memory.
+        warnings.simplefilter("ignore", LayaWarning)
+        sys.setswitchinterval(
+            0.0005
+        )  # The model's thread waits this long whenever it needs the GIL.
+        gc.freeze()
+        config = uvicorn.Config(
+            app, log_level="warning", ws="none", timeout_graceful_shutdown=_DRAIN_SECONDS
+        )
+        server = uvicorn.Server(config)
+        for number in (
+            signal.SIGINT,
+            signal.SIGTERM,
+        ):  # Uvicorn raises it again once it has drained.
+            signal.signal(number, server.handle_exit)
+        listener.listen(config.backlog)
+        terminal.say("ready", f"http://{f'[{address}]' if ':' in address else address}:{port}")
+        server.run([listener])
+
+
+def _bound(host: str, port: int) -> socket.socket:
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(
+            host, port, type=socket.SOCK_STREAM
+        )[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        raise ArgumentError(f"cannot listen on {host}:{port}: {error}") from None
+    return listener

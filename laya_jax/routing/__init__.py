@@ -1,0 +1,1 @@
+"""Sending each state to a checkpoint that can read it."""

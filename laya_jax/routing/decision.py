@@ -1,0 +1,61 @@
+"""The rules that pick a checkpoint, and their result."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from laya_jax.routing.language import Detection
+from laya_jax.routing.shelf import ENGLISH, MULTILINGUAL
+from laya_jax.temperatures import primary_language
+
+LanguageHint = str | Callable[[Any], str | None] | None
+
+# The sets of question ids that the typed-decisions checkpoint was trained on.
+_WORKFLOWS = {
+    frozenset([*ids.split(), "urgency"]): name
+    for name, ids in {
+        "agent_trace_observability": "action needs_review outcome risk",
+        "customer_service": "action category churn_risk needs_human",
+        "invoice_processing": "discrepancy_severity disposition duplicate matches_order",
+        "security_incidents": "credential_compromise disposition severity true_positive",
+    }.items()
+}
+_ENGLISH_CODES, _EMPTY_CODES = ("en", "eng", "english"), ("", "c", "posix", "und", "zxx", "mul")
+
+
+class RouteDecision(dict[str, Any]):
+    """A dict of `model`, `repo`, `reason`, `detection` and `workflow`."""
+
+    @property
+    def model(self) -> str:
+        return self["model"]
+
+    @property
+    def reason(self) -> str:
+        return self["reason"]
+
+
+def workflow_of(question_ids: Iterable[Any]) -> str | None:
+    return _WORKFLOWS.get(frozenset(question_ids))
+
+
+def model_for_hint(hint: LanguageHint, state: object) -> str | None:
+    """None if the hint names no language, as the locale `C.UTF-8` does not."""
+    code = hint(state) if callable(hint) else hint
+    language = "" if code is None else primary_language(code).partition(".")[0]
+    if language in _EMPTY_CODES:
+        return None
+    return ENGLISH if language in _ENGLISH_CODES else MULTILINGUAL
+
+
+def model_for_detection(found: Detection, default: str) -> tuple[str, str]:
+    """The model, and why."""
+    if found["script"] == "unknown":
+        return default, "the state has no letters, so the default answers"
+    if found["script"] != "latin":
+        return MULTILINGUAL, f"the text is in the {found['script']} script"
+    if found["language_undecided"]:
+        return default, "the language is in doubt, so the default answers"
+    if found["is_english"]:
+        return ENGLISH, "the text is English"
+    part = "part of " * bool(found["mixed_segment"])
+    return MULTILINGUAL, f"{part}the text looks like {found['language']!r}"

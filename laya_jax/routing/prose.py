@@ -1,0 +1,63 @@
+"""Finding the natural language in a state, without its keys, code, links and identifiers."""
+
+import contextlib
+import itertools
+import json
+import re
+from collections.abc import Iterator, Mapping
+
+_MOST_VALUES, _MOST_DEPTH = 2000, 12
+_PASSAGE_CHARS, _MOST_PASSAGES = 400, 24
+_LONGEST_PARSED = 200_000
+
+_CODE_SPAN = re.compile(r"```.*?(?:```|$)|`[^`\n]{1,200}`|</?[a-zA-Z][^<>\n]{0,200}>", re.DOTALL)
+_CODE_LINE = re.compile(r"[;{}]\s*$|\w\(.*\):?\s*$|\s[=!<>+-]?=\s|^\s*(?:\$|>>>|at \S+\()")
+# ASCII only, so that a run of Chinese or Thai with a digit in it is not taken for an identifier.
+_TOKEN = re.compile(r"[!-~]{2,}")
+_TECHNICAL = re.compile(r"[\d_@/\\=|]|[a-zA-Z]\.[a-zA-Z]{2}|[a-z][A-Z]")
+
+
+def passages(state: object) -> list[str]:
+    """Lines and fields, cleaned. Of a long state, an even sample."""
+    pieces = [piece for text in _strings(state) for piece in _pieces(text)]
+    cleaned = (" ".join(_TOKEN.sub(_unless_technical, piece).split()) for piece in _sample(pieces))
+    return [passage for passage in cleaned if passage]
+
+
+def _strings(state: object) -> Iterator[str]:
+    def walk(value: object, depth: int) -> Iterator[str]:
+        if isinstance(value, str) and value[:1] in "{[" and len(value) < _LONGEST_PARSED:
+            with contextlib.suppress(ValueError, RecursionError):
+                value = json.loads(value)
+        if isinstance(value, str):
+            yield value
+        elif isinstance(value, Mapping | list | tuple) and depth < _MOST_DEPTH:
+            for item in value.values() if isinstance(value, Mapping) else value:
+                yield ""  # Counts against the limit, which so bounds a state that holds itself.
+                yield from walk(item, depth + 1)
+
+    return filter(None, itertools.islice(walk(state, 0), 2 * _MOST_VALUES))
+
+
+def _pieces(text: str) -> Iterator[str]:
+    span = _PASSAGE_CHARS * _MOST_PASSAGES
+    if len(text) > 2 * span:
+        starts = range(0, len(text) - _PASSAGE_CHARS, len(text) // _MOST_PASSAGES)
+        text = "\n".join(text[start : start + _PASSAGE_CHARS] for start in starts)
+    lines = _CODE_SPAN.sub(" ", text).splitlines()
+    for line in lines:
+        for start in range(0, len(line), _PASSAGE_CHARS):
+            piece = line[start : start + _PASSAGE_CHARS]
+            if len(lines) == 1 or not (piece.isascii() and _CODE_LINE.search(piece)):
+                yield piece
+
+
+def _sample(pieces: list[str]) -> list[str]:
+    """Prose is in the longer pieces, and the rest are mostly names and codes."""
+    if len(pieces) > _MOST_PASSAGES:
+        pieces = [piece for piece in pieces if len(piece) > 20] or pieces
+    return pieces[:: -(-len(pieces) // _MOST_PASSAGES) or 1]
+
+
+def _unless_technical(token: re.Match[str]) -> str:
+    return " " if _TECHNICAL.search(token[0]) else token[0]

@@ -1,0 +1,332 @@
+"""`Router`: an agent's methods over several checkpoints."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+from laya_jax.absent import absent_attribute, explains_absent
+from laya_jax.agent import Agent
+from laya_jax.calibration.abstention import MinConfidence
+from laya_jax.datasets.examples import Example
+from laya_jax.errors import ArgumentError, DataError, require_count
+from laya_jax.logits.origin import Source
+from laya_jax.logits.scored import Scored
+from laya_jax.prompt.prompts import HeadMaxLen
+from laya_jax.prompt.questions import Questions, parse_questions
+from laya_jax.prompt.states import parse_state, parse_states
+from laya_jax.requests import Request, each_request, until_failure
+from laya_jax.results import Result
+from laya_jax.routing import decision as rules
+from laya_jax.routing.decision import LanguageHint, RouteDecision
+from laya_jax.routing.language import detect_language
+from laya_jax.routing.shelf import (
+    DEFAULT_MODELS,
+    MULTILINGUAL,
+    STANDALONE_MODELS,
+    TYPED,
+    Place,
+    Shelf,
+)
+from laya_jax.runtime.devices import Device
+from laya_jax.strategies import schemas
+
+Item = TypeVar("Item")
+Made = TypeVar("Made")
+
+_STREAMED_AT_ONCE = 2048
+_ROUTE_KEYS = ("state", "questions", "model", "task", "lang", "lang_guess")
+
+
+class Router:
+    """Sends each request to the checkpoint that suits it, which is loaded when first needed.
+
+    Args:
+        models: Sources by name. They replace or add to english, multilingual and typed-decisions.
+        revisions, sha256_digests: `load`'s `revision` and `expected_sha256`, by model.
+        max_loaded: Beyond this many, the least recently used is dropped.
+        default: Answers when the language cannot be told.
+        auto_task_detection: Send the four sets of question ids that it knows to typed-decisions.
+        lang_guess: A code, or a function from a state to one, that goes before detection.
+        agent_kwargs: Other arguments of `load`, for all models.
+    """
+
+    @explains_absent
+    def __init__(
+        self,
+        models: Mapping[str, Place | Agent] | None = None,
+        device: Device | str | None = None,
+        token: str | bool | None = None,
+        revision: str | None = None,
+        revisions: Mapping[str, str | None] | None = None,
+        max_loaded: int = 2,
+        default: str = MULTILINGUAL,
+        auto_task_detection: bool = False,
+        standalone_repos: bool = False,
+        preload: bool = False,
+        lang_guess: LanguageHint = None,
+        *,
+        agent_kwargs: Mapping[str, Any] | None = None,
+        sha256_digests: Mapping[str, Mapping[str, str] | None] | None = None,
+    ) -> None:
+        options = {"device": device, "token": token, "revision": revision, **(agent_kwargs or {})}
+        by_name: dict[str, dict[str, Any]] = {}
+        self._shelf = Shelf(require_count("max_loaded", max_loaded), options, by_name)
+        published = STANDALONE_MODELS if standalone_repos else DEFAULT_MODELS
+        for name, source in {**published, **(models or {})}.items():
+            self.register(name, source)
+        for argument, table in (("revision", revisions), ("expected_sha256", sha256_digests)):
+            for name, value in (table or {}).items():
+                by_name.setdefault(self.resolve(name), {})[argument] = value
+        self.default, self.auto_task_detection = self.resolve(default), auto_task_detection
+        self.lang_guess = lang_guess
+        if preload:
+            self.preload()
+
+    @explains_absent
+    def route(
+        self,
+        state: object,
+        questions: Questions | None = None,
+        model: str | None = None,
+        task: str | None = None,
+        lang: str | None = None,
+        lang_guess: LanguageHint = None,
+    ) -> RouteDecision:
+        """Which checkpoint would answer, and why. Nothing is loaded."""
+        if not isinstance(questions, Mapping | None):
+            parse_questions(questions)
+        for argument, name in (("model", model), ("task", task)):
+            if name is not None:
+                return self._decision(self.resolve(name), f"explicit {argument}={name!r}")
+        workflow = rules.workflow_of(questions or ())
+        if workflow and self.auto_task_detection:
+            return self._decision(TYPED, f"the question ids are those of {workflow}", workflow)
+        for argument, hint in (
+            ("lang", lang),
+            ("lang_guess", lang_guess),
+            ("lang_guess", self.lang_guess),
+        ):
+            if key := rules.model_for_hint(hint, state):
+                return self._decision(key, f"{argument} names the language", workflow)
+        found = detect_language(state)
+        return self._decision(*rules.model_for_detection(found, self.default), workflow, found)
+
+    @explains_absent
+    def route_batch(self, requests: Iterable[Request]) -> list[RouteDecision]:
+        return each_request(requests, self._route_request)
+
+    @explains_absent
+    def predict(
+        self,
+        state: object,
+        questions: Questions,
+        model: str | None = None,
+        task: str | None = None,
+        lang: str | None = None,
+        lang_guess: LanguageHint = None,
+        *,
+        max_len: int | None = None,
+        head_max_len: HeadMaxLen = None,
+        min_confidence: MinConfidence | None = None,
+    ) -> Result:
+        """The chosen agent's result, with the decision under `routing`."""
+        parse_state(state)
+        chosen = self.route(state, questions, model, task, lang, lang_guess)
+        result = self.load(chosen.model).predict(
+            state,
+            questions,
+            _language(lang, chosen),
+            max_len=max_len,
+            head_max_len=head_max_len,
+            min_confidence=min_confidence,
+        )
+        return _routed(result, chosen)
+
+    system_one = predict
+
+    @explains_absent
+    def predict_batch(
+        self,
+        requests: Iterable[Request],
+        batch_size: int | None = None,
+        *,
+        min_confidence: MinConfidence | None = None,
+        sort_by_length: bool = False,
+    ) -> list[Result]:
+        """Answer dicts of `predict`'s arguments, in one packed pass for each checkpoint."""
+
+        def routed(request: Request) -> tuple[RouteDecision, Request]:
+            parse_state(request["state"])
+            parse_questions(request["questions"])
+            chosen = self._route_request(request)
+            language = _language(request.get("lang"), chosen)
+            return chosen, {"min_confidence": min_confidence, **request, "lang": language}
+
+        work = each_request(requests, routed)
+        results = self._by_model(work, lambda agent, some: agent.predict_requests(some, batch_size))
+        return [_routed(result, chosen) for result, (chosen, _) in zip(results, work, strict=True)]
+
+    predict_requests = predict_many = predict_batch
+
+    def predict_stream(
+        self, states: Iterable[object], questions: Questions, **settings: Any
+    ) -> Iterator[Result]:
+        """The same questions about each state, in bounded memory. `settings` are `predict`'s."""
+        parse_states(states)
+
+        def requests() -> Iterator[Request]:
+            for index, state in enumerate(states):
+                parse_state(state, f"states[{index}]")
+                yield {"state": state, "questions": questions, **settings}
+
+        return until_failure(functools.partial(_in_portions, self.predict_batch), requests())
+
+    @explains_absent
+    def predict_long(
+        self,
+        state: object,
+        questions: Questions,
+        model: str | None = None,
+        task: str | None = None,
+        lang: str | None = None,
+        lang_guess: LanguageHint = None,
+        **scan: Any,
+    ) -> Result:
+        """`Agent.predict_long`, whose other arguments go in `scan`."""
+        chosen = self.route(state, questions, model, task, lang, lang_guess)
+        agent = self.load(chosen.model)
+        return _routed(
+            agent.predict_long(state, questions, lang=_language(lang, chosen), **scan), chosen
+        )
+
+    decide = schemas.decide
+    decide_batch = schemas.decide_batch
+
+    def embed(self, texts: Sequence[str], max_length: int = 512) -> Any:
+        """By the default checkpoint, so that all vectors are comparable."""
+        return self.load(self.default).embed(texts, max_length)
+
+    def score_examples(
+        self,
+        examples: Sequence[Example],
+        max_len: int | None = None,
+        head_max_len: int | None = None,
+    ) -> Iterator[tuple[Source, list[Scored]]]:
+        """For `evaluate`. A row's own `model` or `language` goes before detection."""
+        work = [(self._route_example(example), example) for example in examples]
+        return _in_portions(
+            lambda portion: self._by_model(
+                portion, lambda agent, some: agent.score_examples(some, max_len, head_max_len)
+            ),
+            iter(work),
+        )
+
+    def fingerprint(self) -> str:
+        """For `evaluate`. It loads nothing."""
+        stamps = {name: self._shelf.stamp(name) for name in self.models}
+        return repr((stamps, self.default, self.auto_task_detection, self.lang_guess))
+
+    def resolve(self, name: object) -> str:
+        """A model's own name, from any of its aliases."""
+        return self._shelf.resolve(name)
+
+    def register(self, name: str, source: Place | Agent) -> str:
+        return self._shelf.register(name, source)
+
+    def attach(self, name: str, agent: Agent) -> Agent:
+        """Use an agent that is already loaded. It stays until `unload`, beyond `max_loaded`."""
+        self.register(name, agent)
+        return agent
+
+    def load(self, name: str) -> Agent:
+        return self._shelf.load(self.resolve(name))
+
+    def preload(self, names: Iterable[str] | None = None) -> Self:
+        """Load these models, or all, raising `max_loaded` to hold them."""
+        keys = dict.fromkeys(map(self.resolve, self.models if names is None else names))
+        self._shelf.capacity = max(self.max_loaded, len({*keys, *self.loaded}))
+        for key in keys:
+            self.load(key)
+        return self
+
+    def unload(self, name: str | None = None) -> None:
+        self._shelf.unload(name and self.resolve(name))
+
+    @property
+    def models(self) -> dict[str, Place]:
+        return dict(self._shelf.places)
+
+    @property
+    def max_loaded(self) -> int:
+        return self._shelf.capacity
+
+    @property
+    def loaded(self) -> list[str]:
+        return list(self._shelf.loaded())
+
+    @property
+    def loaded_revisions(self) -> dict[str, str | None]:
+        return {name: agent.revision for name, agent in self._shelf.loaded().items()}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.unload()
+
+    def __repr__(self) -> str:
+        return f"Router(loaded={self.loaded}, max_loaded={self.max_loaded})"
+
+    if not TYPE_CHECKING:
+        __getattr__ = absent_attribute
+
+    def _decision(
+        self, key: str, reason: str, workflow: str | None = None, detection: Any = None
+    ) -> RouteDecision:
+        repo = self._shelf.describe(key)
+        return RouteDecision(
+            model=key, repo=repo, reason=reason, detection=detection, workflow=workflow
+        )
+
+    def _route_request(self, request: Request) -> RouteDecision:
+        return self.route(**{key: request.get(key) for key in _ROUTE_KEYS})
+
+    def _route_example(self, example: Example) -> RouteDecision:
+        ids: Any = dict.fromkeys(question.id for question in example.questions)
+        try:
+            return self.route(example.state.text, ids, example.model, lang=example.language)
+        except ArgumentError as error:
+            raise DataError(f"{example.place}: {error}") from None
+
+    def _by_model(
+        self,
+        work: Sequence[tuple[RouteDecision, Item]],
+        run: Callable[[Agent, list[Item]], Iterable[Made]],
+    ) -> list[Made]:
+        """Models that are loaded go first, so that none is dropped and loaded again."""
+        groups: dict[str, list[int]] = {name: [] for name in self.loaded}
+        for index, (chosen, _) in enumerate(work):
+            groups.setdefault(chosen.model, []).append(index)
+        made: dict[int, Made] = {}
+        for name, indices in groups.items():
+            if indices:
+                made.update(
+                    zip(indices, run(self.load(name), [work[n][1] for n in indices]), strict=True)
+                )
+        return [made[index] for index in range(len(work))]
+
+
+def _in_portions(run: Callable[[list[Item]], list[Made]], items: Iterator[Item]) -> Iterator[Made]:
+    while portion := list(itertools.islice(items, _STREAMED_AT_ONCE)):
+        yield from run(portion)
+
+
+def _language(given: str | None, chosen: RouteDecision) -> str | None:
+    """For the agent's temperatures."""
+    return given or (chosen["detection"] or {}).get("language")
+
+
+def _routed(result: Result, chosen: RouteDecision) -> Result:
+    result["routing"] = dict(chosen)
+    return result

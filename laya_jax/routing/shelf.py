@@ -1,0 +1,117 @@
+"""Checkpoints by name, of which a few are loaded at a time."""
+
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from laya_jax.agent import Agent
+from laya_jax.convert.hub import ALIASES, DEFAULT_REPO
+from laya_jax.errors import ArgumentError, brief, suggestion
+from laya_jax.files import StrPath
+
+Place = StrPath | tuple[StrPath, str | None]  # A folder or hub id, or one with a subfolder.
+
+ENGLISH, MULTILINGUAL, TYPED = "english", "multilingual", "typed-decisions"
+DEFAULT_MODELS: dict[str, Place] = {
+    name: (DEFAULT_REPO, ALIASES[name]) for name in (ENGLISH, MULTILINGUAL, TYPED)
+}
+STANDALONE_MODELS: dict[str, Place] = {
+    name: DEFAULT_REPO + f"-{name}" * (name != ENGLISH) for name in DEFAULT_MODELS
+}
+
+
+def canonical(name: object) -> str:
+    key = str(name).strip().lower()
+    return (ALIASES[key] or ENGLISH) if key in ALIASES else key
+
+
+class Shelf:
+    """Thread-safe. A model that is loading holds up no request for one that is loaded."""
+
+    def __init__(
+        self, capacity: int, options: Mapping[str, Any], by_name: Mapping[str, Mapping[str, Any]]
+    ) -> None:
+        """`options` are arguments of `load` for all models, and `by_name` for single ones."""
+        self.capacity, self.places = capacity, dict[str, Place]()
+        self._options, self._by_name = options, by_name
+        self._agents: OrderedDict[str, Agent] = OrderedDict()
+        self._attached: set[str] = set()
+        self._lock, self._loading = threading.Lock(), threading.Lock()
+
+    def resolve(self, name: object) -> str:
+        if (key := canonical(name)) not in self.places:
+            hint = suggestion(name, self.places)
+            raise ArgumentError(
+                f"there is no model {brief(name)}{hint}; there are {list(self.places)}"
+            )
+        return key
+
+    def register(self, name: str, source: Place | Agent) -> str:
+        key, given = canonical(name), list(source) if isinstance(source, tuple | list) else [source]
+        is_place = 1 <= len(given) <= 2 and isinstance(given[0], str | os.PathLike)
+        if not key or not (is_place or isinstance(source, Agent)):
+            raise ArgumentError(
+                f"the model {brief(name)} must be a folder, a hub id, (hub id, subfolder) or an "
+                f"agent, not {brief(source)}"
+            )
+        self.unload(key)
+        with self._lock:
+            if isinstance(source, Agent):
+                self.places[key], self._agents[key] = (source.model_id, source.subfolder), source
+                self._attached.add(key)
+            else:
+                self.places[key] = source
+        return key
+
+    def place_of(self, key: str) -> tuple[StrPath, str | None]:
+        place = self.places[key]
+        return (*place, None)[:2] if isinstance(place, tuple | list) else (place, None)
+
+    def describe(self, key: str) -> str:
+        return "/".join(str(part) for part in self.place_of(key) if part)
+
+    def stamp(self, key: str) -> object:
+        """Changes with a model's weights or settings, as far as that shows without loading it."""
+        if key in self._attached:
+            return self._agents[key].fingerprint()
+        files = sorted(Path(self.describe(key)).expanduser().glob("*.*"))
+        options = {**self._options, **self._by_name.get(key, {}), "token": None}
+        return self.describe(key), options, [file.stat().st_mtime_ns for file in files]
+
+    def load(self, key: str) -> Agent:
+        if agent := self._touch(key):
+            return agent
+        with self._loading:
+            if agent := self._touch(key):
+                return agent
+            source, subfolder = self.place_of(key)
+            agent = Agent(
+                source, subfolder=subfolder, **{**self._options, **self._by_name.get(key, {})}
+            )
+            with self._lock:
+                self._agents[key] = agent
+                # An attached agent may hold edits or a calibration that no reload would bring back.
+                spare = [name for name in self._agents if name not in self._attached]
+                for name in spare[: -self.capacity]:
+                    del self._agents[name]
+            return agent
+
+    def unload(self, key: str | None) -> None:
+        with self._lock:
+            for name in [key] if key else list(self._agents):
+                self._agents.pop(name, None)
+                self._attached.discard(name)
+
+    def loaded(self) -> dict[str, Agent]:
+        """Least recently used first."""
+        with self._lock:
+            return dict(self._agents)
+
+    def _touch(self, key: str) -> Agent | None:
+        with self._lock:
+            if key in self._agents:
+                self._agents.move_to_end(key)
+            return self._agents.get(key)

@@ -1,0 +1,165 @@
+"""The routes."""
+
+import asyncio
+import hmac
+import json
+import logging
+import uuid
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from laya_jax.agent import Agent
+from laya_jax.errors import ArgumentError, QuestionError, StateError, brief, require_count
+from laya_jax.routing.router import Router
+from laya_jax.server import checks
+from laya_jax.server.batcher import Batcher
+from laya_jax.server.checks import RefusalError
+from laya_jax.server.models import Models
+from laya_jax.server.protocols import PROTOCOLS
+
+QUEUE_SIZE = 256
+BODY_SECONDS = 10.0
+_EXTRA_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
+_log = logging.getLogger("laya_jax.server")
+
+
+def create_app(
+    served: Agent | Router,
+    *,
+    protocol: str = "laya",
+    api_key: str | None = None,
+    queue_size: int = QUEUE_SIZE,
+    warm_up: bool = True,
+) -> Starlette:
+    """An ASGI application, whose models are loaded and warm when this returns.
+
+    Args:
+        protocol: "laya" for upstream's responses, or "jev" for those of TypeSafe's API.
+        api_key: If given, requests must bear it.
+        queue_size: How many requests may be in progress. Others get 503.
+    """
+    if protocol not in PROTOCOLS:
+        raise ArgumentError(f"protocol must be one of {list(PROTOCOLS)}, not {brief(protocol)}")
+    service = _Service(Models(served), protocol, api_key, require_count("queue_size", queue_size))
+    if warm_up:
+        service.models.warm_up()
+    routes = [
+        Route("/health", service.health),
+        Route("/v1/models", service.guarded(service.list_models)),
+        Route("/v1/systemone", service.guarded(service.answer), methods=["POST"]),
+        Route("/v1/systemone/batch", service.guarded(service.answer), methods=["POST"]),
+    ]
+    return Starlette(routes=routes, exception_handlers={HTTPException: _on_unknown_route})
+
+
+class _Service:
+    def __init__(self, models: Models, protocol: str, api_key: str | None, queue_size: int) -> None:
+        self.models, self._protocol = models, PROTOCOLS[protocol]
+        self._bearer = api_key and f"Bearer {api_key}".encode(errors="surrogateescape")
+        self._batcher, self._vacancies = Batcher(models.predict), queue_size
+
+    def guarded(self, route: Callable[[Request], Awaitable[Response]]) -> Any:
+        async def guarding(request: Request) -> Response:
+            try:
+                if not self._is_authorised(request):
+                    raise RefusalError(401, "the bearer token is missing or wrong")
+                return await route(request)
+            except RefusalError as error:
+                status, detail = self._protocol.refusal(error)
+                return _json({"detail": detail}, status, _EXTRA_HEADERS.get(status))
+            except ClientDisconnect:
+                return Response(status_code=400)
+            except Exception:
+                _log.exception("a request failed")
+                return _json({"detail": "inference failed"}, 500)
+
+        return guarding
+
+    async def health(self, request: Request) -> Response:
+        return _json(
+            {"status": "ok"} | (self.models.health() if self._is_authorised(request) else {})
+        )
+
+    async def list_models(self, request: Request) -> Response:
+        return _json(self.models.listing())
+
+    async def answer(self, request: Request) -> Response:
+        if not self._vacancies:
+            raise RefusalError(503, "the queue is full; try again shortly")
+        self._vacancies -= 1
+        try:
+            body = self._protocol.read(checks.parse_body(await _read_body(request)))
+            return await self._answer(body, is_batch=request.url.path.endswith("/batch"))
+        finally:
+            self._vacancies += 1
+
+    async def _answer(self, body: dict[str, Any], *, is_batch: bool) -> Response:
+        states, questions = checks.states_in(body, is_batch=is_batch), checks.questions_in(body)
+        settings = checks.settings_in(body, is_batch=is_batch) | {
+            "model": self.models.name_in(body)
+        }
+        results, seconds = await self._predict(states, questions, settings)
+        shaped = [self._protocol.result(result, questions) for result in results]
+        tokens = sum(result["usage"]["input_tokens"] for result in shaped)
+        whole = {"results": shaped, "total_usage": {"input_tokens": tokens, "output_tokens": 0}}
+        milliseconds = f"{1e3 * seconds:.2f}"
+        timing = {
+            "Server-Timing": f"inference;dur={milliseconds}",
+            "X-Inference-Time-Ms": milliseconds,
+        }
+        try:
+            return _json(whole if is_batch else shaped[0], 200, timing)
+        except ValueError:
+            raise RefusalError(422, "a label cannot be NaN or infinite", "questions") from None
+
+    async def _predict(self, states: list[Any], questions: Any, settings: dict[str, Any]) -> Any:
+        """Budgets that the caller left open are widened if the options need it."""
+        attempts = [settings]
+        if not settings.keys() & {"max_len", "head_max_len"}:
+            wide = settings | {"head_max_len": "auto"}
+            attempts = [wide] if self._protocol.widens(questions) else [settings, wide]
+        for attempt in attempts:
+            requests = [{"state": state, "questions": questions, **attempt} for state in states]
+            try:
+                return await self._batcher.submit(requests)
+            except (QuestionError, StateError, ArgumentError) as error:
+                detail = str(error).partition("]: ")[2] or str(error)
+        raise RefusalError(422, detail, "questions")
+
+    def _is_authorised(self, request: Request) -> bool:
+        given = request.headers.get("authorization", "").encode("latin-1")
+        return not self._bearer or hmac.compare_digest(given, self._bearer)
+
+
+async def _read_body(request: Request) -> bytes:
+    too_large = f"the body is over the limit of {checks.MOST_BYTES:,} bytes"
+    declared, body = request.headers.get("content-length", ""), bytearray()
+    if declared.isdecimal() and int(declared) > checks.MOST_BYTES:
+        raise RefusalError(413, too_large)
+    if request.headers.get("content-encoding", "identity") != "identity":
+        raise RefusalError(415, "send the body uncompressed")
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > checks.MOST_BYTES:
+                    raise RefusalError(413, too_large)
+    except TimeoutError:
+        raise RefusalError(408, f"the body did not arrive within {BODY_SECONDS:g} s") from None
+    return bytes(body)
+
+
+def _json(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    text = json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+    named = {"x-typesafe-request-id": uuid.uuid4().hex, **(headers or {})}
+    return Response(text, status, named, "application/json")
+
+
+def _on_unknown_route(_: Request, error: Any) -> Response:
+    return _json({"detail": error.detail}, error.status_code, error.headers)

@@ -1,0 +1,122 @@
+"""From a request's body to checked requests, or to the reason for refusing it."""
+
+import contextlib
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from laya_jax.calibration.abstention import parse_thresholds
+from laya_jax.errors import LayaError, brief
+from laya_jax.prompt.prompts import MAX_LEN
+from laya_jax.prompt.questions import parse_questions
+
+MOST_BYTES = 2 * 1024 * 1024
+MOST_STATE_CHARS = 50_000
+MOST_QUESTIONS = MOST_STATES = 64
+MOST_OPTIONS = {"choice": 255, "score": 32}
+MOST_OPTIONS_IN_ALL = 512
+
+_IN_PROCESS = (
+    "hooks",
+    "on_predict_start",
+    "on_predict_end",
+    "hooks_raise",
+    "hooks_timeout",
+    "assets",
+)
+
+
+class RefusalError(Exception):
+    """`field` is the path to the offending part of the body, if there is one."""
+
+    def __init__(self, status: int, detail: str, *field: str) -> None:
+        super().__init__(detail)
+        self.status, self.detail, self.field = status, detail, field
+
+
+def parse_body(raw: bytes) -> dict[str, Any]:
+    try:
+        body = json.loads(raw)
+        json.dumps(body, ensure_ascii=False).encode()
+    except UnicodeEncodeError:
+        raise RefusalError(400, "the body holds half of a surrogate pair") from None
+    except (ValueError, RecursionError):
+        raise RefusalError(400, "the body is not valid JSON") from None
+    if not isinstance(body, dict):
+        raise RefusalError(400, "the body must be a JSON object")
+    return body
+
+
+def states_in(body: Mapping[str, Any], *, is_batch: bool) -> list[Any]:
+    field = "states" if is_batch else "state"
+    states = body.get(field) if is_batch else [body.get(field)]
+    if not isinstance(states, list) or not states:
+        raise RefusalError(400, "'states' must be a list of one state or more", field)
+    _require_at_most(len(states), MOST_STATES, "states")
+    for state in states:
+        if state is None:
+            raise RefusalError(400, "a state is missing or null", field)
+        text = state if isinstance(state, str) else json.dumps(state, ensure_ascii=False)
+        _require_at_most(len(text), MOST_STATE_CHARS, "characters in a state")
+    return states
+
+
+def questions_in(body: Mapping[str, Any]) -> dict[str, Any]:
+    questions = body.get("questions")
+    if not isinstance(questions, dict):
+        raise RefusalError(400, "'questions' must be an object", "questions")
+    _require_at_most(len(questions), MOST_QUESTIONS, "questions")
+    counts = list(option_counts(questions))
+    for name, kind, count in counts:
+        _require_at_most(count, MOST_OPTIONS[kind], f"options in the question {brief(name)}")
+    _require_at_most(sum(count for _, _, count in counts), MOST_OPTIONS_IN_ALL, "options in all")
+    for name, spec in questions.items():
+        with refusing("questions", name):
+            parse_questions({name: spec})
+    return questions
+
+
+def option_counts(questions: Mapping[str, Any]) -> Iterator[tuple[str, str, int]]:
+    for name, spec in questions.items():
+        match spec:
+            case {"type": "choice" | "score" as kind, "criteria": list() | dict() as criteria}:
+                yield name, kind, len(criteria)
+
+
+def settings_in(body: Mapping[str, Any], *, is_batch: bool) -> dict[str, Any]:
+    """Those that `predict` takes, other than the model."""
+    given = {key: value for key, value in body.items() if value is not None}
+    for key in given.keys() & {*_IN_PROCESS, *["diagnostics"] * is_batch}:
+        raise RefusalError(422, f"this server does not take {key!r}", key)
+
+    def require(key: str, is_valid: bool, wanted: str) -> None:
+        if key in given and not is_valid:
+            raise RefusalError(422, f"{key!r} must be {wanted}, not {brief(given[key])}", key)
+
+    for key in ("max_len", "head_max_len"):
+        is_count = type(given.get(key)) is int and 1 <= given[key] <= MAX_LEN
+        require(key, is_count, f"an integer from 1 to {MAX_LEN}")
+    for key in ("lang", "lang_guess", "task"):
+        require(key, isinstance(given.get(key), str), "a string")
+    if is_batch:  # These two are checked as upstream checks them, and have no effect.
+        size = given.get("batch_size")
+        require("batch_size", type(size) is int and size > 0, "a positive integer")
+        require("sort_by_length", isinstance(given.get("sort_by_length"), bool), "true or false")
+    if "min_confidence" in given:
+        with refusing("min_confidence"):
+            parse_thresholds(given["min_confidence"])
+    keys = ("max_len", "head_max_len", "lang", "lang_guess", "task", "min_confidence")
+    return {key: given[key] for key in keys if key in given}
+
+
+@contextlib.contextmanager
+def refusing(*field: str) -> Iterator[None]:
+    try:
+        yield
+    except LayaError as error:
+        raise RefusalError(422, str(error), *field) from None
+
+
+def _require_at_most(count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise RefusalError(413, f"there are {count:,} {what}; the limit is {limit:,}")

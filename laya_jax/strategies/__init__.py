@@ -1,0 +1,1 @@
+"""Long documents, large label sets, schemas and presets, over any predictor."""

@@ -1,0 +1,101 @@
+"""Narrowing a choice to the labels whose embeddings lie nearest the state's."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from laya_jax.errors import ArgumentError, require_count
+from laya_jax.prompt.questions import Label, Questions, parse_instructions
+from laya_jax.prompt.states import State, parse_state, parse_states
+from laya_jax.requests import Predictor, listed_states, predict_each
+from laya_jax.results import Result
+from laya_jax.strategies.choices import Choice, choices_in, read_choice
+from laya_jax.strategies.embedding import EmbedFn, vectors_of
+
+
+def predict_shortlist(
+    agent: Predictor,
+    state: object,
+    questions: Questions,
+    embed_fn: EmbedFn | None = None,
+    k: int = 20,
+    **settings: Any,
+) -> Result:
+    """Ask each choice among its `k` nearest labels. Probabilities cover those alone.
+
+    Args:
+        embed_fn: From texts to vectors. By default, the agent's own encoder.
+        settings: For `predict`.
+    """
+    return predict_shortlist_batch(agent, [state], questions, embed_fn, k, **settings)[0]
+
+
+def predict_shortlist_batch(
+    agent: Predictor,
+    states: Iterable[object],
+    questions: Questions,
+    embed_fn: EmbedFn | None = None,
+    k: int = 20,
+    **settings: Any,
+) -> list[Result]:
+    """`predict_shortlist` for each state. Labels are embedded once, and all rows run together."""
+    states, k = listed_states(states), require_count("k", k)
+    if embed_fn is None and (embed_fn := getattr(agent, "embed", None)) is None:
+        raise ArgumentError(f"{type(agent).__name__} cannot embed texts; pass embed_fn")
+    checked, choices = list(parse_states(states)), choices_in(questions, k)
+    kept = {name: _nearest(checked, choice, embed_fn, k) for name, choice in choices.items()}
+    large = {name: choice for name, choice in choices.items() if len(choice.options) > k}
+    pairs = [
+        (
+            state,
+            {
+                **questions,
+                **{name: it.among(kept[name][n]["labels"]) for name, it in large.items()},
+            },
+        )
+        for n, state in enumerate(states)
+    ]
+    results = predict_each(agent, pairs, settings)
+    for index, result in enumerate(results):
+        result["shortlist"] = {name: each[index] for name, each in kept.items()}
+    return results
+
+
+def shortlist_choice(
+    state: object,
+    criteria: Any,
+    embed_fn: EmbedFn,
+    k: int = 20,
+    *,
+    instructions: Any = None,
+    return_scores: bool = False,
+) -> list[Label] | tuple[list[Label], list[float] | None]:
+    """The `k` labels nearest to a state, without asking the model."""
+    choice = read_choice("criteria", {"criteria": criteria, "instructions": instructions})
+    (kept,) = _nearest([parse_state(state)], choice, embed_fn, require_count("k", k))
+    return (kept["labels"], kept["scores"]) if return_scores else kept["labels"]
+
+
+def _nearest(
+    states: Sequence[State], choice: Choice, embed_fn: EmbedFn, k: int
+) -> list[dict[str, Any]]:
+    labels = list(choice.options)
+    sizes = {"k": k, "n": len(labels), "passthrough": len(labels) <= k}
+    if len(labels) <= k or not states:
+        return [{"labels": list(labels), "scores": None, **sizes} for _ in states]
+    instructions = choice.spec.get("instructions")
+    lead = "" if instructions in (None, "") else f"{parse_instructions(instructions)}\n"
+    vectors = vectors_of(
+        embed_fn, [*(lead + state.text for state in states), *choice.options.values()]
+    )
+    norms = np.linalg.norm(vectors, axis=1)
+    options, kept = vectors[len(states) :], []
+    for query, norm in zip(vectors[: len(states)], norms, strict=False):
+        scale = norms[len(states) :] * norm
+        cosines = (options @ query / np.where(scale > 0, scale, 1)).clip(-1, 1)
+        best = np.argsort(-cosines, kind="stable")[:k]
+        kept.append(
+            {"labels": [labels[n] for n in best], "scores": cosines[best].tolist(), **sizes}
+        )
+    return kept
