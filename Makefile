@@ -2,30 +2,47 @@ PYTHON ?= python3
 VENV ?= .venv
 # Extra pip requirements for a new environment, such as "jax==0.10.2" or "jax[cuda13]".
 WITH ?=
+# Extra arguments for pytest in `make test`.
+ARGS ?=
+MODEL ?= demo
 BIN = $(VENV)/bin
 PYTEST = $(BIN)/python -m pytest
+INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check $(foreach item,$(WITH),"$(item)")
+ASK = --model $(MODEL) --questions examples/questions.json
 
-.PHONY: test parity test-install lint
+.PHONY: demo test parity test-install test-notebooks lint
 
-test: $(VENV)/installed
-	$(PYTEST) -n 2
+demo: $(VENV)/installed
+	$(BIN)/laya-jax predict $(ASK) --input examples/messages.csv
+	$(BIN)/laya-jax eval examples/labelled.csv $(ASK) --save-logits out/logits.npz --report out/report.html
+	$(BIN)/laya-jax calibrate out/logits.npz --out out/calibration.json
+
+test: $(VENV)/dev-installed
+	$(PYTEST) -n 2 --dist worksteal $(ARGS)
 
 parity: $(VENV)/upstream-installed
-	$(PYTEST) -m parity
+	$(PYTEST) -m parity -n 2 --dist loadfile
 
-test-install: $(VENV)/installed
+test-install: $(VENV)/dev-installed
 	$(PYTEST) -m install
 
-lint: $(VENV)/installed
+test-notebooks: $(VENV)/dev-installed $(VENV)/notebooks-installed
+	$(PYTEST) -m notebooks -n 2
+
+lint: $(VENV)/dev-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable ".[dev]" $(foreach item,$(WITH),"$(item)")
+	$(INSTALL) --editable .
 	touch $@
 
-$(VENV)/upstream-installed: $(VENV)/installed
-	$(BIN)/python -m pip install --quiet torch==2.13.0 laya==0.4.15
+$(VENV)/dev-installed $(VENV)/notebooks-installed: $(VENV)/%-installed: $(VENV)/installed
+	$(INSTALL) --editable ".[$*]"
+	touch $@
+
+$(VENV)/upstream-installed: $(VENV)/dev-installed
+	$(INSTALL) torch==2.13.0 laya==0.4.15 fastapi
 	touch $@
