@@ -191,6 +191,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    if name == "plots":
+        return importlib.import_module(f"{__name__}.plots")
     if name not in _MODULE_OF:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}{advice_on(name)}")
     return getattr(importlib.import_module(f"{__name__}.{_MODULE_OF[name]}"), name)

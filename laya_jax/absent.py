@@ -13,7 +13,8 @@ _BACKENDS = "every step is compiled already; choose with load(kernels=..., dtype
 _ARGUMENTS = {
     **dict.fromkeys(("hooks", "on_predict_start", "on_predict_end"), _HOOKS),
     **dict.fromkeys(("hooks_raise", "hooks_timeout", "hooks_concurrent"), _HOOKS),
-    **dict.fromkeys(("fast", "compile", "backend", "compile_mode", "onnx_path"), _BACKENDS),
+    **dict.fromkeys(("fast", "compile", "backend", "onnx_path"), _BACKENDS),
+    **dict.fromkeys(("compile_mode", "compile_warmup", "compile_cache"), _BACKENDS),
     **dict.fromkeys(("explain", "diagnostics"), "read the decision's 'reason' and 'detection'"),
 }
 _NAMES = {
@@ -25,8 +26,13 @@ _NAMES = {
     **dict.fromkeys(("email_state", "clean_email_body"), "pass a dict of subject and body"),
     **dict.fromkeys(("evals", "ece_score"), "use evaluate, or Report.of"),
     **dict.fromkeys(("fit_temperature_map", "fit_one_temperature"), "use fit_temperatures"),
-    **dict.fromkeys(("LayaRouter", "LayaGuardrail", "LayaDecision"), "call predict from the chain"),
+    **dict.fromkeys(
+        ("integrations", "LayaRouter", "LayaGuardrail", "LayaDecision"),
+        "call predict from the chain",
+    ),
     "OptionStabilityHook": "use evaluate(option_orders=...)",
+    **dict.fromkeys(("presets", "router", "structured"), "its names are at the top of the package"),
+    "lang": "use detect_language",
     "RLAgent": "use Agent",
     "finetune": "use train",
     "serve": "run `laya-jax serve`",

@@ -9,6 +9,7 @@ import numpy as np
 
 from laya_jax.calibration.rules import Calibration, Scaling
 from laya_jax.calibration.scaling import fit_groups
+from laya_jax.calibration.stale import changed_buckets, without_fits_on
 from laya_jax.calibration.vector import fit_vectors
 from laya_jax.logits.column import Column, Rows
 from laya_jax.logits.origin import QuestionKey
@@ -144,7 +145,7 @@ class Fitter:
         }
         asked = {key for key in self.logits.questions.values if key.bucket in seen}
         return dataclasses.replace(
-            served.without_fits_on(seen | served.changed_buckets(new)),
+            without_fits_on(served, seen | changed_buckets(served, new)),
             temperatures=new,
             languages=languages,
             questions={key: it for key, it in served.questions.items() if key not in asked},

@@ -16,6 +16,7 @@ from laya_jax.calibration.binning import fit_maps
 from laya_jax.calibration.file import parse_binning
 from laya_jax.calibration.rules import Bins, Calibration
 from laya_jax.calibration.scaling import fit_groups, tabulate_slopes
+from laya_jax.calibration.stale import changed_buckets, dropped_from, without_fits_on
 from laya_jax.errors import ArgumentError, DataError, brief, require_count, warn
 from laya_jax.logits.reading import labelled_logits
 from laya_jax.logits.table import Logits
@@ -45,7 +46,7 @@ def refit_temperatures(
 ) -> tuple[Calibration, dict[str, Any]]:
     result = _fit_temperatures(records, old.temperatures, compute_ece, seed)
     fitted = parse_temperatures(result, "the fit")
-    return _updated(old, old.changed_buckets(fitted), temperatures=fitted), result
+    return _updated(old, changed_buckets(old, fitted), temperatures=fitted), result
 
 
 def refit_binning(
@@ -57,8 +58,8 @@ def refit_binning(
 
 
 def _updated(old: Calibration, stale_buckets: set[str], **changes: Any) -> Calibration:
-    new = dataclasses.replace(old.without_fits_on(stale_buckets), **changes)
-    for note in new.dropped_from(old):
+    new = dataclasses.replace(without_fits_on(old, stale_buckets), **changes)
+    for note in dropped_from(new, old):
         warn(note)
     return new
 

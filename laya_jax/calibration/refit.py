@@ -12,6 +12,7 @@ from laya_jax.calibration.fit import Fit, Scores
 from laya_jax.calibration.methods import LEAST_ROWS, Fitter, Level
 from laya_jax.calibration.scaling import tabulate_slopes
 from laya_jax.calibration.selection import LEAST_STATES, Method, Selection, brier
+from laya_jax.calibration.stale import dropped_from
 from laya_jax.errors import (
     ArgumentError,
     DataError,
@@ -27,7 +28,7 @@ from laya_jax.logits.table import Logits
 from laya_jax.metrics import bootstrap, calibration_error, diagrams
 from laya_jax.metrics.bootstrap import Resampling
 from laya_jax.metrics.outcomes import Outcomes
-from laya_jax.metrics.summary import Figure
+from laya_jax.metrics.summary import Figure, figure_of
 from laya_jax.temperatures import HIGHEST, LOWEST
 
 METHODS: tuple[str, ...] = typing.get_args(Method)
@@ -148,7 +149,7 @@ def _temperatures(fitter: Fitter, level_name: str, seed: int) -> dict[str, Figur
     )
     level: Level = getattr(Fitter(fitter.logits, fitter.served, fitter.slopes, draws), level_name)
     return {
-        _group_name(name): Figure.of(bootstrap.estimate(level.of(name), len(rows)))
+        _group_name(name): figure_of(bootstrap.estimate(level.of(name), len(rows)))
         for name, rows in level.groups.items()
     }
 
@@ -183,7 +184,7 @@ def _notes(fit: Fit, fitter: Fitter, level_name: str | None) -> Iterator[str]:
             "a map's errors cancel when its folds are pooled, which flatters its ECE; it was "
             "judged by brier, which is not affected"
         )
-    yield from fit.calibration.dropped_from(fitter.served)
+    yield from dropped_from(fit.calibration, fitter.served)
     if not fit.calibration.is_portable:
         yield (
             "upstream cannot apply temperatures by language or scaling by question, and would use "

@@ -1,7 +1,7 @@
 """`Calibration`: all that stands between raw logits and the probabilities that are served."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypedDict
 
 import numpy as np
@@ -12,7 +12,7 @@ from laya_jax.logits.origin import QuestionKey
 from laya_jax.logits.table import Logits
 from laya_jax.metrics.bootstrap import Array
 from laya_jax.metrics.outcomes import Predictions
-from laya_jax.temperatures import OPTION_BUCKETS, Temperatures, primary_language
+from laya_jax.temperatures import Temperatures, primary_language
 
 
 class Bins(TypedDict):
@@ -104,34 +104,6 @@ class Calibration:
     def is_portable(self) -> bool:
         """Whether upstream, given this calibration's file, serves the same probabilities."""
         return not (self.languages or self.questions)
-
-    def changed_buckets(self, temperatures: Temperatures) -> set[str]:
-        return {b for b in OPTION_BUCKETS if temperatures.at(b) != self.temperatures.at(b)}
-
-    def without_fits_on(self, buckets: set[str]) -> "Calibration":
-        """Drop what was fitted on these buckets' old probabilities."""
-
-        def fresh(table: Mapping[str, object]) -> dict:
-            return {bucket: entry for bucket, entry in table.items() if bucket not in buckets}
-
-        return dataclasses.replace(
-            self,
-            binning=fresh(self.binning),
-            min_confidence=fresh(self.min_confidence),
-            set_floors=fresh(self.set_floors),
-        )
-
-    def dropped_from(self, old: "Calibration") -> Iterator[str]:
-        """In words, what `old` had and this has not."""
-        for what, before, after in (
-            ("confidence map", old.binning, self.binning),
-            ("abstention threshold", old.min_confidence, self.min_confidence),
-            ("prediction sets", old.set_floors, self.set_floors),
-        ):
-            if lost := [bucket for bucket in before if bucket not in after]:
-                yield f"dropped the {what} of {', '.join(lost)}, fitted on the old probabilities"
-        if ids := [key.id for key in old.questions if key not in self.questions]:
-            yield f"dropped the old scaling of the questions {brief(ids)}"
 
 
 def bin_of(confidence: Array, bins: int) -> np.ndarray:

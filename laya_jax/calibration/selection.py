@@ -10,6 +10,7 @@ import numpy as np
 from laya_jax.calibration.binning import MapKind, fit_maps
 from laya_jax.calibration.methods import LEAST_ROWS, LEAST_VECTOR_ROWS, Fitter
 from laya_jax.calibration.rules import Calibration
+from laya_jax.calibration.stale import without_fits_on
 from laya_jax.errors import DataError
 from laya_jax.metrics.bootstrap import Array
 from laya_jax.metrics.outcomes import Outcomes
@@ -94,7 +95,9 @@ class Selection:
             kind, base.top_probability, base.held_out.correct, groups, self.fitter.sample
         )
         calibrations = [
-            dataclasses.replace(old.without_fits_on(set(groups)), binning={**old.binning, **fitted})
+            dataclasses.replace(
+                without_fits_on(old, set(groups)), binning={**old.binning, **fitted}
+            )
             for old, fitted in zip(base.calibrations, maps, strict=True)
         ]
         return self._try(kind if base.name == "none" else f"{base.name}+{kind}", calibrations)

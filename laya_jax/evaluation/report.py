@@ -154,7 +154,7 @@ class Report(Shown):
             return {name: Figure(**fields) for name, fields in table.items()}
 
         try:
-            return cls(
+            report = cls(
                 config=saved["config"],
                 figures=figures(saved["figures"]),
                 slice_figures=_each_slice(saved["slice_figures"], figures),
@@ -163,8 +163,10 @@ class Report(Shown):
                 confusions={name: Confusion(**it) for name, it in saved["confusions"].items()},
                 notes=tuple(saved["notes"]),
             )
-        except (KeyError, TypeError, AttributeError) as error:
-            raise DataError(f"{path} is a damaged report ({error!r})") from None
+            report._repr_html_()  # Reads every part, so that damage shows now.
+        except (LookupError, TypeError, AttributeError, ValueError, ArithmeticError) as error:
+            raise DataError(f"{path} is a damaged report ({brief(error)})") from None
+        return report
 
     def __repr__(self) -> str:
         return f"Report(n={self.overall['n']}, accuracy={self.overall['accuracy']:.3f})"

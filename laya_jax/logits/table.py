@@ -290,4 +290,5 @@ def _column(value: Any, count: int, name: str) -> Column[Any]:
 
 
 def _as_tags(tags: Any) -> tuple[str, ...]:
-    return (tags,) if isinstance(tags, str) else tuple(map(str, () if tags is None else tags))
+    is_one = isinstance(tags, str) or not isinstance(tags, Iterable)
+    return tuple(str(tag) for tag in ([tags] if is_one else tags) if tag is not None)

@@ -31,10 +31,10 @@ class Figure(NamedTuple):
     random: float | None = None
     majority: float | None = None
 
-    @classmethod
-    def of(cls, estimate: Estimate, *baselines: Estimate | None) -> "Figure":
-        others = [baseline and baseline.value for baseline in baselines]
-        return cls(estimate.value, estimate.n, *(estimate.interval or (None, None)), *others)
+
+def figure_of(estimate: Estimate, *baselines: Estimate | None) -> Figure:
+    others = [baseline and baseline.value for baseline in baselines]
+    return Figure(estimate.value, estimate.n, *(estimate.interval or (None, None)), *others)
 
 
 def summarise(
@@ -46,7 +46,7 @@ def summarise(
         logits, predictions, Resampling.bootstrap(logits.states, draws, seed), classes
     )
     random, majority = _baselines(logits, classes, seed)
-    return {name: Figure.of(it, random.get(name), majority.get(name)) for name, it in found.items()}
+    return {name: figure_of(it, random.get(name), majority.get(name)) for name, it in found.items()}
 
 
 def estimates(

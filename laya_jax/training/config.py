@@ -72,22 +72,6 @@ class TrainConfig:
             raise ArgumentError("min_options needs a max_options that is at least as large")
         Budget().override(self.max_len, self.head_max_len)
 
-    @classmethod
-    def of(cls, base: "TrainConfig | None", changes: dict[str, Any]) -> "TrainConfig":
-        known = [field.name for field in dataclasses.fields(cls)]
-        for name in changes.keys() - known:
-            raise ArgumentError(f"there is no training setting {name!r}{suggestion(name, known)}")
-        return dataclasses.replace(base or cls(), **changes)
-
-    def with_rates(self, parameters: int, *, from_scratch: bool) -> "TrainConfig":
-        factor = _SMALL_MODEL_FACTOR if parameters < _SMALL_MODEL else 1
-        encoder, head = (_SCRATCH_RATE if from_scratch else factor * r for r in _RATES[self.tune])
-        return dataclasses.replace(
-            self,
-            encoder_lr=encoder if self.encoder_lr is None else self.encoder_lr,
-            head_lr=head if self.head_lr is None else self.head_lr,
-        )
-
     def _require_below(self, name: str, limit: float) -> None:
         value = getattr(self, name)
         if not isinstance(value, numbers.Real) or not 0 <= float(value) < limit:
@@ -109,3 +93,20 @@ class Scratch:
         require_count("vocab_size", self.vocab_size, 300)
         if require_count("width", self.width) % 64:
             raise ArgumentError(f"width must be a multiple of 64, not {self.width}")
+
+
+def with_settings(base: TrainConfig | None, changes: dict[str, Any]) -> TrainConfig:
+    known = [field.name for field in dataclasses.fields(TrainConfig)]
+    for name in changes.keys() - known:
+        raise ArgumentError(f"there is no training setting {name!r}{suggestion(name, known)}")
+    return dataclasses.replace(base or TrainConfig(), **changes)
+
+
+def with_rates(config: TrainConfig, parameters: int, *, from_scratch: bool) -> TrainConfig:
+    factor = _SMALL_MODEL_FACTOR if parameters < _SMALL_MODEL else 1
+    encoder, head = (_SCRATCH_RATE if from_scratch else factor * r for r in _RATES[config.tune])
+    return dataclasses.replace(
+        config,
+        encoder_lr=encoder if config.encoder_lr is None else config.encoder_lr,
+        head_lr=head if config.head_lr is None else config.head_lr,
+    )

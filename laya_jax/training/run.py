@@ -31,7 +31,7 @@ from laya_jax.prompt.rows import RowBuilder
 from laya_jax.prompt.states import to_json
 from laya_jax.runtime.devices import Device, Devices, Placement, choose_placement
 from laya_jax.training.batches import Batches
-from laya_jax.training.config import TrainConfig
+from laya_jax.training.config import TrainConfig, with_rates, with_settings
 from laya_jax.training.loop import Loop, Progress
 from laya_jax.training.result import Training
 from laya_jax.training.start import Start, Trainable, resolve_start
@@ -70,7 +70,7 @@ def train(
         save_seconds: How often the state is saved for resuming.
         settings: Fields of `TrainConfig`, which take the place of those in `config`.
     """
-    config, started = TrainConfig.of(config, settings), time.perf_counter()
+    config, started = with_settings(config, settings), time.perf_counter()
     if jax.process_count() > 1:
         raise ArgumentError("train runs in one process; give it several devices with devices=")
     if isinstance(model, Agent) and device is None and devices is None:
@@ -86,7 +86,7 @@ def train(
         start = resolve_start(model, training.examples, config, Path(scratch))
         checkpoint = _configured(start.checkpoint, config)
         size = sum(tensor.size for tensor in checkpoint.weights.tensors.values())
-        config = config.with_rates(size, from_scratch=start.kind == "scratch")
+        config = with_rates(config, size, from_scratch=start.kind == "scratch")
         tokenizer, option_layout = checkpoint.tokenizer, checkpoint.config.option_layout
         batches = Batches(training.examples, tokenizer, option_layout, checkpoint.budget, config)
         prompted(RowBuilder(tokenizer, option_layout), held_out.examples, checkpoint.budget)
