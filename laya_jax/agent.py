@@ -21,7 +21,7 @@ from laya_jax.convert.checkpoint import Checkpoint, read_checkpoint
 from laya_jax.datasets.examples import Example
 from laya_jax.decoding import decode
 from laya_jax.engine import Engine, prompted
-from laya_jax.errors import ArgumentError, brief, require_count, warn
+from laya_jax.errors import ArgumentError, brief, require_count
 from laya_jax.files import StrPath
 from laya_jax.kernels.backend import Backend, Kernels
 from laya_jax.logits.origin import Source
@@ -100,11 +100,10 @@ class Agent:
         self.folder, self.cfg = place.folder.resolve(), checkpoint.settings
         self.device = placement.devices[0]
         served = parse_temperatures(self.cfg, f"checkpoint {place.name}")
-        self._install(Calibration(served))
         self._given_languages = parse_languages(lang_temperatures, served)
+        self._install(Calibration(served, languages=self._given_languages))
         if calibration is not None:
             self.load_calibration(calibration)
-        self._install(_with_languages(self.calibration, self._given_languages))
 
     @explains_absent
     def predict(
@@ -243,20 +242,12 @@ class Agent:
         examples: Sequence[Example],
         max_len: int | None = None,
         head_max_len: int | None = None,
-    ) -> Iterator[tuple[Source, list[Scored]]]:
+    ) -> Iterator[list[Scored]]:
         """Each example's raw outputs, in one packed stream. This is what `evaluate` calls."""
-        if any(example.model for example in examples):
-            warn("some rows name a model, which only a router obeys; this one answers them all")
         work = prompted(
             self._engine.builder, examples, self._engine.budget.override(max_len, head_max_len)
         )
-        source = self.source
-        return ((source, rows) for rows in self._engine.score(work))
-
-    def fingerprint(self) -> str:
-        """Changes with whatever would change saved logits, so that a resumed run mixes none."""
-        source = self.source
-        return repr((source.weights, source.config, source.calibration, self.backend.dtype))
+        return self._engine.score(work)
 
     def encode(
         self,
@@ -284,7 +275,8 @@ class Agent:
     def load_calibration(self, path: CalibrationSource) -> None:
         """Serve a calibration file, ours or upstream's, or what `calibrate` returned."""
         loaded = resolve_calibration(path, self.source)
-        self._install(_with_languages(loaded, {**self._given_languages, **loaded.languages}))
+        languages = {**self._given_languages, **loaded.languages}
+        self._install(dataclasses.replace(loaded, languages=languages))
 
     def save_calibration(self, path: StrPath) -> None:
         calibration_file.save_calibration(path, self.calibration, self.source)
@@ -402,7 +394,3 @@ class Agent:
 
 
 load = Agent
-
-
-def _with_languages(calibration: Calibration, languages: Mapping[str, Temperatures]) -> Calibration:
-    return dataclasses.replace(calibration, languages={**calibration.languages, **languages})

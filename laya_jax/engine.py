@@ -43,7 +43,7 @@ class Engine:
         if not isinstance(cache_dir, str | os.PathLike | None):
             raise ArgumentError(f"cache_dir must be a folder's path, not {brief(cache_dir)}")
         config, device = checkpoint.config, placement.devices[0]
-        self.budget, self.digest = checkpoint.budget, checkpoint.weights.digest()
+        self.budget, self.digest = checkpoint.budget, checkpoint.digest()
         self.builder = RowBuilder(checkpoint.tokenizer, config.option_layout)
         head_dims = {config.head_dim, config.width // config.decision_heads}
         backend = choose_backend(

@@ -1,6 +1,6 @@
 """Abstention thresholds and prediction sets whose promises hold for any number of rows.
 
-Both assume that the calibration states and future ones are independent draws from one
+Both assume that the calibration examples and future ones are independent draws from one
 distribution, and that these rows played no part in fitting the probabilities.
 """
 
@@ -12,6 +12,7 @@ from scipy.special import bdtr
 
 from laya_jax.calibration.abstention import ABSTAIN_ALWAYS
 from laya_jax.calibration.rules import Calibration
+from laya_jax.errors import DataError
 from laya_jax.logits.column import Rows
 from laya_jax.logits.table import Logits
 from laya_jax.metrics.bootstrap import Array
@@ -71,6 +72,15 @@ def set_floor(label_probability: Array, coverage: float) -> float:
     return 0.0 if missed < 0 else float(np.sort(label_probability)[missed]) * (1 - 1e-6)
 
 
+def halves(logits: Logits, seed: int) -> tuple[Logits, Logits]:
+    """By example and not by text: a text that recurs in traffic must weigh as often as it does."""
+    examples, numbers = np.unique(logits.state_index, return_inverse=True)
+    if len(examples) < 2:
+        raise DataError("a guarantee needs two examples or more")
+    first = np.random.default_rng(seed).permutation(len(examples))[numbers] % 2 == 0
+    return logits.take(first), logits.take(~first)
+
+
 def fit_abstention(
     calibration: Calibration,
     pilot: Logits,
@@ -106,9 +116,9 @@ def fit_sets(
 
 
 def _independent_rows(logits: Logits, seed: int) -> dict[str, Rows]:
-    """In each bucket, one row of each state, since rows about one text fail together."""
+    """In each bucket, one row of each example, since its rows fail together."""
     rng, found = np.random.default_rng(seed), {}
     for bucket, rows in logits.buckets.groups().items():
         shuffled = rng.permutation(rows)
-        found[bucket] = shuffled[np.unique(logits.states[shuffled], return_index=True)[1]]
+        found[bucket] = shuffled[np.unique(logits.state_index[shuffled], return_index=True)[1]]
     return found

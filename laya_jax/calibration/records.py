@@ -46,7 +46,9 @@ def refit_temperatures(
 ) -> tuple[Calibration, dict[str, Any]]:
     result = _fit_temperatures(records, old.temperatures, compute_ece, seed)
     fitted = parse_temperatures(result, "the fit")
-    return _updated(old, changed_buckets(old, fitted), temperatures=fitted), result
+    stale = changed_buckets(old, fitted)
+    questions = {key: it for key, it in old.questions.items() if key.bucket not in stale}
+    return _updated(old, stale, temperatures=fitted, questions=questions), result
 
 
 def refit_binning(
@@ -54,7 +56,11 @@ def refit_binning(
 ) -> tuple[Calibration, dict[str, Bins]]:
     by_type, by_options = old.temperatures.by_type, old.temperatures.by_options
     fitted = fit_binning_map(records, by_type, by_options, min_bucket_n=min_bucket_n)
-    return _updated(old, set(fitted), binning={**old.binning, **fitted}), fitted
+    # The map is fitted on temperatures alone, so a question's own scaling would not suit it.
+    questions = {key: it for key, it in old.questions.items() if key.bucket not in fitted}
+    return _updated(
+        old, set(fitted), binning={**old.binning, **fitted}, questions=questions
+    ), fitted
 
 
 def _updated(old: Calibration, stale_buckets: set[str], **changes: Any) -> Calibration:

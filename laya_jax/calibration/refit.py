@@ -76,10 +76,8 @@ def calibrate(
     if not (target_error or coverage):
         return _cross_validated(table, source, method, folds, portable, seed)
     # A guarantee holds only on rows that the probabilities were not fitted to.
-    if not table.states.any():
-        raise DataError("a guarantee needs rows about two texts or more")
     if target_error or method != "none":
-        table, reserved = table.split(0.5, seed=seed)
+        table, reserved = guarantees.halves(table, seed)
     fit = _cross_validated(table, source, method, folds, portable, seed)
     if target_error:
         fit = _with_abstention(fit, table, reserved, target_error, certainty, seed)

@@ -1,6 +1,7 @@
 """`Calibration`: all that stands between raw logits and the probabilities that are served."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypedDict
 
@@ -61,7 +62,7 @@ class Calibration:
         own = self.languages.get(primary_language(language)) if language else None
         bins = None if own else self.binning.get(bucket)  # As upstream has it.
         scaling = self.questions.get(question)
-        if scaling is None and any(key.id == question.id for key in self.questions):
+        if scaling is None and self.questions and question.id in self._scaled_ids:
             warn(
                 f"question {brief(question.id)} was calibrated with other options, or in another "
                 "order, so its own scaling is not applied"
@@ -99,6 +100,10 @@ class Calibration:
             rules.array(lambda pair: found[pair].min_confidence),
             rules.array(lambda pair: found[pair].set_floor),
         )
+
+    @functools.cached_property
+    def _scaled_ids(self) -> set[object]:
+        return {key.id for key in self.questions}
 
     @property
     def is_portable(self) -> bool:

@@ -132,7 +132,8 @@ def evaluate(
                 **settings,
             )
     if spread.process_id == 0:
-        _deliver(result, save_logits, report, as_json, gate, baseline)
+        old = Report.of(baseline, draws=0, **settings) if isinstance(baseline, Logits) else baseline
+        _deliver(result, save_logits, report, as_json, gate, old)
 
 
 def _deliver(
@@ -141,16 +142,16 @@ def _deliver(
     report_file: Path | None,
     as_json: bool,
     gate: Gate,
-    baseline: Logits | dict[str, float] | None,
+    baseline: Report | dict[str, float] | None,
 ) -> None:
     if logits_file:
         result.logits.save(logits_file)
     if report_file:
         result.save(report_file)
     comparison = None
-    if isinstance(baseline, Logits):
+    if isinstance(baseline, Report):
         comparison = compare(baseline, result, seed=result.config["seed"])
-        baseline = Report.of(baseline, draws=0).overall
+        baseline = baseline.overall
     failures = list(gate.failures(result.overall, baseline))
     if as_json:
         paired = {"comparison": comparison.to_json()} if comparison else {}

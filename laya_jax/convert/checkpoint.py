@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -28,6 +29,15 @@ class Checkpoint:
     tokenizer: Tokenizer
     weights: Weights
     files: dict[str, Path]  # Everything but the weights, by its place in the folder.
+
+    def digest(self) -> str:
+        """Of the shape, the tokenizer and a sample of each tensor. A forger could match it."""
+        digest = hashlib.blake2b(repr(dataclasses.astuple(self.config)).encode(), digest_size=8)
+        digest.update(self.files[f"{layout.TOKENIZER}/{layout.TOKENIZER_FILES[0]}"].read_bytes())
+        for _, tensor in sorted(self.weights.tensors.items()):
+            flat = tensor.reshape(-1)
+            digest.update(flat[:: flat.size // 251 | 1].astype("float32").tobytes())
+        return digest.hexdigest()
 
     def save(self, destination: StrPath, to: Format = "laya") -> None:
         """Write a self-contained checkpoint to a new folder."""

@@ -1,6 +1,5 @@
 """The two ways of storing weights: Laya's safetensors file, and Orbax under Flax names."""
 
-import hashlib
 import re
 import shutil
 from pathlib import Path
@@ -24,14 +23,6 @@ FLAX_VERSION = 1
 class Weights(NamedTuple):
     tensors: Tensors  # By Laya name, in the types that they are stored in.
     metadata: dict[str, str] | None = None  # The free-form part of a safetensors header.
-
-    def digest(self) -> str:
-        """Tells checkpoints apart from a sample of each tensor. A forger could match it."""
-        digest = hashlib.blake2b(digest_size=8)
-        for _, tensor in sorted(self.tensors.items()):
-            flat = tensor.reshape(-1)
-            digest.update(flat[:: flat.size // 251 | 1].astype(np.float32).tobytes())
-        return digest.hexdigest()
 
 
 def read_laya(folder: Path) -> Weights:

@@ -10,4 +10,6 @@ SAFETENSORS = "model.safetensors"  # The weights in Laya's format.
 MANIFEST = "laya_jax.json"  # The weights in the Flax format: this file and the folder below.
 PARAMS = "params"
 
+TRAINING_REPORT, QUESTIONS = "train_report.json", "questions.json"  # Added by training.
+
 DOWNLOADS = (SETTINGS, f"{ENCODER}/*", f"{TOKENIZER}/*", SAFETENSORS, MANIFEST, f"{PARAMS}/*")

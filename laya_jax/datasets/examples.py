@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import hashlib
+import math
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -35,7 +36,7 @@ class Example(NamedTuple):
 class Dataset:
     name: str
     examples: Sequence[Example]
-    questions: Questions | None  # Those given or made for all rows, as `predict` takes them.
+    questions: Questions | None  # Those that all rows share, as `predict` takes them.
     notes: tuple[str, ...] = ()  # What the reader had to interpret.
 
     def __len__(self) -> int:
@@ -71,14 +72,15 @@ def read_dataset(
     if not read:
         raise DataError(f"{name} holds no examples")
     if waiting := [row for row in read if isinstance(row, _Row)]:
-        questions = reader.ask_for_the_label(waiting, name)
+        reader.ask_for_the_label(waiting, name)
     examples = [reader.example(row) if isinstance(row, _Row) else row for row in read]
     if blank := sum(not example.state.text.strip() for example in examples):
-        reader.remarks.append(f"{blank:,} of the texts are empty")
+        reader.remarks[f"{blank:,} of the texts are empty"] = None
     notes = tuple(reader.notes())
     for note in notes:
         warn(f"{name}: {note}")
-    return Dataset(name, examples, questions, notes)
+    only, *others = reader.in_use.values()
+    return Dataset(name, examples, None if others else only.given, notes)
 
 
 def digest_examples(examples: Sequence[Example], *settings: object) -> str:
@@ -104,6 +106,10 @@ class _Layout(NamedTuple):
     language: str | None
     tags: str | None
 
+    @property
+    def is_keyed(self) -> bool:
+        return bool(self.keyed) and not self.by_question and self.text == "state"
+
 
 class _Row(NamedTuple):
     place: str
@@ -114,8 +120,8 @@ class _Row(NamedTuple):
 
 
 class _Asked:
-    def __init__(self, questions: object) -> None:
-        self.questions = parse_questions(questions)
+    def __init__(self, questions: Any) -> None:
+        self.given, self.questions = questions, parse_questions(questions)
         self.readers = {str(question.id): LabelReader(question) for question in self.questions}
 
 
@@ -129,7 +135,8 @@ class _Reader:
         self._asked: dict[str, _Asked] = {}
         self._blanks: collections.Counter[str] = collections.Counter()
         self._by_position: dict[str, bool] = {}
-        self.remarks: list[str] = []
+        self.remarks: dict[str, None] = {}
+        self.in_use: dict[int, _Asked] = {}
 
     def row(self, place: str, record: Any) -> _Row:
         if not isinstance(record, dict | Mapping):
@@ -148,7 +155,7 @@ class _Reader:
         layout = self._layouts[shape]
         return _Row(place, record, layout, asked, self._labels(record, layout, place))
 
-    def ask_for_the_label(self, rows: Sequence[_Row], name: str) -> Questions:
+    def ask_for_the_label(self, rows: Sequence[_Row], name: str) -> None:
         labels = [plain_scalar(row.labels.get("")) for row in rows]
         for row, label in zip(rows, labels, strict=True):
             if "" not in row.labels and row.labels:
@@ -159,24 +166,35 @@ class _Reader:
         if len(classes) < 2:
             raise DataError(f"{name} has one label only; give the options with --questions")
         if merged := [spellings for spellings in classes.values() if len(spellings) > 1]:
-            self.remarks.append(f"these spellings count as one label: {brief(merged)}")
+            self.remarks[f"these spellings count as one label: {brief(merged)}"] = None
         counts = collections.Counter(labels)
         usual = [str(label) for label in classes if counts[label] > 1]
+        followed = [
+            (row, label, _after_label(row)) for row, label in zip(rows, labels, strict=True)
+        ]
+        shifted = [item for item in followed if counts[str(item[2]).strip()] > 1]
+        # Where most rows are so, the next column is only another opinion.
+        for row, label, following in shifted if 2 * len(shifted) < len(rows) else ():
+            if counts[label] == 1:
+                raise DataError(
+                    f"{row.place}: the label {brief(label)} is followed by the label "
+                    f"{brief(following)}; put double quotes around a text that holds a comma"
+                )
         lone = [label for label in classes if counts[label] == 1][:_MOST_CHECKED_FOR_TYPOS]
         if typos := {label: near for label in lone if (near := nearest(label, usual, 0.85))}:
-            self.remarks.append(f"these labels occur once, and may be misspelt: {brief(typos)}")
+            self.remarks[f"these labels occur once, and may be misspelt: {brief(typos)}"] = None
         if all(as_number(label) is not None for label in classes):
-            self.remarks.append("the labels are numbers; name the options with --questions")
+            self.remarks["the labels are numbers; name the options with --questions"] = None
         spec = {"type": "choice", "instructions": LABEL_INSTRUCTIONS, "criteria": list(classes)}
         try:
             self._shared = _Asked({LABEL_QUESTION: spec})
         except LayaError as error:
             raise DataError(f"{name}: the label column makes no question: {error}") from None
-        return {LABEL_QUESTION: spec}
 
     def example(self, row: _Row) -> Example:
         place, record, layout, asked, labels = row
         asked = asked or self._shared or _Asked({})
+        self.in_use[id(asked)] = asked
         if "" in labels and len(asked.readers) == 1:
             labels = dict.fromkeys(asked.readers, labels[""])
         for name in labels:
@@ -189,7 +207,7 @@ class _Reader:
                 self._blanks[name] += 1
                 continue
             try:
-                targets.append(self._target(reader, labels[name]))
+                targets.append(self._target(reader, labels[name], is_keyed=layout.is_keyed))
             except ValueError as error:
                 raise DataError(f"{place}: question {brief(name)}: {error}") from None
             questions.append(reader.question)
@@ -207,6 +225,8 @@ class _Reader:
 
     def notes(self) -> Iterator[str]:
         yield from self.remarks
+        if self._shared and id(self._shared) not in self.in_use:
+            yield "every row has questions of its own, so those given are not used"
         if numbered := [name for name, is_numbered in self._by_position.items() if is_numbered]:
             yield f"the labels of {brief(numbered)} are read as option positions, counted from 0"
         if self._blanks:
@@ -241,6 +261,10 @@ class _Reader:
             wanted = self._label_column or (ids if len(ids) > 1 else "label")
             raise DataError(f"{place}: found no {brief(wanted)} among {brief(fields)}; {fix}")
         language, tags = (role.among(others, place) for role in (columns.LANGUAGE, columns.TAGS))
+        unused = [field for field in others if field not in (text, language, tags, *keyed, "id")]
+        if columns.column_key(text) == "state" and unused and not (keyed or self._text_column):
+            doubt = f"the text is read from {text!r}, not {brief(unused)}; see --text-column"
+            self.remarks[doubt] = None
         return _Layout(text, label, by_question, keyed, language, tags)
 
     def _labels(self, record: Mapping[str, Any], layout: _Layout, place: str) -> dict[str, Any]:
@@ -255,13 +279,18 @@ class _Reader:
                 labels[""] = value
         return labels or ({"": record[layout.label]} if layout.label else {})
 
-    def _target(self, reader: LabelReader, label: Any) -> Target:
+    def _target(self, reader: LabelReader, label: Any, *, is_keyed: bool) -> Target:
         """Positions are taken only if all of a question's labels are such, so a stray is caught."""
         name = str(reader.question.id)
         if name not in self._by_position:
-            self._by_position[name] = reader.position(label) is not None
+            self._by_position[name] = (
+                reader.position(label) is not None and not reader.has_numbers()
+            )
+        if reader.ratings:  # Upstream's own form counts levels from 0, whatever they are called.
+            meaning = "positions from 0" if is_keyed else "the levels' own numbers"
+            self.remarks[f"the labels of {brief(name)} are read as {meaning}"] = None
         if not self._by_position[name]:
-            return reader.read(label)
+            return reader.read(label, by_rating=not is_keyed)
         if (position := reader.position(label)) is None:
             raise ValueError(
                 f"earlier labels are positions from 0 to {len(reader.question.labels) - 1}, "
@@ -276,15 +305,27 @@ def _nested(value: Any, place: str) -> Any:
     return parse_json(value, f"{place}, in a cell") if is_json else value
 
 
+def _after_label(row: _Row) -> object:
+    """In a table, what a split text would push into the next, otherwise empty, column."""
+    fields = list(row.record)
+    following = fields[fields.index(row.layout.label) + 1 :][:1] if row.layout.label else []
+    return row.record[following[0]] if following else None
+
+
 def _state(value: Any, place: str) -> State:
     try:
-        return parse_state(value, "the text")
+        return parse_state(None if _is_nan(value) else value, "the text")
     except LayaError as error:
         raise DataError(f"{place}: {error}") from None
 
 
+def _is_nan(value: Any) -> bool:
+    """A data frame's blank."""
+    return isinstance(value, float) and math.isnan(value)
+
+
 def _name(value: Any) -> str | None:
-    return None if is_blank(value) else str(value).strip()
+    return None if is_blank(value) or _is_nan(value) else str(value).strip()
 
 
 def _tags(value: Any) -> tuple[str, ...]:

@@ -7,6 +7,8 @@ import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from laya_jax.errors import brief, nearest
 from laya_jax.prompt.questions import Label, Question
 from laya_jax.prompt.states import plain_scalar
@@ -24,13 +26,22 @@ class LabelReader:
     def __init__(self, question: Question) -> None:
         self.question = question
         self._exact = {str(label): index for index, label in enumerate(question.labels)}
+        self.ratings = _ratings(question.legend)
         self._loose: dict[str, int] = {}
         for index, spellings in enumerate(_spellings(question)):
             for key in map(spelling_key, spellings):
                 is_taken = self._loose.get(key, index) != index
                 self._loose[key] = _AMBIGUOUS if is_taken else index
 
-    def read(self, label: Any) -> Target:
+    def read(self, label: Any, *, by_rating: bool = False) -> Target:
+        """With `by_rating`, a score whose levels are numbers takes those, and not positions."""
+        if by_rating and self.ratings and (rating := as_number(plain_scalar(label))) is not None:
+            low, high = self.ratings[0], self.ratings[-1]
+            if not low <= rating <= high:
+                raise ValueError(
+                    f"its levels run from {low:g} to {high:g}, so it cannot be {rating:g}"
+                )
+            return self._level(float(np.interp(rating, self.ratings, range(len(self.ratings)))))
         if type(label) is str and label in self._exact:
             return self._exact[label]
         label = plain_scalar(label)
@@ -43,13 +54,14 @@ class LabelReader:
         return self._option(label)
 
     def position(self, label: Any) -> int | None:
-        """An integer read as an index, where no option's name could be meant by it."""
+        """A choice's label as an index, if it is an integer within range."""
         number = as_number(plain_scalar(label))
         if self.question.type != "choice" or number is None or not number.is_integer():
             return None
-        if not 0 <= number < len(self._exact) or any(map(_NUMBER.fullmatch, self._loose)):
-            return None
-        return int(number)
+        return int(number) if 0 <= number < len(self._exact) else None
+
+    def has_numbers(self) -> bool:
+        return any(map(_NUMBER.fullmatch, self._loose))
 
     def _option(self, label: Label) -> int:
         index = self._exact.get(str(label))
@@ -121,6 +133,13 @@ def as_number(value: object) -> float | None:
 
 def is_blank(value: object) -> bool:
     return value is None or (isinstance(value, str) and not value.strip())
+
+
+def _ratings(legend: Sequence[str]) -> list[float]:
+    """Levels such as 1 to 5, whose numbers are not their positions; otherwise none."""
+    numbers = [number for number in map(as_number, legend) if number is not None]
+    is_scale = len(numbers) == len(legend) and numbers == sorted(set(numbers))
+    return numbers if is_scale and numbers != list(range(len(legend))) else []
 
 
 def _spellings(question: Question) -> Sequence[Sequence[Label]]:

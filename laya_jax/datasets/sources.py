@@ -27,9 +27,9 @@ def open_records(data: Data, header_keys: Collection[str]) -> Records:
     if isinstance(data, str | os.PathLike):
         return _from_file(Path(data).expanduser(), name_of(data), header_keys)
     if hasattr(data, "to_pylist"):  # Arrow
-        data = data.to_pylist()
+        data = [_without_absent(row, "the data") for row in data.to_pylist()]
     elif hasattr(data, "to_dicts"):  # Polars
-        data = data.to_dicts()
+        data = [_without_absent(row, "the data") for row in data.to_dicts()]
     elif hasattr(data, "notna") and hasattr(data, "columns"):  # pandas, where NaN means blank
         frame: Any = data
         data = frame.astype(object).where(frame.notna(), None).to_dict("records")
@@ -64,12 +64,28 @@ def _from_file(path: Path, name: str, header_keys: Collection[str]) -> Records:
         yield f"{name}, line {line}", dict(zip(titles, cells, strict=False))
 
 
+def _without_absent(row: dict[str, Any], place: str) -> dict[str, Any]:
+    """A column of objects gives each row the keys of all rows, with null for those it lacked."""
+    if not isinstance(row.get("questions"), dict):
+        return row
+    questions = {name: spec for name, spec in row["questions"].items() if spec is not None}
+    for name, spec in questions.items():
+        if isinstance(spec, dict):
+            questions[name] = {key: value for key, value in spec.items() if value is not None}
+            if isinstance(spec.get("criteria"), dict) and None in spec["criteria"].values():
+                raise DataError(
+                    f"{place}: question {brief(name)} has null options, which may be other rows'; "
+                    "store the 'questions' column as JSON text"
+                )
+    return row | {"questions": questions}
+
+
 def _from_parquet(path: Path, name: str) -> Records:
     arrow, parquet = (require_extra(module, "parquet") for module in ("pyarrow", "pyarrow.parquet"))
     try:
         with parquet.ParquetFile(path) as file:
             rows = (row for batch in file.iter_batches() for row in batch.to_pylist())
             for number, row in enumerate(rows, start=1):
-                yield f"{name}, row {number}", row
+                yield f"{name}, row {number}", _without_absent(row, f"{name}, row {number}")
     except (arrow.ArrowException, OSError) as error:
         raise DataError(f"{name} is a damaged Parquet file ({error})") from None

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from laya_jax.datasets.columns import column_key
 from laya_jax.errors import DataError, brief, warn
-from laya_jax.files import MAX_LINE_CHARS
+from laya_jax.files import MAX_LINE_CHARS, peek
 
 DELIMITERS = (",", "\t", ";", "|")
 _HEADER_WITHIN_LINES = 30
@@ -41,7 +41,9 @@ def open_table(lines: Iterable[str], name: str, known: Collection[str]) -> Table
         warn(
             f"{name}: the header is on line {index + 1}; skipped {titles} line(s) of text above it"
         )
-    body = itertools.chain(sample[index + 1 :], lines)
+    body: Iterator[str] = itertools.chain(sample[index + 1 :], lines)
+    if delimiter == "\t" and len(columns) > 1:
+        body = _with_literal_quotes(body, len(columns))
     widths = [len(row) for row in csv.reader(sample[index:], delimiter=delimiter) if row]
     width = max(widths[0], statistics.median_high(widths))
     return Table(columns, _rows(body, name, index + 2, columns, delimiter, width))
@@ -67,6 +69,29 @@ def _find_header(
         if len(above) < width or above[0].endswith(":") or (width == 1 and index == 1):
             return index, tuple(cell.strip() for cell in rows[index]), delimiter
     return None
+
+
+def _with_literal_quotes(lines: Iterator[str], width: int) -> Iterator[str]:
+    """Many TSV files never quote. Whole rows whose quotes make no sense as such are quoted here."""
+    is_inside = False  # A quoted cell that spans lines.
+    while (line := next(lines, None)) is not None:
+        if is_inside:
+            is_inside = line.count('"') % 2 == 0
+        elif '"' in line and not _parses(line):
+            following, rest = peek(lines)
+            lines, tabs = iter(rest), line.count("\t")
+            is_inside = tabs < width - 1 or (following != "" and "\t" not in following)
+            if not is_inside:
+                cells = line.rstrip("\r\n").replace('"', '""').split("\t")
+                line = "\t".join(f'"{cell}"' for cell in cells) + "\n"
+        yield line
+
+
+def _parses(line: str) -> bool:
+    try:
+        return bool(next(csv.reader([line], delimiter="\t", skipinitialspace=True, strict=True)))
+    except csv.Error:
+        return False
 
 
 def _rows(

@@ -1,6 +1,7 @@
 """`compare`: two runs on the same rows, with intervals on their differences."""
 
 import dataclasses
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,9 +15,9 @@ from laya_jax.files import StrPath
 from laya_jax.logits.column import Rows
 from laya_jax.logits.reading import labelled_logits
 from laya_jax.logits.table import Logits
-from laya_jax.metrics.bootstrap import DRAWS, Resampling, estimate
+from laya_jax.metrics.bootstrap import DRAWS, Array, Estimate, Resampling, estimate
 from laya_jax.metrics.classes import Classes
-from laya_jax.metrics.outcomes import Outcomes, Predictions, subset
+from laya_jax.metrics.outcomes import Outcomes, Predictions, is_type, subset
 from laya_jax.metrics.summary import estimates
 
 Run = Report | Logits | StrPath
@@ -77,12 +78,14 @@ def compare(baseline: Run, candidate: Run, *, draws: int = DRAWS, seed: int = 0)
         old[0].states, require_count("draws", draws, 0), require_count("seed", seed, 0)
     )
     before, after = (estimates(table, p, sample, Classes(table)) for table, p in (old, new))
-    differences = {}
+    gained, differences = Outcomes.of(*new).correct - Outcomes.of(*old).correct, {}
     for name in (name for name in before if name in after):
         change = estimate(after[name].draws - before[name].draws, len(old[0]))
+        if name.endswith("accuracy"):
+            kind = name.removesuffix("accuracy").rstrip("_")
+            change = _widened(change, gained[is_type(old[0], kind)] if kind else gained)
         values = before[name].value, after[name].value, change.value
         differences[name] = Difference(*values, *(change.interval or (None, None)))
-    gained = Outcomes.of(*new).correct - Outcomes.of(*old).correct
     notes = [
         f"left out {len(table) - len(gained):,} rows that only the {name} has"
         for name, (table, _) in zip(("baseline", "candidate"), runs, strict=True)
@@ -90,6 +93,16 @@ def compare(baseline: Run, candidate: Run, *, draws: int = DRAWS, seed: int = 0)
     ]
     counts = int((gained > 0).sum()), int((gained < 0).sum())
     return Comparison(len(gained), *counts, differences, tuple(notes))
+
+
+def _widened(change: Estimate, gained: Array) -> Estimate:
+    """Never narrower than Agresti and Min's: resampling four gains finds no loss."""
+    if change.interval is None:
+        return change
+    size, net = len(gained) + 2, float(gained.sum())
+    half = 1.96 * math.sqrt(np.abs(gained).sum() + 1 - net**2 / size)
+    low, high = change.interval
+    return change._replace(interval=(min(low, (net - half) / size), max(high, (net + half) / size)))
 
 
 def _run(run: Run) -> tuple[Logits, Predictions]:

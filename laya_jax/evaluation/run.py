@@ -5,24 +5,25 @@ import functools
 import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Protocol, runtime_checkable
 
 import numpy as np
 
+from laya_jax.agent import Agent
 from laya_jax.calibration.abstention import MinConfidence, parse_thresholds
 from laya_jax.datasets.examples import Dataset, Example, digest_examples, read_dataset
 from laya_jax.datasets.sources import Data
 from laya_jax.errors import InputTypeError, require_count
-from laya_jax.evaluation import processes
+from laya_jax.evaluation import models, processes
 from laya_jax.evaluation.chunks import ChunkStore
+from laya_jax.evaluation.models import Output
 from laya_jax.evaluation.report import Report
 from laya_jax.files import StrPath
 from laya_jax.logits.column import Column
-from laya_jax.logits.origin import Source
-from laya_jax.logits.scored import Scored, tabulate
+from laya_jax.logits.scored import tabulate
 from laya_jax.logits.table import Logits
 from laya_jax.metrics.bootstrap import DRAWS
 from laya_jax.prompt.questions import Question, Questions
+from laya_jax.routing.router import Router
 
 Progress = Callable[[int, int], None]  # Examples done, and their total.
 
@@ -30,20 +31,8 @@ CHUNK_SIZE = 512
 _ORDERINGS = 16  # Examples take turns among this many sets of orders, whose tokens are reused.
 
 
-@runtime_checkable
-class Evaluable(Protocol):
-    """What `evaluate` needs of a model."""
-
-    def score_examples(
-        self, examples: Sequence[Example], max_len: int | None, head_max_len: int | None
-    ) -> Iterator[tuple[Source, list[Scored]]]: ...
-
-    def fingerprint(self) -> str:
-        """Equal only for models whose logits can be mixed in one table."""
-
-
 def evaluate(
-    agent: Evaluable,
+    agent: Agent | Router,
     data: Dataset | Data,
     questions: Questions | StrPath | None = None,
     *,
@@ -71,7 +60,7 @@ def evaluate(
             the same call resumes after a kill.
         draws: Bootstrap draws for the intervals; 0 for none.
     """
-    if not isinstance(agent, Evaluable):
+    if not isinstance(agent, Agent | Router):
         raise InputTypeError(f"evaluate takes a loaded model first, not {type(agent).__name__}")
     for name, count in (("option_orders", option_orders), ("draws", draws), ("seed", seed)):
         require_count(name, count, 0)
@@ -80,7 +69,8 @@ def evaluate(
         parse_thresholds(min_confidence)
     dataset = read_dataset(data, questions, text_column=text_column, label_column=label_column)
     started = time.perf_counter()
-    job = _Job(agent, dataset.examples, max_len, head_max_len, option_orders, chunk_size, seed)
+    examples = models.assigned(agent, dataset.examples)
+    job = _Job(agent, examples, max_len, head_max_len, option_orders, chunk_size, seed)
     store = ChunkStore(work_dir, job.fingerprint) if work_dir is not None else None
     logits, resumed = job.run(store, progress or (lambda done, total: None))
 
@@ -98,7 +88,7 @@ def evaluate(
 
 @dataclasses.dataclass(frozen=True)
 class _Job:
-    model: Evaluable
+    model: Agent | Router
     examples: Sequence[Example]
     max_len: int | None
     head_max_len: int | None
@@ -114,7 +104,7 @@ class _Job:
     @functools.cached_property
     def fingerprint(self) -> str:
         settings = self.max_len, self.head_max_len, self.option_orders, self.chunk_size, self.seed
-        return digest_examples(self.examples, self.model.fingerprint(), settings)
+        return digest_examples(self.examples, models.identity(self.model, self.examples), settings)
 
     def run(self, store: ChunkStore | None, progress: Progress) -> tuple[Logits, int]:
         """The whole table, and how many examples this process found already answered."""
@@ -126,13 +116,14 @@ class _Job:
         resumed = sum(len(self.chunks[number]) for number in tables)
         progress(resumed, total)
 
-        def counted(outputs: Iterator[tuple[Source, list[Scored]]]) -> Iterator[tuple]:
+        def counted(outputs: Iterator[Output]) -> Iterator[Output]:
             for done, output in enumerate(outputs, start=resumed + 1):
                 progress(done, total)
                 yield output
 
         asked = self._reordered([index for number in waiting for index in self.chunks[number]])
-        outputs = counted(self.model.score_examples(asked, self.max_len, self.head_max_len))
+        budgets = self.max_len, self.head_max_len
+        outputs = counted(models.outputs(self.model, asked, budgets, self.chunk_size))
         for number in waiting:
             examples = [self.examples[index] for index in self.chunks[number]]
             tables[number] = _table(examples, itertools.islice(outputs, len(examples)))
@@ -164,7 +155,7 @@ def _shuffled(question: Question, rng: np.random.Generator) -> Question:
     return dataclasses.replace(question, order=order)
 
 
-def _table(examples: Sequence[Example], outputs: Iterator[tuple[Source, list[Scored]]]) -> Logits:
+def _table(examples: Sequence[Example], outputs: Iterator[Output]) -> Logits:
     sources, states, flips = [], [], []
     for example, (source, rows) in zip(examples, outputs, strict=True):
         count = len(example.questions)

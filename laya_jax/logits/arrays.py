@@ -75,13 +75,19 @@ def checked_targets(labels: Any, widths: NDArray[np.intp], place: Place) -> Floa
     if not hasattr(labels, "__len__") or len(labels) != len(widths):
         raise DataError(f"give one label for each of the {len(widths):,} rows, not {brief(labels)}")
     labels = np.asarray(labels) if hasattr(labels, "__array__") else labels
-    if len(labels) and hasattr(labels[0], "__len__") and not isinstance(labels[0], str):
+    is_numeric = isinstance(labels, np.ndarray) and labels.ndim == 1 and labels.dtype != object
+    if not is_numeric and any(map(_is_vector, labels)):
+        absent = np.array([isinstance(label, int) and label == UNLABELLED for label in labels])
+        if absent.any():
+            labels = [
+                [1] if is_absent else it for it, is_absent in zip(labels, absent, strict=True)
+            ]
         shares, _ = _distributions(labels, "target probabilities", place)
         beyond = (shares > 0) & (np.arange(shares.shape[1]) >= widths[:, None])
         refuse_any(beyond.any(1), place, "the target gives weight to an option that is not there")
         shared = min(shares.shape[1], targets.shape[1])
         targets[:, :shared] = (shares / shares.sum(1, keepdims=True))[:, :shared]
-        return targets
+        return targets * ~absent[:, None]
     index = _indices(labels)
     bad = ~((index >= UNLABELLED) & (index < widths) & (index == np.round(index)))
     if bad.any():
@@ -91,6 +97,10 @@ def checked_targets(labels: Any, widths: NDArray[np.intp], place: Place) -> Floa
     (labelled,) = np.nonzero(index != UNLABELLED)
     targets[labelled, index[labelled].astype(np.intp)] = 1
     return targets
+
+
+def _is_vector(label: object) -> bool:
+    return isinstance(label, list | tuple) or bool(getattr(label, "ndim", 0))
 
 
 def _indices(labels: Sequence[Any]) -> NDArray[np.float64]:

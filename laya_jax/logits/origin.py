@@ -1,11 +1,17 @@
 """What a table remembers of its questions and of the checkpoint that answered them."""
 
 import dataclasses
+import hashlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from laya_jax.prompt.questions import Label, QuestionId, QuestionType
 from laya_jax.temperatures import option_bucket
+
+
+def digest_of(text: object) -> int:
+    data = str(text).encode(errors="surrogatepass")
+    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest())
 
 
 class QuestionKey(NamedTuple):

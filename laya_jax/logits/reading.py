@@ -64,14 +64,15 @@ def _read(path: Path, name: str) -> Logits:
         key = next((key for key in keys if any(key in record for record in records)), keys[0])
         return [record.get(key, default) for record in records]
 
-    states = each("state_id")
+    states, labels = each("state_id"), each("gold", "label")
+    named = [(name, row) if state is None else state for row, state in enumerate(states)]
     build = Logits.from_logits if field == "logits" else Logits.from_probabilities
     return build(
         each(field or _OUTPUTS[0]),
-        [UNLABELLED if label is None else label for label in each("gold", "label")],
+        [UNLABELLED if label is None else label for label in labels],
         question_ids=each("question", "qid"),
         types=each("type", default="choice"),
-        states=[(row,) if state is None else state for row, state in enumerate(states)],
+        states=named if any(state is not None for state in states) else None,
         languages=each("language", "lang"),
         tags=each("tags"),
         place=places.__getitem__,

@@ -1,14 +1,13 @@
 """The logits of one row as they leave the model, and gathering them into a table."""
 
 import dataclasses
-import hashlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from laya_jax.logits.column import Column
-from laya_jax.logits.origin import QuestionKey, Source
+from laya_jax.logits.origin import QuestionKey, Source, digest_of
 from laya_jax.logits.table import Logits
 from laya_jax.prompt.questions import Question
 from laya_jax.prompt.rows import Row
@@ -29,15 +28,11 @@ def key_of(question: Question) -> QuestionKey:
     return QuestionKey(question.id, question.type, question.labels)
 
 
-def digest_of(state: State) -> int:
-    return int.from_bytes(hashlib.blake2b(state.text.encode(), digest_size=8).digest())
-
-
 def tabulate(states: Iterable[tuple[State, Sequence[Scored]]], source: Source) -> Logits:
     """An unlabelled table. Token ids are dropped as they come, so memory holds little else."""
     entries: list[tuple[Any, ...]] = []
     for index, (state, rows) in enumerate(states):
-        digest = digest_of(state)
+        digest = digest_of(state.text)
         entries += [
             (
                 *(index, digest, key_of(scored.question), scored.row.prompt.losses),

@@ -19,7 +19,7 @@ from laya_jax.files import StrPath, atomic_file, require_format
 from laya_jax.logits import arrays
 from laya_jax.logits.arrays import UNLABELLED, Floats, Place
 from laya_jax.logits.column import Column, Rows
-from laya_jax.logits.origin import QuestionKey, Source
+from laya_jax.logits.origin import QuestionKey, Source, digest_of
 from laya_jax.prompt.questions import QUESTION_TYPES, Label, QuestionId, QuestionType
 from laya_jax.prompt.states import plain_scalar
 
@@ -50,7 +50,7 @@ class Logits:
     targets: Floats  # [N, K], each row's label as a distribution; zeros if it has none.
     action: Floats  # [N, actions]
     state_index: NDArray[np.int64]  # The state's place in the input.
-    state_digest: NDArray[np.uint64]  # Of the state's text; 0 if that is unknown.
+    state_digest: NDArray[np.uint64]  # Of the state's text or id; 0 if it has neither.
     truncated: NDArray[np.bool_]
     flips: Floats  # The share of other option orders that changed the answer; NaN if untried.
     questions: Column[QuestionKey]
@@ -100,12 +100,14 @@ class Logits:
 
         asked = _column(question_ids, count, "question_ids").zip(_column(types, count, "types"))
         tag_rows = None if tags is None else [_as_tags(row) for row in tags]
+        ids = _column(range(count) if states is None else states, count, "states")
+        digests = np.zeros(count) if states is None else ids.array(digest_of, np.uint64)
         return cls(
             values=values[:, : widths.max(initial=0)],
             targets=arrays.checked_targets(labels, widths, place),
             action=np.zeros((count, 0), np.float32),
-            state_index=_column(range(count) if states is None else states, count, "states").codes,
-            state_digest=np.zeros(count, np.uint64),
+            state_index=ids.codes,
+            state_digest=digests.astype(np.uint64),
             truncated=np.zeros(count, np.bool_),
             flips=np.full(count, np.nan, np.float32),
             questions=asked.zip(Column.of(widths.tolist())).map(key),

@@ -9,6 +9,7 @@ from laya_jax.logits.table import Logits
 from laya_jax.metrics.bootstrap import Array, Estimate, Resampling, estimate, ratio
 
 _MOST_CONFUSIONS, _MOST_CONFUSED_CLASSES = 20, 256
+_LEAST_ROWS_AMONG_MANY, _MOST_FAMILIES = 20, 200
 
 
 class Confusion(NamedTuple):
@@ -36,9 +37,14 @@ class Classes:
         questions, self._logits = logits.questions, logits
         numbers: dict[tuple[str, str], int] = {}
         self._table = np.zeros((len(questions.values), logits.values.shape[1]), np.intp)
-        for (name, kind), rows in questions.map(lambda key: key[:2]).groups().items():
+        groups = questions.map(lambda key: key[:2]).groups()
+        sizes = sorted(map(len, groups.values()), reverse=True)
+        # Among many ids, a rare one's majority would be little more than its own label.
+        least = _LEAST_ROWS_AMONG_MANY if len(sizes) > _MOST_CONFUSIONS else min(2, len(sizes))
+        least = max(least, sizes[_MOST_FAMILIES] + 1) if len(sizes) > _MOST_FAMILIES else least
+        for (name, kind), rows in groups.items():
             codes = np.unique(questions.codes[rows])
-            is_lone = len(rows) == 1 and len(questions.values) > 1
+            is_lone = len(rows) < least
             by_name = not is_lone and (len(codes) == 1 or self._labels_recur(rows))
             family = kind if is_lone or name is None else str(name)
             for code in codes:

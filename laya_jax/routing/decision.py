@@ -33,6 +33,11 @@ class RouteDecision(dict[str, Any]):
     def reason(self) -> str:
         return self["reason"]
 
+    @property
+    def language(self) -> str | None:
+        """The one that was detected, if any."""
+        return (self["detection"] or {}).get("language")
+
 
 def workflow_of(question_ids: Iterable[Any]) -> str | None:
     return _WORKFLOWS.get(frozenset(question_ids))

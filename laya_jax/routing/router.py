@@ -1,17 +1,13 @@
 """`Router`: an agent's methods over several checkpoints."""
 
-import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self
 
 from laya_jax.absent import absent_attribute, explains_absent
 from laya_jax.agent import Agent
 from laya_jax.calibration.abstention import MinConfidence
-from laya_jax.datasets.examples import Example
-from laya_jax.errors import ArgumentError, DataError, require_count
-from laya_jax.logits.origin import Source
-from laya_jax.logits.scored import Scored
+from laya_jax.errors import require_count
 from laya_jax.prompt.prompts import HeadMaxLen
 from laya_jax.prompt.questions import Questions, parse_questions
 from laya_jax.prompt.states import parse_state, parse_states
@@ -30,9 +26,6 @@ from laya_jax.routing.shelf import (
 )
 from laya_jax.runtime.devices import Device
 from laya_jax.strategies import schemas
-
-Item = TypeVar("Item")
-Made = TypeVar("Made")
 
 _STREAMED_AT_ONCE = 2048
 _ROUTE_KEYS = ("state", "questions", "model", "task", "lang", "lang_guess")
@@ -136,7 +129,7 @@ class Router:
         result = self.load(chosen.model).predict(
             state,
             questions,
-            _language(lang, chosen),
+            lang or chosen.language,
             max_len=max_len,
             head_max_len=head_max_len,
             min_confidence=min_confidence,
@@ -160,12 +153,10 @@ class Router:
             parse_state(request["state"])
             parse_questions(request["questions"])
             chosen = self._route_request(request)
-            language = _language(request.get("lang"), chosen)
+            language = request.get("lang") or chosen.language
             return chosen, {"min_confidence": min_confidence, **request, "lang": language}
 
-        work = each_request(requests, routed)
-        results = self._by_model(work, lambda agent, some: agent.predict_requests(some, batch_size))
-        return [_routed(result, chosen) for result, (chosen, _) in zip(results, work, strict=True)]
+        return self._answer(each_request(requests, routed), batch_size)
 
     predict_requests = predict_many = predict_batch
 
@@ -180,7 +171,11 @@ class Router:
                 parse_state(state, f"states[{index}]")
                 yield {"state": state, "questions": questions, **settings}
 
-        return until_failure(functools.partial(_in_portions, self.predict_batch), requests())
+        def answered(good: Iterator[Request]) -> Iterator[Result]:
+            while portion := list(itertools.islice(good, _STREAMED_AT_ONCE)):
+                yield from self.predict_batch(portion)
+
+        return until_failure(answered, requests())
 
     @explains_absent
     def predict_long(
@@ -197,7 +192,7 @@ class Router:
         chosen = self.route(state, questions, model, task, lang, lang_guess)
         agent = self.load(chosen.model)
         return _routed(
-            agent.predict_long(state, questions, lang=_language(lang, chosen), **scan), chosen
+            agent.predict_long(state, questions, lang=lang or chosen.language, **scan), chosen
         )
 
     decide = schemas.decide
@@ -207,26 +202,6 @@ class Router:
         """By the default checkpoint, so that all vectors are comparable."""
         return self.load(self.default).embed(texts, max_length)
 
-    def score_examples(
-        self,
-        examples: Sequence[Example],
-        max_len: int | None = None,
-        head_max_len: int | None = None,
-    ) -> Iterator[tuple[Source, list[Scored]]]:
-        """For `evaluate`. A row's own `model` or `language` goes before detection."""
-        work = [(self._route_example(example), example) for example in examples]
-        return _in_portions(
-            lambda portion: self._by_model(
-                portion, lambda agent, some: agent.score_examples(some, max_len, head_max_len)
-            ),
-            iter(work),
-        )
-
-    def fingerprint(self) -> str:
-        """For `evaluate`. It loads nothing."""
-        stamps = {name: self._shelf.stamp(name) for name in self.models}
-        return repr((stamps, self.default, self.auto_task_detection, self.lang_guess))
-
     def resolve(self, name: object) -> str:
         """A model's own name, from any of its aliases."""
         return self._shelf.resolve(name)
@@ -235,7 +210,7 @@ class Router:
         return self._shelf.register(name, source)
 
     def attach(self, name: str, agent: Agent) -> Agent:
-        """Use an agent that is already loaded. It stays until `unload`, beyond `max_loaded`."""
+        """Use an agent that is already loaded. It does not count toward `max_loaded`."""
         self.register(name, agent)
         return agent
 
@@ -292,39 +267,19 @@ class Router:
     def _route_request(self, request: Request) -> RouteDecision:
         return self.route(**{key: request.get(key) for key in _ROUTE_KEYS})
 
-    def _route_example(self, example: Example) -> RouteDecision:
-        ids: Any = dict.fromkeys(question.id for question in example.questions)
-        try:
-            return self.route(example.state.text, ids, example.model, lang=example.language)
-        except ArgumentError as error:
-            raise DataError(f"{example.place}: {error}") from None
-
-    def _by_model(
-        self,
-        work: Sequence[tuple[RouteDecision, Item]],
-        run: Callable[[Agent, list[Item]], Iterable[Made]],
-    ) -> list[Made]:
+    def _answer(
+        self, work: Sequence[tuple[RouteDecision, Request]], batch_size: int | None
+    ) -> list[Result]:
         """Models that are loaded go first, so that none is dropped and loaded again."""
         groups: dict[str, list[int]] = {name: [] for name in self.loaded}
         for index, (chosen, _) in enumerate(work):
             groups.setdefault(chosen.model, []).append(index)
-        made: dict[int, Made] = {}
+        results: dict[int, Result] = {}
         for name, indices in groups.items():
-            if indices:
-                made.update(
-                    zip(indices, run(self.load(name), [work[n][1] for n in indices]), strict=True)
-                )
-        return [made[index] for index in range(len(work))]
-
-
-def _in_portions(run: Callable[[list[Item]], list[Made]], items: Iterator[Item]) -> Iterator[Made]:
-    while portion := list(itertools.islice(items, _STREAMED_AT_ONCE)):
-        yield from run(portion)
-
-
-def _language(given: str | None, chosen: RouteDecision) -> str | None:
-    """For the agent's temperatures."""
-    return given or (chosen["detection"] or {}).get("language")
+            if requests := [work[index][1] for index in indices]:
+                answered = self.load(name).predict_requests(requests, batch_size)
+                results.update(zip(indices, answered, strict=True))
+        return [_routed(results[index], chosen) for index, (chosen, _) in enumerate(work)]
 
 
 def _routed(result: Result, chosen: RouteDecision) -> Result:

@@ -4,12 +4,11 @@ import os
 import threading
 from collections import OrderedDict
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from laya_jax.agent import Agent
 from laya_jax.convert.hub import ALIASES, DEFAULT_REPO
-from laya_jax.errors import ArgumentError, brief, suggestion
+from laya_jax.errors import ArgumentError, brief, suggestion, warn
 from laya_jax.files import StrPath
 
 Place = StrPath | tuple[StrPath, str | None]  # A folder or hub id, or one with a subfolder.
@@ -64,6 +63,7 @@ class Shelf:
                 self._attached.add(key)
             else:
                 self.places[key] = source
+                self._attached.discard(key)
         return key
 
     def place_of(self, key: str) -> tuple[StrPath, str | None]:
@@ -73,37 +73,31 @@ class Shelf:
     def describe(self, key: str) -> str:
         return "/".join(str(part) for part in self.place_of(key) if part)
 
-    def stamp(self, key: str) -> object:
-        """Changes with a model's weights or settings, as far as that shows without loading it."""
-        if key in self._attached:
-            return self._agents[key].fingerprint()
-        files = sorted(Path(self.describe(key)).expanduser().glob("*.*"))
-        options = {**self._options, **self._by_name.get(key, {}), "token": None}
-        return self.describe(key), options, [file.stat().st_mtime_ns for file in files]
-
     def load(self, key: str) -> Agent:
         if agent := self._touch(key):
             return agent
         with self._loading:
             if agent := self._touch(key):
                 return agent
-            source, subfolder = self.place_of(key)
-            agent = Agent(
-                source, subfolder=subfolder, **{**self._options, **self._by_name.get(key, {})}
-            )
             with self._lock:
-                self._agents[key] = agent
                 # An attached agent may hold edits or a calibration that no reload would bring back.
                 spare = [name for name in self._agents if name not in self._attached]
-                for name in spare[: -self.capacity]:
+                for name in spare[: max(0, len(spare) + 1 - self.capacity)]:
                     del self._agents[name]
+            if key in self._attached:
+                warn(f"the agent given as {key!r} was unloaded, so its edits are lost")
+            source, subfolder = self.place_of(key)
+            options = {**self._options, **self._by_name.get(key, {})}
+            agent = Agent(source, subfolder=subfolder, **options)
+            with self._lock:
+                self._agents[key] = agent
+                self._attached.discard(key)
             return agent
 
     def unload(self, key: str | None) -> None:
         with self._lock:
             for name in [key] if key else list(self._agents):
                 self._agents.pop(name, None)
-                self._attached.discard(name)
 
     def loaded(self) -> dict[str, Agent]:
         """Least recently used first."""

@@ -17,6 +17,7 @@ from laya_jax.calibration.fit import Fit
 from laya_jax.calibration.methods import LEAST_ROWS
 from laya_jax.calibration.refit import calibrate
 from laya_jax.calibration.selection import LEAST_STATES
+from laya_jax.convert import layout
 from laya_jax.convert.checkpoint import Checkpoint
 from laya_jax.convert.formats import Weights
 from laya_jax.datasets.examples import Dataset, digest_examples, read_dataset
@@ -97,13 +98,14 @@ def train(
 
         # These two change how the work is split, not what it is, so a run may resume with others.
         essential = dataclasses.replace(config, remat=False, token_budget=None)
-        job = digest_examples(training.examples, checkpoint.weights.digest(), essential)
+        job = digest_examples(training.examples, checkpoint.digest(), checkpoint.budget, essential)
         loop = Loop(checkpoint, batches, config, placement, workspace, job)
         outcome = loop.run(save_seconds, progress or (lambda *_: None))
         del loop  # Frees the device for the evaluation.
         if outcome.resumed_from:
             notes.append(f"resumed after update {outcome.resumed_from:,}")
 
+        workspace.require_replaceable()  # Again, since hours may have passed.
         with atomic_folder(workspace.out, replace=overwrite) as folder:
             trained = dataclasses.replace(
                 checkpoint, weights=_halved(outcome.tensors), folder=Path(out)
@@ -121,9 +123,9 @@ def train(
                 seconds=time.perf_counter() - started,
                 notes=(*whole.notes, *notes, *(fit.notes if fit else ())),
             )
-            write_json(folder / "train_report.json", result.to_json())
+            write_json(folder / layout.TRAINING_REPORT, result.to_json())
             if whole.questions:
-                (folder / "questions.json").write_text(to_json(whole.questions) + "\n", "utf-8")
+                (folder / layout.QUESTIONS).write_text(to_json(whole.questions) + "\n", "utf-8")
     workspace.remove()
     return result
 

@@ -11,11 +11,15 @@ import safetensors
 import safetensors.numpy
 
 from laya_jax.convert import layout
-from laya_jax.errors import ArgumentError, DataError
+from laya_jax.errors import ArgumentError, DataError, brief
 from laya_jax.files import StrPath, atomic_path, require_format
 from laya_jax.training.step import TrainState
 
 FORMAT, VERSION = "laya-jax-training-state", 1
+_REPLACEABLE = {
+    *(layout.SETTINGS, layout.ENCODER, layout.TOKENIZER, layout.SAFETENSORS),
+    *(layout.MANIFEST, layout.PARAMS, layout.TRAINING_REPORT, layout.QUESTIONS),
+}
 
 
 class Workspace:
@@ -24,13 +28,18 @@ class Workspace:
         self.out, self.overwrite = Path(out).expanduser().resolve(), overwrite
         self.folder = self.out.with_name(f"{self.out.name}.unfinished")
         self.state_file = self.folder / "state.safetensors"
-        if self.out.exists() and (not self.out.is_dir() or any(self.out.iterdir())):
-            if not (self.out / layout.SETTINGS).is_file():
-                raise ArgumentError(f"{out} exists and is not a checkpoint; choose a new folder")
-            if not overwrite:
-                raise ArgumentError(
-                    f"{out} already exists; choose a new folder, or replace it with --overwrite"
-                )
+        self.require_replaceable()
+
+    def require_replaceable(self) -> None:
+        out = self.out
+        if not out.exists() or (out.is_dir() and not any(out.iterdir())):
+            return
+        if not (out / layout.SETTINGS).is_file():
+            raise ArgumentError(f"{out} exists and is not a checkpoint; choose a new folder")
+        if not self.overwrite:
+            raise ArgumentError(f"{out} already exists; choose a new folder, or pass --overwrite")
+        if others := sorted({path.name for path in out.iterdir()} - _REPLACEABLE):
+            raise ArgumentError(f"replacing {out} would lose {brief(others)}; move them out first")
 
     def save(self, state: TrainState, job: str) -> None:
         header = json.dumps({"format": FORMAT, "version": VERSION, "job": job})

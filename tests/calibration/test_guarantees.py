@@ -1,10 +1,12 @@
+import dataclasses
+
 import numpy as np
 import pytest
 
-from laya_jax import Report, calibrate
+from laya_jax import Logits, Report, calibrate
 from laya_jax.calibration import guarantees
 from laya_jax.calibration.abstention import ABSTAIN_ALWAYS
-from tests.support.tables import simulated
+from tests.support.tables import draw, simulated
 
 
 @pytest.mark.parametrize("slope", [0.0, 0.3, 1.0])
@@ -50,3 +52,16 @@ def test_an_unattainable_target_abstains_even_at_full_confidence():
     assert "abstains on all" in " ".join(fit.notes)
     overall = Report.of(table, fit, draws=0).overall
     assert (overall["coverage"], overall["set_size"]) == (0, 4)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_text_that_recurs_weighs_as_often_as_it_does(seed):
+    logits, labels = draw(4000, spread=4, seed=seed)
+    logits[:1000], labels[:1000] = [9, 0, 0, 0], 1  # Five texts, always confidently wrong.
+    table = Logits.from_logits(logits, labels, states=np.r_[np.arange(1000) % 5, 5:3005])
+    traffic = dataclasses.replace(table, state_index=np.arange(4000))
+    overall = Report.of(
+        traffic, calibrate(traffic, "type", target_error=0.05, coverage=0.9)
+    ).overall
+    assert overall.get("selective_risk", 0) <= 0.05
+    assert overall["set_coverage"] >= 0.88

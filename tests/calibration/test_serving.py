@@ -117,3 +117,12 @@ def test_upstreams_unattainable_threshold_abstains_on_all(agent):
 def test_a_bad_record_is_named(bad):
     with pytest.raises(DataError, match=r"records\[1\]"):
         laya_jax.fit_temperatures([(0, [1, 2], [1, 0]), bad])
+
+
+def test_the_latest_fit_is_the_one_served(logits, new_agent):
+    fit = calibrate(logits, "language")
+    given = new_agent(lang_temperatures={"it": {"temperature": [5, 5, 5]}}, calibration=fit)
+    assert given.calibration == fit.calibration
+    agent = new_agent(calibration=calibrate(logits, "question"))
+    with pytest.warns(LayaWarning, match="old scaling of the questions .'part'"):
+        agent.fit_temperatures(simulated(200, 3, 3.0))

@@ -34,6 +34,8 @@ def test_evaluate_refit_compare_and_predict(run, here, checkpoints):
     drift = ["--baseline", "old.json", "--tolerance", "nll=0.001"]
     assert run("eval", "run.npz", *drift)[0] == 0
     assert run("eval", "run.npz", "--calibration", "c.json", *drift)[0] == 1
+    gated = ["--min-confidence", "0.5", "--baseline", "run.npz", "--tolerance", "coverage=0"]
+    assert run("eval", "run.npz", *gated)[0] == 0
     code, _, err = run("eval", "run.npz", "--min-accuracy", "0.99", "--max", "nll=9")
     assert (code, err.count("failed")) == (1, 1)
 

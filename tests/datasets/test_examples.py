@@ -184,3 +184,50 @@ def test_interpretations_are_said():
 def test_banking77_as_it_is(name, count):
     dataset = read_dataset(SHARED / f"data/banking77/{name}.csv")
     assert (len(dataset), len(dataset.questions["label"]["criteria"])) == (count, 77)
+
+
+def test_levels_that_are_numbers():
+    stars = {"type": "score", "instructions": "How many stars?", "criteria": [1, 2, 3, 4, 5]}
+    dataset = read_dataset([{"text": "a", "label": n} for n in (1, "5", 2.5)], {"q": stars})
+    assert [it.targets[0] for it in dataset.examples] == [0, 4, (0, 0.5, 0.5, 0, 0)]
+    assert "own numbers" in dataset.notes[0]
+    assert target(stars, 1) == 1  # As upstream reads `expected`.
+
+
+def test_an_exam_may_have_numbers_among_its_options():
+    asked = [choice("Paris", "Rome"), choice("12", "15", "18")]
+    rows = [{"state": "a", "questions": {"q": it}, "expected": {"q": 1}} for it in asked]
+    dataset = read_dataset(rows, QUESTIONS)
+    assert ([it.targets for it in dataset.examples], dataset.questions) == ([(1,), (1,)], None)
+    assert "not used" in " ".join(dataset.notes)
+    assert read_dataset(rows[:1]).questions == {"q": asked[0]}
+
+
+def test_quotes_in_a_tsv_file(tmp_path):
+    texts = ['"Opens', "plain", 'closes"', '"Great" he said']
+    content = (
+        "label\ttext\n" + "".join(f"a\t{text}\n" for text in texts) + 'b\t"two\n\n""lines"""\n'
+    )
+    found = [text for text, _ in pairs(read_dataset(written(tmp_path, content, "a.tsv")))]
+    assert found == [*texts, 'two\n\n"lines"']
+
+
+def test_parquet_rows_do_not_gain_each_others_questions(tmp_path):
+    def saved(*asked):
+        rows = [{"state": "a", "questions": it, "expected": dict.fromkeys(it, "x")} for it in asked]
+        pd.DataFrame(rows).to_parquet(tmp_path / "a.parquet")
+        return tmp_path / "a.parquet"
+
+    examples = read_dataset(saved({"p": choice("x", "y")}, {"q": choice("z", "x")})).examples
+    assert [(it.questions[0].id, it.targets) for it in examples] == [("p", (0,)), ("q", (1,))]
+    with pytest.raises(DataError, match="as JSON text"):
+        read_dataset(saved(*({"q": choice() | {"criteria": {"x": "1", n: "2"}}} for n in "yz")))
+
+
+def test_other_ways_to_misread(tmp_path):
+    with pytest.raises(DataError, match=r"line 5: .*double quotes"):
+        read_dataset(written(tmp_path, "text,label,notes\nhi,a\nho,a\nhu,b\nhello, world,a\n"))
+    regions = written(tmp_path, "description,state,category\nlost,CA,a\nfound,NY,b\n")
+    assert "read from 'state', not ['description']" in read_dataset(regions).notes[0]
+    with pytest.raises(DataError, match=r"data\[3\]: the text is None"):
+        read_dataset([*RECORDS, {"text": math.nan, "label": "food"}])

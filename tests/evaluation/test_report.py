@@ -84,3 +84,15 @@ def test_the_gate():
     assert [line.split()[0] for line in failures] == ["accuracy", "ece", "flip_rate", "nll"]
     passing = values | {"accuracy": 0.8, "ece": 0.1, "flip_rate": 0}
     assert not list(gate.failures(passing, {"nll": 0.45}))
+
+
+def test_runs_pair_by_their_states_ids_and_four_gains_are_not_clear():
+    logits, labels = draw(400)
+    better, order = logits.copy(), np.random.default_rng(0).permutation(400)
+    mended = np.flatnonzero(logits.argmax(1) != labels)[:4]
+    better[mended, labels[mended]] += 20
+    old = Logits.from_logits(logits, labels, states=range(400))
+    comparison = compare(old, Logits.from_logits(better[order], labels[order], states=order))
+    assert (comparison.fixed, comparison.broken) == (4, 0)
+    assert not comparison.differences["accuracy"].is_clear
+    assert Logits.concatenate([old, old]).states.max() == 399

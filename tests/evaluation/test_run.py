@@ -9,7 +9,7 @@ import pytest
 import laya_jax
 from laya_jax import DataError, LayaWarning, Logits, QuestionError, evaluate
 from tests.support.requests import NOUL, QUESTIONS, choice, random_request, text_of
-from tests.support.standins import ROOT
+from tests.support.standins import ROOT, edit_json
 from tests.support.tables import assert_same_table, labelled_rows
 
 ROWS = labelled_rows(40)
@@ -144,3 +144,9 @@ def test_two_processes_give_the_result_of_one(small_folder, tmp_path, monkeypatc
     assert_same_table(Logits.load(tmp_path / "0.npz"), alone.logits, 1e-5)
     assert json.loads(outputs[0])["overall"] == pytest.approx(alone.overall, abs=1e-4)
     assert not (tmp_path / "1.npz").exists()
+
+
+def test_a_checkpoints_identity_covers_its_config(new_agent, folder):
+    assert laya_jax.load(folder).source.weights == new_agent().source.weights
+    edit_json(folder / "encoder/config.json", local_attention=4)
+    assert laya_jax.load(folder).source.weights != new_agent().source.weights

@@ -110,6 +110,7 @@ def test_json_lines_from_another_model(tmp_path):
     with pytest.warns(LayaWarning, match="left out 2 of 4"):
         table = labelled_logits(tmp_path / "a.jsonl")
     assert (table.labels.tolist(), list(table.languages)) == ([1, 0], ["es", "es"])
+    assert Logits.from_logits([[1, 2]] * 2, [-1, [0.2, 0.8]]).labels.tolist() == [-1, 1]
     for bad, message in [({"gold": 2}, "from 0 to 1"), ({"probs": [3, 1]}, "sum to 1")]:
         (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, [rows[0], rows[0] | bad])))
         with pytest.raises(DataError, match=f"line 2: .*{message}"):

@@ -102,3 +102,8 @@ def test_intervals_keep_their_rate_over_500_draws(temperature):
     # 95% less three standard errors of the simulation.
     assert {name: count for name, count in covered.items() if count < 460} == {}
     assert covered["nll"] < 490
+
+
+def test_rare_questions_share_one_majority():
+    table = simulated(4000, question_ids=np.arange(4000) // 2)
+    assert figures_of(table)["accuracy"].majority < 0.28

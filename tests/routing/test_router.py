@@ -102,3 +102,17 @@ def test_it_goes_wherever_an_agent_does(router):
     assert [it.routing["model"] for it in details] == ["english", "multilingual"]
     long = router.predict_long(f"{GERMAN} " * 20, NOUL, window=64)
     assert (long["routing"]["model"], long["usage"]["windows"] > 1) == ("multilingual", True)
+
+
+def test_evaluation_uses_the_detected_language_and_saves_each_chunk(router, tmp_path):
+    def stop(done, total):
+        if done == 5:
+            raise KeyboardInterrupt
+
+    rows = [{"text": GERMAN, "label": "yes"}] * 6
+    with pytest.raises(KeyboardInterrupt):
+        evaluate(router, rows, NOUL, work_dir=tmp_path, chunk_size=2, progress=stop)
+    report = evaluate(router, rows, NOUL, work_dir=tmp_path, chunk_size=2)
+    assert "resumed: 4" in report.notes[0]
+    served = router.predict(GERMAN, NOUL)["answers"]["q"]["noul"]
+    assert report.predictions.probabilities[0, 1] == pytest.approx(served, abs=1e-4)

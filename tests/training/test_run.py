@@ -130,6 +130,10 @@ def test_nothing_is_overwritten_unasked(train, folder, tmp_path):
         train(out=folder)
     with pytest.raises(ArgumentError, match="is not a checkpoint"):
         train(out=tmp_path, overwrite=True)
+    (folder / "notes.txt").touch()
+    with pytest.raises(ArgumentError, match=r"would lose \['notes.txt'\]"):
+        train(out=folder, overwrite=True)
+    (folder / "notes.txt").unlink()
     with pytest.raises(KeyboardInterrupt):
         train(out=folder, overwrite=True, progress=stop_at(2))
     assert (folder / "model.safetensors").read_bytes() == before

@@ -1,0 +1,58 @@
+"""An agent and a router, as a run sees either."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from laya_jax.agent import Agent
+from laya_jax.datasets.examples import Example
+from laya_jax.errors import ArgumentError, DataError, warn
+from laya_jax.logits.origin import Source
+from laya_jax.logits.scored import Scored
+from laya_jax.routing.router import Router
+
+Output = tuple[Source, list[Scored]]
+
+
+def assigned(model: Agent | Router, examples: Sequence[Example]) -> Sequence[Example]:
+    """The examples, with the model and language that `predict` would use for each."""
+    if isinstance(model, Router):
+        return [_routed(model, example) for example in examples]
+    if any(example.model for example in examples):
+        warn("some rows name a model, which only a router obeys; this one answers them all")
+    return examples
+
+
+def identity(model: Agent | Router, examples: Sequence[Example]) -> list[object]:
+    """All about the models that would change their logits, so that a resumed run mixes none."""
+    names = sorted({str(example.model) for example in examples})
+    agents = map(model.load, names) if isinstance(model, Router) else [model]
+    return [
+        (a.source.weights, a.source.config, a.source.calibration, a.backend.dtype) for a in agents
+    ]
+
+
+def outputs(
+    model: Agent | Router, examples: Sequence[Example], budgets: Sequence[Any], chunk_size: int
+) -> Iterator[Output]:
+    """In order. A router finishes each chunk before it begins the next."""
+    if isinstance(model, Agent):
+        source = model.source
+        yield from ((source, rows) for rows in model.score_examples(examples, *budgets))
+        return
+    for start in range(0, len(examples), chunk_size):
+        chunk, found = examples[start : start + chunk_size], dict[int, Output]()
+        names = dict.fromkeys(str(example.model) for example in chunk)
+        for name in sorted(names, key=lambda name: name not in model.loaded):
+            own = {index: example for index, example in enumerate(chunk) if example.model == name}
+            answered = outputs(model.load(name), list(own.values()), budgets, chunk_size)
+            found.update(zip(own, answered, strict=True))
+        yield from (found[index] for index in range(len(chunk)))
+
+
+def _routed(router: Router, example: Example) -> Example:
+    ids: Any = dict.fromkeys(question.id for question in example.questions)
+    try:
+        chosen = router.route(example.state.text, ids, example.model, lang=example.language)
+    except ArgumentError as error:
+        raise DataError(f"{example.place}: {error}") from None
+    return example._replace(model=chosen.model, language=example.language or chosen.language)

@@ -1,0 +1,18 @@
+import pytest
+
+import laya_jax
+from laya_jax import UnsupportedError
+from tests.support.requests import NOUL
+
+
+def test_what_upstream_has_and_we_lack_says_what_to_use(agent):
+    with pytest.raises(UnsupportedError, match=r"fast=.*kernels="):
+        laya_jax.load("no-such-model", fast=True)
+    for call in (agent.predict, agent.predict_long, laya_jax.Router().predict):
+        with pytest.raises(UnsupportedError, match="wrap the call"):
+            call("a", NOUL, hooks=[print])
+    with pytest.raises(AttributeError, match="compiled already"):
+        agent.accelerate()
+    with pytest.raises(AttributeError, match="option_orders"):
+        _ = laya_jax.OptionStabilityHook
+    assert agent.predict("a", NOUL, hooks=None) == agent.predict("a", NOUL)

@@ -1,0 +1,172 @@
+"""Full disks, and damaged or mangled input to each reader that is ours."""
+
+import contextlib
+import copy
+import json
+import random
+import resource
+import shutil
+
+import pytest
+
+import laya_jax
+from laya_jax import LayaError, Logits, Report
+from laya_jax.convert.checkpoint import read_checkpoint
+from laya_jax.logits.reading import labelled_logits
+from laya_jax.server import checks
+from laya_jax.strategies.fields import fields_of
+from tests.support.http_cases import GOOD
+from tests.support.schemas import Repair
+from tests.support.standins import FIXTURES, ROOT
+from tests.support.tables import labelled_rows
+from tests.test_formats import ROWS, SETTINGS
+
+FORMATS = FIXTURES / "formats"
+ODD_VALUES = [
+    None,
+    True,
+    -1,
+    0,
+    2.5,
+    1e999,
+    10**400,
+    "",
+    "x",
+    "\ud83d",
+    [],
+    [[]],
+    [1, 2],
+    {},
+    {"a": {}},
+]
+
+
+@contextlib.contextmanager
+def full_disk(room):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("name", ["logits.npz", "report.json", "report.html", "calibration.json"])
+def test_a_full_disk_leaves_the_old_file(tmp_path, name):
+    logits = Logits.load(FORMATS / "logits_v1.npz")
+    makers = {
+        "logits": lambda it: it,
+        "report": Report.of,
+        "calibration": lambda it: laya_jax.calibrate(it, "none"),
+    }
+    result = makers[name.split(".")[0]](logits)
+    (tmp_path / name).write_text("old")
+    with full_disk(100):
+        result.save(tmp_path / name)
+    assert contents(tmp_path) == {tmp_path / name: b"old"}
+
+
+def test_a_full_disk_leaves_checkpoints_and_training_state(small_folder, tmp_path):
+    out = shutil.copytree(small_folder, tmp_path / "out")
+    (tmp_path / "out.unfinished").mkdir()
+    shutil.copy(
+        FORMATS / "training_state_v1.safetensors", tmp_path / "out.unfinished/state.safetensors"
+    )
+    before, checkpoint = contents(tmp_path), read_checkpoint(small_folder)
+    with full_disk(60_000):
+        checkpoint.save(tmp_path / "copy")
+    for room, seconds in ((1000, 0), (60_000, 300)):
+        with full_disk(room):
+            laya_jax.train(
+                small_folder, ROWS, out=out, overwrite=True, save_seconds=seconds, **SETTINGS
+            )
+    assert contents(tmp_path) == before
+
+
+def mangled(value, rng):
+    """A copy with one part, at any depth, replaced or removed."""
+    holder = [copy.deepcopy(value)]
+    parent, key = holder, 0
+    while isinstance(parent[key], dict | list) and parent[key] and rng.random() < 0.85:
+        parent = parent[key]
+        key = rng.choice(list(parent) if isinstance(parent, dict) else range(len(parent)))
+    if rng.random() < 0.2 and parent is not holder:
+        del parent[key]
+    else:
+        parent[key] = rng.choice(ODD_VALUES)
+    return holder[0]
+
+
+def read_request(path):
+    with contextlib.suppress(checks.RefusalError):
+        body = checks.parse_body(path.read_bytes())
+        checks.states_in(body, is_batch=False), checks.questions_in(body)
+        return checks.settings_in(body, is_batch=False)
+    raise LayaError
+
+
+def apply_calibration(path):
+    return laya_jax.load_calibration(path).apply(Logits.load(FORMATS / "logits_v1.npz"))
+
+
+OUTPUTS = [
+    {
+        "logits": [1, n],
+        "gold": 0,
+        "question": "q",
+        "type": "noul",
+        "language": "de",
+        "tags": ["a"],
+        "state_id": n,
+    }
+    for n in range(3)
+]
+READERS = {
+    "dataset": (labelled_rows(2), laya_jax.read_dataset),
+    "flat dataset": (
+        [row | {"tags": "a", "lang": "de"} for row in ROWS[:3]],
+        laya_jax.read_dataset,
+    ),
+    "outputs": (OUTPUTS, lambda path: Report.of(labelled_logits(path), draws=0)),
+    "calibration": (FORMATS / "calibration_v1.json", apply_calibration),
+    "report": (FORMATS / "report_v1.json", lambda path: Report.load(path)._repr_html_()),
+    "schema": (Repair.model_json_schema(), lambda path: fields_of(json.loads(path.read_text()))),
+    "request": (GOOD | {"min_confidence": {"default": 0.5}, "max_len": 64}, read_request),
+}
+
+
+@pytest.mark.parametrize("name", READERS)
+def test_mangled_json_is_read_or_refused(tmp_path, name):
+    sample, read = READERS[name]
+    sample = json.loads(sample.read_text()) if hasattr(sample, "read_text") else sample
+    rng, refused = random.Random(0), 0
+    for _ in range(300):
+        (tmp_path / "a.json").write_text(json.dumps(mangled(sample, rng)))
+        try:
+            read(tmp_path / "a.json")
+        except LayaError:
+            refused += 1
+    assert 0 < refused < 300
+
+
+def test_a_mangled_table_is_read_or_refused(tmp_path):
+    sample = b"".join((ROOT / "examples/labelled.csv").read_bytes().splitlines(True)[:6])
+    rng, refused = random.Random(0), 0
+    for _ in range(600):
+        data = bytearray(sample)
+        for _ in range(rng.randint(1, 3)):
+            place = rng.randrange(len(data))
+            data[place : place + rng.randint(0, 3)] = rng.choices(
+                b'",;\t\r\n\0\xff\xc3 {a', k=rng.randint(0, 3)
+            )
+        (tmp_path / "a.csv").write_bytes(data)
+        try:
+            laya_jax.read_dataset(tmp_path / "a.csv", ROOT / "examples/questions.json")
+        except LayaError:
+            refused += 1
+    assert 0 < refused < 600

@@ -1,0 +1,75 @@
+"""What has been promised: names, signatures, flags and routes.
+
+A line of the fixture may change only so that every old call still works. To rewrite it:
+python -m tests.test_public
+"""
+
+import dataclasses
+import inspect
+
+import typer
+
+import laya_jax
+from laya_jax import plots
+from laya_jax.cli.app import app
+from laya_jax.server.app import create_app
+from tests.support.standins import FIXTURES
+
+PINNED = FIXTURES / "public.txt"
+
+
+def signature(function):
+    def bare(parameter):
+        plain = isinstance(parameter.default, str | int | float | tuple | None)
+        default = parameter.default if plain or parameter.default is parameter.empty else ...
+        return parameter.replace(annotation=parameter.empty, default=default)
+
+    return str(inspect.Signature(list(map(bare, inspect.signature(function).parameters.values()))))
+
+
+def describe(name, value):
+    if inspect.isfunction(value) or inspect.ismethod(value):
+        yield f"{name}{signature(value)}"
+    elif not inspect.isclass(value):
+        yield name
+    elif issubclass(value, BaseException):
+        yield f"{name}: {', '.join(base.__name__ for base in value.__bases__)}"
+    else:
+        if dataclasses.is_dataclass(value):
+            fields = [field.name for field in dataclasses.fields(value)]
+        else:
+            fields = list(inspect.get_annotations(value))
+        is_made_by_users = not fields or name in ("TrainConfig", "Scratch")
+        yield name + (signature(value) if is_made_by_users and not issubclass(value, dict) else "")
+        own = [key for base in value.__mro__ if "laya_jax" in base.__module__ for key in vars(base)]
+        for member in sorted({*own, *fields}):
+            if not member.startswith("_"):
+                yield from describe(
+                    f"{name}.{member}", None if member in fields else getattr(value, member)
+                )
+
+
+def surface():
+    for name in sorted(set(laya_jax.__all__) - {"load"}):
+        yield from describe(name, getattr(laya_jax, name))
+    for name, function in inspect.getmembers(plots, inspect.isfunction):
+        if function.__module__ == plots.__name__ and not name.startswith("_"):
+            yield from describe(f"plots.{name}", function)
+    yield from describe("server.app.create_app", create_app)
+    for name, command in typer.main.get_command(app).commands.items():
+        for option in command.params:
+            default = "" if option.default is None else f" = {option.default}"
+            yield f"laya-jax {name} {' '.join([*option.opts, *option.secondary_opts])}{default}"
+    agent = laya_jax.load("demo", "cpu")
+    yield from (f"agent.{name}" for name in sorted(vars(agent)) if not name.startswith("_"))
+    for route in create_app(agent, warm_up=False).routes:
+        yield f"{min(route.methods)} {route.path}"
+
+
+def test_the_public_surface_is_as_pinned():
+    assert list(surface()) == PINNED.read_text().splitlines()
+    assert laya_jax.load is laya_jax.Agent
+
+
+if __name__ == "__main__":
+    PINNED.write_text("".join(f"{line}\n" for line in surface()))
