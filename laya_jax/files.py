@@ -78,6 +78,12 @@ def starts_with(path: StrPath, magic: bytes) -> bool:
 
 def _encoding(stream: io.BufferedReader, name: str) -> str:
     head = stream.peek(4096)[:4096]
+    if head.startswith(b"PK") and b".npy" in head[:100]:
+        raise DataError(
+            f"{name} holds saved logits, which `eval` and `calibrate` take as their FILE"
+        )
+    if head.startswith(b"<!doctype html>\n<html"):
+        raise DataError(f"{name} is an HTML page; a report can be read back only from .json")
     for magic, kind in _BINARY_KINDS.items():
         if head.startswith(magic):
             raise DataError(f"{name} is {kind}; save it as CSV, JSON Lines or plain text")

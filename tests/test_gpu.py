@@ -11,6 +11,7 @@ import pytest
 
 import laya_jax
 from laya_jax.convert import standin
+from laya_jax.convert.upstream import differences
 from laya_jax.runtime.buckets import default_ladder
 from tests.support.pallas import needs_hopper
 from tests.support.requests import NOUL, QUESTIONS, text_of
@@ -119,3 +120,15 @@ def test_vmap_through_the_kernels(one_layer):
     models, batch = one_layer
     mapped = jax.jit(jax.vmap(lambda model, line: model(line).logits, (None, 0)))
     np.testing.assert_allclose(*(mapped(model, batch) for model in models), atol=FLOAT16_ERROR)
+
+
+def test_the_demo_and_its_embeddings():
+    """Its width, 192, is no multiple of most tiles."""
+    agents, texts = (
+        [laya_jax.load("demo", device) for device in ("cuda", "cpu")],
+        ["I lost my card"],
+    )
+    assert agents[0].backend.is_pallas
+    answers = [agent.predict(texts[0], QUESTIONS) for agent in agents]
+    assert differences(*answers, tolerance=0.01) == []
+    np.testing.assert_allclose(*(agent.embed(texts) for agent in agents), atol=FLOAT16_ERROR)

@@ -47,6 +47,7 @@ def to_json(calibration: Calibration) -> dict[str, Any]:
         ],
         "min_confidence": dict(calibration.min_confidence),
         "set_floors": dict(calibration.set_floors),
+        "promised_for": sorted(calibration.promised_for, key=str),
     }
     binning = {"binning_map": dict(calibration.binning)} if calibration.binning else {}
     return calibration.temperatures.to_tables() | binning | {OWN_KEY: own}
@@ -68,6 +69,7 @@ def from_json(document: Any, name: str) -> Calibration:
             parse_binning(document.get("binning_map")),
             parse_languages(own.get("lang_temperatures"), temperatures),
             dict(map(_scaling, own.get("questions", ()))),
+            promised_for=frozenset(own.get("promised_for", ())),
             **thresholds,
         )
     except (ValueError, TypeError, KeyError) as error:

@@ -81,7 +81,7 @@ class Fit(Shown):
 
     def _document(self) -> Document:
         chosen = "leave as is" if self.method == "none" else self.method
-        lead = f"Method: {chosen}. {self.n:,} rows, held out in {self.folds} folds split by state."
+        lead = f"Method: {chosen}. {self.n:,} rows of all types, in {self.folds} folds by text."
         first, *others = self._tables()
         chart = blocks.reliability_chart(self.reliability)
         return Document("Calibration", lead, [Notes(self.notes), first, chart, *others])

@@ -43,7 +43,10 @@ def abstention_threshold(
     Thresholds are tested on the reserved answers in a fixed sequence, downward until one fails,
     which needs no correction for testing many. The pilot says where best to start.
     """
-    start = int(_p_values(*pilot, target_error).argmin())
+    # The pilot's very best threshold lies just above its first errors, which is a matter of luck.
+    evidence = _p_values(*pilot, target_error)
+    ample = max(evidence.min(), min(evidence.min() ** 0.6, (1 - certainty) / 4))
+    start = int(np.flatnonzero(evidence <= ample)[-1])
     failed = np.flatnonzero(_p_values(*reserved, target_error)[: start + 1] > 1 - certainty)
     lowest = int(failed.max(initial=-1)) + 1
     return lowest / _STEPS if lowest <= start else ABSTAIN_ALWAYS

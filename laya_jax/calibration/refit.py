@@ -79,6 +79,12 @@ def calibrate(
     if target_error or method != "none":
         table, reserved = guarantees.halves(table, seed)
     fit = _cross_validated(table, source, method, folds, portable, seed)
+    ids = frozenset(key.id for key in reserved.questions.values if key.id is not None)
+    # Where most rows have an id of their own, ids say nothing about what is asked.
+    ids = ids | fit.calibration.promised_for if 2 * len(ids) <= len(reserved) else frozenset()
+    fit = dataclasses.replace(
+        fit, calibration=dataclasses.replace(fit.calibration, promised_for=ids)
+    )
     if target_error:
         fit = _with_abstention(fit, table, reserved, target_error, certainty, seed)
     return _with_sets(fit, reserved, coverage, seed) if coverage else fit
@@ -169,7 +175,7 @@ def _notes(fit: Fit, fitter: Fitter, level_name: str | None) -> Iterator[str]:
         )
     kinds = {key.type for key in fitter.logits.questions.values}
     if small := sorted(kinds - fitter.types.groups.keys()):
-        yield f"under {LEAST_ROWS} rows are too few to refit {' or '.join(small)}, which is kept"
+        yield f"under {LEAST_ROWS} rows are too few to fit a temperature for {' or '.join(small)}"
     level: Level = getattr(fitter, level_name or "types")
     wanted = {_group_name(name): each[0] for name, each in level.unclamped.items()}
     if bound := [f"{name} ({t:.2f})" for name, t in wanted.items() if not LOWEST <= t <= HIGHEST]:
@@ -185,8 +191,8 @@ def _notes(fit: Fit, fitter: Fitter, level_name: str | None) -> Iterator[str]:
     yield from dropped_from(fit.calibration, fitter.served)
     if not fit.calibration.is_portable:
         yield (
-            "upstream cannot apply temperatures by language or scaling by question, and would use "
-            "this file's temperatures by bucket; --portable (portable=True) avoids such methods"
+            "upstream cannot apply this method, so the PyTorch laya package would use only this "
+            "file's temperatures by bucket; --portable (portable=True) avoids such methods"
         )
     if fit.source.model is None and fit.method != "none":
         yield (
@@ -207,8 +213,8 @@ def _with_abstention(
     if failed := [bucket for bucket, value in thresholds.items() if value == ABSTAIN_ALWAYS]:
         notes.append(
             f"no threshold can promise an error of {target:g} for {', '.join(failed)}, so it "
-            f"abstains on all; that takes at least {guarantees.rows_needed(target, certainty)} "
-            "confident, right answers among the reserved rows"
+            "abstains on all. Loosen the target or label more: even with no wrong answer, it takes "
+            f"{2 * guarantees.rows_needed(target, certainty)} examples"
         )
     calibration = dataclasses.replace(
         fit.calibration, min_confidence={**fit.calibration.min_confidence, **thresholds}

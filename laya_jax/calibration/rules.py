@@ -13,6 +13,7 @@ from laya_jax.logits.origin import QuestionKey
 from laya_jax.logits.table import Logits
 from laya_jax.metrics.bootstrap import Array
 from laya_jax.metrics.outcomes import Predictions
+from laya_jax.prompt.questions import QuestionId
 from laya_jax.temperatures import Temperatures, primary_language
 
 
@@ -50,6 +51,7 @@ class Calibration:
     questions: Mapping[QuestionKey, Scaling] = dataclasses.field(default_factory=dict)
     min_confidence: Mapping[str, float] = dataclasses.field(default_factory=dict)
     set_floors: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    promised_for: frozenset[QuestionId] = frozenset()  # Whom those two were fitted on, if known.
 
     def rule(
         self,
@@ -67,6 +69,11 @@ class Calibration:
                 f"question {brief(question.id)} was calibrated with other options, or in another "
                 "order, so its own scaling is not applied"
             )
+        is_promised = bucket in self.set_floors or (
+            bucket in self.min_confidence and not thresholds
+        )
+        if is_promised and self.promised_for and question.id not in self.promised_for:
+            warn(f"the guarantees were not fitted on {brief(question.id)}, and do not cover it")
         return Rule(
             (own or self.temperatures).at(bucket),
             scaling,

@@ -1,5 +1,6 @@
 """The entry point, which takes charge of signals before the slow imports begin."""
 
+import gc
 import signal
 import sys
 import threading
@@ -15,6 +16,7 @@ def main() -> None:
 
     for number in _SIGNALS:
         signal.signal(number, _unwind)
+    gc.freeze()  # Or each full collection walks all that importing JAX made.
     sys.unraisablehook = _on_unraisable
     app.run()
 

@@ -37,6 +37,7 @@ def calibrate(
 ) -> None:
     """Refit a model's confidence from its saved outputs. No model is loaded."""
     options.check_outputs([out, report], [file])
+    options.check_report(report, ".html", ".htm")
     with terminal.stderr.status("Fitting"):
         fit = refit.calibrate(
             file,

@@ -110,11 +110,15 @@ def evaluate(
     parse_thresholds(min_confidence or 0)
     inputs = [file, questions, loading.calibration, limits.baseline]
     options.check_outputs([save_logits, report], inputs)
+    options.check_report(report, ".html", ".htm", ".json")
     settings: dict[str, Any] = {"min_confidence": min_confidence, "seed": seed}
 
     if holds_logits(file):
-        if questions or option_orders or max_len or head_max_len:
-            raise ArgumentError(f"{file} holds logits; to change what is asked, give the texts")
+        names_model = loading.route or loading.model != options.ModelOptions().model
+        if questions or option_orders or max_len or head_max_len or names_model:
+            raise ArgumentError(
+                f"{file} holds logits; for another model or question, give the texts"
+            )
         result = Report.of(file, loading.calibration, config={"data": str(file)}, **settings)
     else:
         dataset = read_dataset(file, questions, text_column=text_column, label_column=label_column)

@@ -128,3 +128,8 @@ def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | None])
             continue
         require_writable(output)
         taken[target] = "another output"
+
+
+def check_report(path: Path | None, *suffixes: str) -> None:
+    if path and path.suffix.lower() not in ("", *suffixes):
+        raise ArgumentError(f"cannot write a report as {path.suffix}; use {' or '.join(suffixes)}")

@@ -90,9 +90,9 @@ def digest_examples(examples: Sequence[Example], *settings: object) -> str:
     for state, questions, targets, language, tags, model, _ in examples:
         if id(questions) not in numbers:
             digest.update(repr(questions).encode())
-        number = numbers.setdefault(id(questions), len(numbers))
-        fields = state.text, state.keeps_end, number, targets, language, tags, model
-        digest.update(repr(fields).encode())
+            numbers[id(questions)] = len(numbers)
+        about = f"{numbers[id(questions)]}{targets}{language}{tags}{model}{state.keeps_end}"
+        digest.update(f"{about}{len(state.text)}:{state.text}".encode(errors="surrogatepass"))
     return digest.hexdigest()
 
 
@@ -258,7 +258,7 @@ class _Reader:
             )
         if not (label or by_question or (keyed and ids)):
             fix = "name it with --label-column" if len(ids) <= 1 else "name columns as questions"
-            wanted = self._label_column or (ids if len(ids) > 1 else "label")
+            wanted = self._label_column or ([*ids, "label"] if len(ids) == 1 else ids or "label")
             raise DataError(f"{place}: found no {brief(wanted)} among {brief(fields)}; {fix}")
         language, tags = (role.among(others, place) for role in (columns.LANGUAGE, columns.TAGS))
         unused = [field for field in others if field not in (text, language, tags, *keyed, "id")]

@@ -130,7 +130,10 @@ def _paired_rows(old: Logits, new: Logits) -> tuple[Rows, Rows]:
     theirs = keyed(new)
     pairs = [(row, theirs[key]) for key, row in keyed(old).items() if key in theirs]
     if not pairs:
-        raise DataError("the two runs share no row with the same text and question id")
+        ids = " and ".join(brief(sorted(set(map(str, t.question_ids)))) for t in (old, new))
+        raise DataError(
+            f"the two runs share no row with the same text and question; they ask {ids}"
+        )
     first, second = np.array(pairs).T
     return first, second
 

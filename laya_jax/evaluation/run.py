@@ -175,5 +175,5 @@ def _table(examples: Sequence[Example], outputs: Iterator[Output]) -> Logits:
         flips=np.array(flips, np.float32) if flips else table.flips,
         languages=Column.of(example.language for example in examples).take(table.state_index),
         tags=Column.of(example.tags for example in examples).take(table.state_index),
-        sources=Column.of(sources).take(table.state_index),
+        sources=Column.of_objects(sources, lambda source: source).take(table.state_index),
     )

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 
 from laya_jax.kernels import mosaic
 from laya_jax.kernels.backend import Backend
-from laya_jax.kernels.matmul import Finish, matmul
-from laya_jax.kernels.tiles import Tiles, choose_tiles
+from laya_jax.kernels.matmul import Finish, project_tokens
+from laya_jax.kernels.tiles import Tiles
 from laya_jax.kernels.weights import Affine, apply_linear
 
 # By the least number of tokens. Tuned on an H100 with 1,024 inputs and twice 2,624 outputs.
@@ -45,18 +45,9 @@ def pallas(x: jax.Array, gate_up: Affine, *, cores: int) -> jax.Array:
     def geglu(_: object) -> Finish:
         return lambda _, gate, up: gelu(gate) * up
 
-    flat = x.reshape(-1, x.shape[-1])
-    y = matmul(
-        flat,
-        gate_up,
-        name="project_geglu",
-        tiles=choose_tiles(TILES, len(flat), *gate_up.weight.shape),
-        cores=cores,
-        out_dtype=x.dtype,
-        epilogue=geglu,
-        halves=2,
+    return project_tokens(
+        x, gate_up, TILES, name="project_geglu", cores=cores, epilogue=geglu, halves=2
     )
-    return y.reshape(*x.shape[:-1], -1)
 
 
 def gelu(x: jax.Array) -> jax.Array:

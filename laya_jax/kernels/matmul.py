@@ -6,7 +6,7 @@ multiply them, pass the product through an epilogue while it is still in registe
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -18,7 +18,7 @@ from jax.typing import DTypeLike
 
 from laya_jax.kernels import mosaic
 from laya_jax.kernels.mosaic import WGMMA_ROWS, Ref, Span
-from laya_jax.kernels.tiles import DEPTH, Tiles
+from laya_jax.kernels.tiles import DEPTH, Tiles, choose_tiles
 from laya_jax.kernels.weights import Affine, as_ref
 
 # epilogue(rows, *extras) prepares for 64 rows and returns finish(columns, *products).
@@ -94,6 +94,16 @@ class _Schedule:
         owned = lax.rem(tile, across) * self.width
         row = (lax.div(tile, across) * tiles.cluster + member) * tiles.rows
         return row, jnp.minimum(owned, self.columns - self.width), owned
+
+
+def project_tokens(
+    x: jax.Array, linear: Affine, table: Mapping[int, Tiles], **options: Any
+) -> jax.Array:
+    """`matmul` over [..., D], in x's type, with the tiles that `table` has for so many tokens."""
+    flat = x.reshape(-1, x.shape[-1])
+    tiles = choose_tiles(table, len(flat), *linear.weight.shape)
+    y = matmul(flat, linear, tiles=tiles, out_dtype=x.dtype, **options)
+    return y.reshape(*x.shape[:-1], -1)
 
 
 def matmul(

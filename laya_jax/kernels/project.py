@@ -8,8 +8,8 @@ import jax.numpy as jnp
 
 from laya_jax.kernels import mosaic
 from laya_jax.kernels.backend import Backend
-from laya_jax.kernels.matmul import Finish, matmul
-from laya_jax.kernels.tiles import Tiles, choose_tiles
+from laya_jax.kernels.matmul import Finish, project_tokens
+from laya_jax.kernels.tiles import Tiles
 from laya_jax.kernels.weights import Affine, apply_linear
 
 Activation = Literal["relu"] | None
@@ -47,14 +47,5 @@ def pallas(x: jax.Array, linear: Affine, *, activation: Activation, cores: int) 
     def relu(_: object) -> Finish:
         return lambda _, product: jnp.maximum(product, 0.0)
 
-    flat = x.reshape(-1, x.shape[-1])
-    y = matmul(
-        flat,
-        linear,
-        name="project",
-        tiles=choose_tiles(TILES, len(flat), *linear.weight.shape),
-        cores=cores,
-        out_dtype=x.dtype,
-        epilogue=relu if activation else None,
-    )
-    return y.reshape(*x.shape[:-1], -1)
+    epilogue = relu if activation else None
+    return project_tokens(x, linear, TILES, name="project", cores=cores, epilogue=epilogue)

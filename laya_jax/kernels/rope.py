@@ -9,10 +9,9 @@ import numpy as np
 
 from laya_jax.kernels import mosaic
 from laya_jax.kernels.backend import Backend
-from laya_jax.kernels.matmul import Finish, matmul
+from laya_jax.kernels.matmul import Finish, project_tokens
 from laya_jax.kernels.mosaic import Ref, Span
 from laya_jax.kernels.project import TILES
-from laya_jax.kernels.tiles import choose_tiles
 from laya_jax.kernels.weights import Affine, apply_linear
 
 
@@ -56,18 +55,10 @@ def pallas(x: jax.Array, qkv: Affine, rotation: Rotation, *, cores: int) -> jax.
             columns.start < 2 * width, _rotate(head, cos, sin), head
         )
 
-    flat = x.reshape(-1, width)
-    y = matmul(
-        flat,
-        qkv,
-        name="project_rope",
-        tiles=choose_tiles(TILES, len(flat), *qkv.weight.shape),
-        cores=cores,
-        out_dtype=x.dtype,
-        epilogue=rotate,
-        extras=tuple(table.reshape(len(flat), -1) for table in rotation),
+    tables = tuple(table.reshape(-1, table.shape[-1]) for table in rotation)
+    return project_tokens(
+        x, qkv, TILES, name="project_rope", cores=cores, epilogue=rotate, extras=tables
     )
-    return y.reshape(*x.shape[:-1], -1)
 
 
 def _rotate(heads: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:

@@ -21,9 +21,15 @@ class Column(Generic[Value]):
 
     @staticmethod
     def of(items: Iterable[Other]) -> "Column[Other]":
-        known: dict[Other, int] = {}
-        codes = np.fromiter((known.setdefault(item, len(known)) for item in items), np.intp)
-        return Column(codes, tuple(known))
+        listed = list(items)
+        known = {item: code for code, item in enumerate(dict.fromkeys(listed))}
+        return Column(np.fromiter(map(known.__getitem__, listed), np.intp), tuple(known))
+
+    @staticmethod
+    def of_objects(items: Sequence[Any], function: Callable[[Any], Other]) -> "Column[Other]":
+        """`function` of each item. Quicker than `of` where a few objects recur."""
+        objects = dict(zip(map(id, items), items, strict=True))
+        return Column.of(map(id, items)).map(lambda address: function(objects[address]))
 
     @staticmethod
     def filled(value: Other, count: int) -> "Column[Other]":

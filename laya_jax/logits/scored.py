@@ -1,8 +1,8 @@
 """The logits of one row as they leave the model, and gathering them into a table."""
 
+import array
 import dataclasses
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -30,32 +30,32 @@ def key_of(question: Question) -> QuestionKey:
 
 def tabulate(states: Iterable[tuple[State, Sequence[Scored]]], source: Source) -> Logits:
     """An unlabelled table. Token ids are dropped as they come, so memory holds little else."""
-    entries: list[tuple[Any, ...]] = []
-    for index, (state, rows) in enumerate(states):
-        digest = digest_of(state.text)
-        entries += [
-            (
-                *(index, digest, key_of(scored.question), scored.row.prompt.losses),
-                *(scored.row.dropped > 0, scored.logits, scored.action_logits),
-            )
-            for scored in rows
-        ]
-    indices, digests, keys, cuts, truncated, logits, actions = (
-        zip(*entries, strict=True) if entries else [()] * 7
-    )
-    count = len(entries)
-    values = np.full((count, max(map(len, logits), default=0)), -np.inf, np.float32)
-    for target, row in zip(values, logits, strict=True):
-        target[: len(row)] = row
+    digests, sizes, questions, cuts, truncated = [], [], [], [], []
+    logits, actions = array.array("f"), array.array("f")
+    for state, rows in states:
+        digests.append(digest_of(state.text))
+        sizes.append(len(rows))
+        for scored in rows:
+            questions.append(scored.question)
+            cuts.append(scored.row.prompt.losses)
+            truncated.append(scored.row.dropped > 0)
+            logits.extend(scored.logits)
+            actions.extend(scored.action_logits)
+
+    keys, count = Column.of_objects(questions, key_of), len(questions)
+    widths = keys.array(lambda key: len(key.options), np.intp)
+    values = np.full((count, widths.max(initial=0)), -np.inf, np.float32)
+    values[np.arange(values.shape[1]) < widths[:, None]] = logits
+    state_index = np.repeat(np.arange(len(sizes)), np.array(sizes, np.intp))
     return Logits(
         values=values,
         targets=np.zeros_like(values),
         action=np.array(actions, np.float32).reshape(count, -1 if count else 0),
-        state_index=np.array(indices, np.int64),
-        state_digest=np.array(digests, np.uint64),
+        state_index=state_index,
+        state_digest=np.array(digests, np.uint64)[state_index],
         truncated=np.array(truncated, np.bool_),
         flips=np.full(count, np.nan, np.float32),
-        questions=Column.of(keys),
+        questions=keys,
         cuts=Column.of(cuts),
         languages=Column.filled(None, count),
         tags=Column.filled((), count),

@@ -55,7 +55,9 @@ def states_in(body: Mapping[str, Any], *, is_batch: bool) -> list[Any]:
     _require_at_most(len(states), MOST_STATES, "states")
     for state in states:
         if state is None:
-            raise RefusalError(400, "a state is missing or null", field)
+            raise RefusalError(
+                400, f"{field!r} is missing or holds null; 'states' is for /batch", field
+            )
         text = state if isinstance(state, str) else json.dumps(state, ensure_ascii=False)
         _require_at_most(len(text), MOST_STATE_CHARS, "characters in a state")
     return states

@@ -91,5 +91,5 @@ def _wanted(router: Router) -> list[str]:
 def _described(name: str, agent: Agent) -> dict[str, str]:
     """A checkpoint records no release date, so that of its files stands in."""
     written = datetime.date.fromtimestamp((agent.folder / layout.SETTINGS).stat().st_mtime)
-    description = f"A Laya checkpoint on {agent.cfg['encoder']}"
+    description = f"A Laya checkpoint (encoder: {agent.cfg['encoder']})"
     return {"name": name, "description": description, "release_date": written.isoformat()}

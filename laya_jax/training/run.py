@@ -27,7 +27,7 @@ from laya_jax.errors import ArgumentError, DataError, NonFiniteError, brief, war
 from laya_jax.evaluation.report import Report
 from laya_jax.evaluation.run import evaluate
 from laya_jax.files import StrPath, atomic_folder, require_writable, write_json
-from laya_jax.prompt.questions import Questions
+from laya_jax.prompt.questions import QUESTION_TYPES, Questions
 from laya_jax.prompt.rows import RowBuilder
 from laya_jax.prompt.states import to_json
 from laya_jax.runtime.devices import Device, Devices, Placement, choose_placement
@@ -111,6 +111,7 @@ def train(
                 checkpoint, weights=_halved(outcome.tensors), folder=Path(out)
             )
             report, fit = _write(trained, folder, held_out, placement, config.seed)
+            notes += _uncalibrated(batches, fit)
             result = Training(
                 out=Path(out),
                 base=start.name,
@@ -174,6 +175,13 @@ def _notes(batches: Batches, held_out: Dataset) -> Iterator[str]:
         yield f"{batches.updates} updates are few to learn from; raise epochs or lower batch_size"
     if not held_out:
         yield "nothing is held out, so the model is neither measured nor calibrated"
+
+
+def _uncalibrated(batches: Batches, fit: Fit | None) -> Iterator[str]:
+    if fit is None or fit.method == "none":
+        yield "all temperatures are now 1; the starting model's were fitted to other weights"
+    elif others := set(QUESTION_TYPES) - {item.question.type for item in batches.items}:
+        yield f"nothing was held out for {' or '.join(sorted(others))}, whose temperature is now 1"
 
 
 def _measure_start(

@@ -65,3 +65,11 @@ def test_a_text_that_recurs_weighs_as_often_as_it_does(seed):
     ).overall
     assert overall.get("selective_risk", 0) <= 0.05
     assert overall["set_coverage"] >= 0.88
+
+
+def test_a_small_sample_whose_errors_are_its_least_confident_gets_a_threshold():
+    table = Logits.from_logits(
+        np.linspace([0.1, 0], [6, 0], 120), (np.arange(120) < 18) * (np.arange(120) % 2)
+    )
+    fits = [calibrate(table, "none", target_error=0.1, seed=seed) for seed in range(20)]
+    assert sum(fit.min_confidence["choice:2"] <= 1 for fit in fits) >= 18

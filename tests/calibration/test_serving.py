@@ -46,6 +46,8 @@ def test_promises_are_made_only_where_they_were_fitted(logits, new_agent):
     with pytest.warns(LayaWarning, match="'part' was calibrated with other options"):
         answer = agent.predict("a", {"part": choice(7)["q"]})["answers"]["part"]
     assert not {"abstention", "prediction_set"} & answer.keys()
+    with pytest.warns(LayaWarning, match="not fitted on 'q'"):
+        agent.predict("a", choice(3))
     given = agent.predict("a", QUESTIONS, min_confidence=0.01)["answers"]["part"]
     assert given["abstention_threshold"] == 0.01
 

@@ -4,6 +4,7 @@ import pytest
 
 from laya_jax import Logits
 from tests.support.requests import QUESTIONS
+from tests.support.standins import FIXTURES
 from tests.support.tables import labelled_rows
 
 
@@ -57,6 +58,12 @@ def test_evaluate_refit_compare_and_predict(run, here, checkpoints):
         (["eval", "data.jsonl", "--baseline", "q.json"], "neither saved logits nor"),
         (["eval", "data.jsonl", "--calibration", "q.json"], "not a calibration file"),
         (["eval", "data.jsonl", "--processes", "2"], "--coordinator"),
+        (["eval", "data.jsonl", "--report", "r.pdf"], "cannot write a report as .pdf"),
+        (["eval", FIXTURES / "formats/logits_v1.npz"], "for another model"),
+        (
+            ["eval", "data.jsonl", "--calibration", FIXTURES / "formats/logits_v1.npz"],
+            "saved logits",
+        ),
         (["calibrate", "data.jsonl"], "line 1: expected 'logits' and 'gold'"),
     ],
 )
