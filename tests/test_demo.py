@@ -26,7 +26,6 @@ def test_it_beats_the_majority_on_each_type_in_the_bundled_sample(demo):
     assert all(figure.value > figure.majority for figure in figures.values())
 
 
-@pytest.mark.once
 @needs_shared
 def test_its_accuracy_on_banking77(demo):
     corpus = Corpus(SHARED / "data")

@@ -23,7 +23,6 @@ PAGES = [
 ]
 
 
-@pytest.mark.once
 def test_the_python_examples_run_on_a_stand_in(small_folder, monkeypatch, tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)

@@ -14,8 +14,6 @@ import pytest
 from laya_jax.convert.upstream import differences
 from tests.support.standins import ROOT, read_json_lines
 
-pytestmark = pytest.mark.once
-
 QUESTIONS_FILE = ROOT / "examples/questions.json"
 QUESTIONS = json.loads(QUESTIONS_FILE.read_text())
 

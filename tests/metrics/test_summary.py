@@ -90,7 +90,6 @@ def test_a_few_right_answers_leave_doubt_and_one_gives_no_interval():
     assert figures_of(table[:1], 1000)["accuracy"].low is None
 
 
-@pytest.mark.once
 @pytest.mark.parametrize("temperature", [1.0, 2.0])
 def test_intervals_keep_their_rate_over_500_draws(temperature):
     truth = figures_of(simulated(400_000, temperature=temperature, seed=999))

@@ -22,8 +22,6 @@ from tests.support.requests import NOUL, QUESTIONS, choice, text_of
 from tests.support.servers import ask, begin, running
 from tests.support.standins import ROOT, write_variant
 
-pytestmark = pytest.mark.once
-
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):

@@ -83,7 +83,6 @@ def test_an_interrupted_run_ends_as_an_unbroken_one(train, tmp_path):
     assert not changed(whole.out, resumed.out)
 
 
-@pytest.mark.once
 def test_a_run_killed_on_a_mesh_resumes_to_the_result_of_one_device(rows, tmp_path):
     (tmp_path / "rows.json").write_text(json.dumps(rows))
     settings = {"epochs": 30, "batch_size": 30, "holdout": 0, "loss": "soft-ce", "dropout": 0}
