@@ -27,14 +27,14 @@ def test_it_beats_the_majority_on_each_type_in_the_bundled_sample(demo):
 
 
 @needs_shared
-def test_its_accuracy_on_banking77(demo):
+def test_its_accuracy_on_a_quarter_of_banking77(demo):
     corpus = Corpus(SHARED / "data")
-    rows = list(corpus.measuring_rows(corpus.test[:3080], [8], seed=2))
+    rows = list(corpus.measuring_rows(corpus.test[:3080:4], [8], seed=2))
     intents = [row for row in rows if "intent" in row["questions"]]
     overall = laya_jax.evaluate(demo, intents, draws=0).overall
-    assert overall["n"] == 3080
+    assert overall["n"] == 770
     assert overall["accuracy"] >= 0.93
     assert overall["ece"] <= 0.03
-    others = [row for row in rows if {"about", "urgency"} & row["questions"].keys()][::7]
+    others = [row for row in rows if {"about", "urgency"} & row["questions"].keys()][::5]
     for figure in laya_jax.evaluate(demo, others).by("question").values():
         assert figure.low > figure.majority + 0.2

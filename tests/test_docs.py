@@ -23,6 +23,7 @@ PAGES = [
 ]
 
 
+@pytest.mark.notebooks
 def test_the_python_examples_run_on_a_stand_in(small_folder, monkeypatch, tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)

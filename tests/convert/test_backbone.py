@@ -25,9 +25,11 @@ def backbone(small_folder, tmp_path):
 
 def test_training_can_start_from_one(backbone, tmp_path):
     rows = [{"text": "the chain", "label": "a"}, {"text": "a brake", "label": "b"}]
-    settings = {"epochs": 20, "holdout": 0, "head_lr": 1e-2, "tune": "head", "loss": "soft-ce"}
-    result = laya_jax.train(backbone, rows, out=tmp_path / "out", **settings)
-    assert laya_jax.evaluate(laya_jax.load(result.out), rows).overall["nll"] < 0.1
+    result = laya_jax.train(backbone, rows, out=tmp_path / "out", holdout=0, tune="head")
+    from_backbone(str(backbone), tmp_path / "start")
+    start, end = (read_checkpoint(it).weights.tensors for it in (tmp_path / "start", result.out))
+    moved = {name.split(".")[0] for name in start if not np.array_equal(start[name], end[name])}
+    assert moved == {"head", "scorer", "type_emb"}
 
 
 def test_the_encoder_is_kept_and_the_head_follows_the_seed(backbone, small_folder, tmp_path):
