@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 # Extra pip requirements for a new environment, such as "jax==0.10.2" or "jax[cuda13]".
 WITH ?=
-# Extra arguments for pytest in `make test`.
+# Extra arguments for pytest in `make test` and `make parity`.
 ARGS ?=
 MODEL ?= demo
 BIN = $(VENV)/bin
@@ -21,7 +21,7 @@ test: $(VENV)/dev-installed
 	$(PYTEST) -n 2 --dist worksteal $(ARGS)
 
 parity: $(VENV)/upstream-installed
-	$(PYTEST) -m parity -n 2 --dist loadfile
+	$(PYTEST) -m parity -n 2 --dist loadfile $(ARGS)
 
 test-install: $(VENV)/dev-installed
 	$(PYTEST) -m install

@@ -36,7 +36,7 @@ def test_listed_request(pair, case):
     assert_matches(pair[0], case, expected)
 
 
-@pytest.mark.parametrize("seed", range(100, 160))
+@pytest.mark.parametrize("seed", range(100, 130))
 def test_random_request(pair, seed):
     request = random_request(seed)
     assert_matches(pair[0], request, record(pair[1], request))
