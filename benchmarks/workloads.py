@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import tokenizers
 
-from laya_jax.datasets.inputs import read_states
+from laya_jax.datasets.inputs import read_inputs
 from laya_jax.files import read_lines
 from laya_jax.prompt.tokenizer import Tokenizer
 
@@ -27,7 +27,7 @@ def load_tokenizer(model: Path) -> tokenizers.Tokenizer:
 def passages(model: Path, file: Path, lengths: Iterable[int]) -> Iterator[str]:
     """Consecutive passages of a file's texts, each of the given number of tokens."""
     tokenizer = load_tokenizer(model)
-    text = " ".join(map(str, read_states(read_lines(file), str(file))))
+    text = " ".join(str(each.state) for each in read_inputs(read_lines(file), str(file)))
     offsets, start = tokenizer.encode(text, add_special_tokens=False).offsets, 0
     for length in lengths:
         while True:

@@ -5,9 +5,10 @@ agent.predict("Please refund me.", {"angry": {"type": "noul", "instructions": "I
 """
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
-from laya_jax.absent import advice_on
+from laya_jax.absent import AbsentModules, advice_on
 from laya_jax.errors import (
     ArgumentError,
     CheckpointError,
@@ -38,7 +39,8 @@ if TYPE_CHECKING:
     )
     from laya_jax.calibration.refit import calibrate
     from laya_jax.calibration.rules import Calibration
-    from laya_jax.datasets.examples import Dataset, read_dataset
+    from laya_jax.datasets.examples import Dataset
+    from laya_jax.datasets.reader import read_dataset
     from laya_jax.evaluation.comparison import Comparison, compare
     from laya_jax.evaluation.report import Report
     from laya_jax.evaluation.run import evaluate
@@ -82,7 +84,8 @@ _NAMES_IN = {
     "calibration.records": ("fit_abstention_thresholds", "fit_binning_map", "fit_temperatures"),
     "calibration.refit": ("calibrate",),
     "calibration.rules": ("Calibration",),
-    "datasets.examples": ("Dataset", "read_dataset"),
+    "datasets.examples": ("Dataset",),
+    "datasets.reader": ("read_dataset",),
     "evaluation.comparison": ("Comparison", "compare"),
     "evaluation.report": ("Report",),
     "evaluation.run": ("evaluate",),
@@ -188,6 +191,9 @@ __all__ = [
     "train",
     "triage_questions",
 ]
+
+
+sys.meta_path.append(AbsentModules)
 
 
 def __getattr__(name: str) -> Any:

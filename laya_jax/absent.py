@@ -31,10 +31,16 @@ _NAMES = {
         "call predict from the chain",
     ),
     "OptionStabilityHook": "use evaluate(option_orders=...)",
-    **dict.fromkeys(("presets", "router", "structured"), "its names are at the top of the package"),
     "lang": "use detect_language",
+    **dict.fromkeys(
+        ("presets", "router", "structured", "shortlist", "calibrate"),
+        "its names are at the top of the package",
+    ),
+    **dict.fromkeys(("onnx_agent", "backends"), _BACKENDS),
+    "email": "pass a dict of subject and body",
+    "mcp": "there is no MCP server; `laya-jax serve` answers over HTTP",
     "RLAgent": "use Agent",
-    "finetune": "use train",
+    **dict.fromkeys(("finetune", "train"), "use laya_jax.train(model, data, out=...)"),
     "serve": "run `laya-jax serve`",
     "tok": "read tokenizer/tokenizer.json in agent.folder",
 }
@@ -46,6 +52,19 @@ def advice_on(name: str) -> str:
 
 def absent_attribute(owner: object, name: str) -> NoReturn:
     raise AttributeError(f"{type(owner).__name__} has no attribute {name!r}{advice_on(name)}")
+
+
+class AbsentModules:
+    """The last finder on `sys.meta_path`, so that `from laya_jax.lang import ...` gets advice too.
+
+    It finds nothing, and speaks only of this package's names.
+    """
+
+    @staticmethod
+    def find_spec(fullname: str, path: object = None, target: object = None) -> None:
+        package, _, name = fullname.partition(".")
+        if package == __package__ and name in _NAMES:
+            raise ModuleNotFoundError(f"laya_jax has no importable {name!r}{advice_on(name)}")
 
 
 def explains_absent(function: Function) -> Function:

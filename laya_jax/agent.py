@@ -15,19 +15,18 @@ from laya_jax.calibration import file as calibration_file
 from laya_jax.calibration import records as upstream_fits
 from laya_jax.calibration.abstention import MinConfidence, parse_thresholds
 from laya_jax.calibration.fit import CalibrationSource, resolve_calibration
-from laya_jax.calibration.rules import Bins, Calibration, Rule
+from laya_jax.calibration.rules import Bins, Calibration, Rule, rule_for
 from laya_jax.convert import hub
 from laya_jax.convert.checkpoint import Checkpoint, read_checkpoint
-from laya_jax.datasets.examples import Example
 from laya_jax.decoding import decode
-from laya_jax.engine import Engine, prompted
+from laya_jax.engine import Engine
 from laya_jax.errors import ArgumentError, brief, require_count
 from laya_jax.files import StrPath
 from laya_jax.kernels.backend import Backend, Kernels
 from laya_jax.logits.origin import Source
-from laya_jax.logits.scored import Scored, key_of, tabulate
+from laya_jax.logits.scored import key_of, tabulate
 from laya_jax.logits.table import Logits
-from laya_jax.model.batch import Batch
+from laya_jax.model.batch import Batch, unpacked
 from laya_jax.model.network import DecisionModel
 from laya_jax.prompt.prompts import HeadMaxLen
 from laya_jax.prompt.questions import Questions
@@ -237,18 +236,6 @@ class Agent:
         scored = self._engine.score((state, asked) for state in checked)
         return tabulate(zip(checked, scored, strict=True), self.source)
 
-    def score_examples(
-        self,
-        examples: Sequence[Example],
-        max_len: int | None = None,
-        head_max_len: int | None = None,
-    ) -> Iterator[list[Scored]]:
-        """Each example's raw outputs, in one packed stream. This is what `evaluate` calls."""
-        work = prompted(
-            self._engine.builder, examples, self._engine.budget.override(max_len, head_max_len)
-        )
-        return self._engine.score(work)
-
     def encode(
         self,
         states: Iterable[object],
@@ -259,9 +246,8 @@ class Agent:
     ) -> Batch:
         """The input for `model`: one line for each state and question, states outermost."""
         _, prompts = self._engine.prepare(questions, max_len, head_max_len)
-        return Batch.of_rows(
-            list(self._engine.builder.rows((state, prompts) for state in parse_states(states)))
-        )
+        work = ((state, prompts) for state in parse_states(states))
+        return unpacked(list(self._engine.builder.rows(work)))
 
     def warmup(self, shapes: Iterable[Sequence[int]] | None = None) -> float:
         """Compile ahead of the first request, and return the seconds that it took.
@@ -376,9 +362,8 @@ class Agent:
     ) -> _Plan:
         thresholds = None if min_confidence is None else parse_thresholds(min_confidence)
         asked, served = self._engine.prepare(questions, max_len, head_max_len), self.calibration
-        return _Plan(
-            asked, [served.rule(key_of(each), lang, thresholds) for each in asked.questions]
-        )
+        rules = [rule_for(served, key_of(each), lang, thresholds) for each in asked.questions]
+        return _Plan(asked, rules)
 
     def _answer(
         self, work: Iterable[tuple[State, _Plan]], batch_size: int | None = None, rows_each: int = 1
@@ -394,3 +379,8 @@ class Agent:
 
 
 load = Agent
+
+
+def engine_of(agent: Agent) -> Engine:
+    """For the parts of the package that work on raw logits."""
+    return agent._engine

@@ -13,7 +13,14 @@ from jax.typing import DTypeLike
 from laya_jax.convert.checkpoint import Checkpoint
 from laya_jax.convert.tensors import build_model
 from laya_jax.datasets.examples import Example
-from laya_jax.errors import ArgumentError, NonFiniteError, QuestionError, brief, require_count
+from laya_jax.errors import (
+    ArgumentError,
+    DeviceMemoryError,
+    NonFiniteError,
+    QuestionError,
+    brief,
+    require_count,
+)
 from laya_jax.files import StrPath
 from laya_jax.kernels.backend import Kernels, choose_backend
 from laya_jax.logits.scored import Scored
@@ -24,6 +31,7 @@ from laya_jax.prompt.rows import Asked, RowBuilder
 from laya_jax.prompt.states import State
 from laya_jax.runtime.buckets import default_ladder
 from laya_jax.runtime.devices import Placement
+from laya_jax.runtime.memory import when_out_of_memory
 from laya_jax.runtime.packing import Size, best_bucket
 from laya_jax.runtime.runner import RowOutput, Runner
 
@@ -56,8 +64,10 @@ class Engine:
             token_budget,
             len(placement.devices),
         )
-        model = build_model(config, checkpoint.weights.tensors, backend, device)
-        self.runner = Runner(model, placement, ladder, cache_dir)
+        no_room = f"{device} has no memory for the weights; free some, or pass device='cpu'"
+        with when_out_of_memory(lambda: DeviceMemoryError(no_room)):
+            model = build_model(config, checkpoint.weights.tensors, backend, device)
+            self.runner = Runner(model, placement, ladder, cache_dir)
 
     def prepare(self, questions: Questions, max_len: int | None, head_max_len: HeadMaxLen) -> Asked:
         if not isinstance(head_max_len, str) or head_max_len != "auto":

@@ -1,19 +1,16 @@
-"""Reading text as people save it, and writing so that a failure loses nothing."""
+"""Reading text and JSON as people save them."""
 
 import codecs
-import contextlib
 import io
 import itertools
 import json
 import os
 import re
-import secrets
-import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-from laya_jax.errors import ArgumentError, DataError, brief
+from laya_jax.errors import DataError, brief
 
 StrPath = str | os.PathLike[str]
 
@@ -37,7 +34,7 @@ _BINARY_KINDS = {
 
 def read_lines(path: StrPath) -> Iterator[str]:
     """The lines of a UTF-8, UTF-16, UTF-32 or Windows-1252 file, with their endings."""
-    with Path(path).open("rb") as file:
+    with Path(path).expanduser().open("rb") as file:
         yield from decode_lines(file, str(path))
 
 
@@ -144,83 +141,15 @@ def require_format(header: Any, kind: str, version: int, name: object) -> None:
     """Check the `format` and `version` that each of our own files declares."""
     if not isinstance(header, dict) or header.get("format") != kind:
         raise DataError(f"{name} is not a {kind} file")
-    if header.get("version") != version:
+    found = header.get("version")
+    if type(found) is not int or found < 1:
+        raise DataError(f"{name} is damaged: its format version is {brief(found)}")
+    require_version(found, version, name)
+
+
+def require_version(found: int, newest: int, name: object) -> None:
+    if found > newest:
         raise DataError(
-            f"{name} has format version {brief(header.get('version'))}, and this laya-jax reads "
-            f"version {version}; upgrade laya-jax"
+            f"{name} has format version {brief(found)}, and this laya-jax reads up to version "
+            f"{newest}; upgrade laya-jax"
         )
-
-
-def write_json(path: StrPath, value: Any) -> None:
-    with atomic_file(path) as file:
-        file.write(json.dumps(value, indent=2, ensure_ascii=False) + "\n")
-
-
-@contextlib.contextmanager
-def atomic_file(path: StrPath, *, binary: bool = False) -> Iterator[IO[Any]]:
-    """Open a file that takes the place of `path` only once it is whole."""
-    mode, encoding = ("wb", None) if binary else ("w", "utf-8")
-    if Path(path).exists() and not Path(path).is_file():
-        # A pipe or device cannot be replaced, and a folder fails here under its own name.
-        with Path(path).open(mode, encoding=encoding) as file:
-            yield file
-        return
-    with atomic_path(path) as draft, draft.open(mode, encoding=encoding) as file:
-        yield file
-
-
-@contextlib.contextmanager
-def atomic_path(path: StrPath) -> Iterator[Path]:
-    """Like `atomic_file`, for libraries that write to a name."""
-    target = Path(path).expanduser().resolve()
-    draft = _draft_beside(target)
-    try:
-        yield draft
-        with draft.open("rb+") as file:
-            os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, draft)
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-@contextlib.contextmanager
-def atomic_folder(path: StrPath, *, replace: bool = False) -> Iterator[Path]:
-    """Yield a folder that becomes `path` only once it is whole."""
-    if not replace:
-        require_vacant(path)
-    target = Path(path).expanduser().resolve()
-    draft = _draft_beside(target)
-    draft.mkdir()
-    try:
-        yield draft
-        old = draft.with_suffix(".replaced")
-        if replace and target.exists():
-            target.rename(old)
-        draft.replace(target)
-        remove_folder(old)
-    finally:
-        remove_folder(draft)
-
-
-def remove_folder(folder: Path) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
-
-
-def require_writable(path: Path) -> None:
-    """Refuse, before any work is done, a place where nothing new could be put."""
-    folder = next(parent for parent in path.resolve().parents if parent.exists())
-    if not (folder.is_dir() and os.access(folder, os.W_OK)):
-        raise ArgumentError(f"cannot write {path}: {folder} is not a writable folder")
-
-
-def require_vacant(folder: StrPath) -> None:
-    target = Path(folder).expanduser()
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise ArgumentError(f"{folder} already exists; choose a new folder or remove it first")
-
-
-def _draft_beside(target: Path) -> Path:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    return target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.partial")

@@ -82,6 +82,10 @@ def _check_keys(request: object) -> None:
     for key in ("state", "questions"):
         if key not in request:
             raise ArgumentError(f"it has no {key!r}")
+    refuse_misspelt(request)
+
+
+def refuse_misspelt(request: Request) -> None:
     for key in request.keys() - {"state", "questions", *_SETTINGS}:
         if meant := nearest(key, _SETTINGS, 0.8):  # Others, such as an id, are the caller's own.
             raise ArgumentError(f"there is no setting {brief(key)} (did you mean {meant!r}?)")

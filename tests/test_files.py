@@ -1,10 +1,6 @@
-import os
-import stat
-import threading
-
 import pytest
 
-from laya_jax import ArgumentError, DataError, files
+from laya_jax import DataError, files
 
 TEXT = "café “ok” €5\r\nsecond\n"
 
@@ -62,39 +58,15 @@ def test_bad_json(text, message):
         files.parse_json(text, "file")
 
 
-def write_then_fail(context, write):
-    with context as target:
-        write(target)
-        raise KeyboardInterrupt
+def test_a_tilde_means_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "a.json").write_text("7")
+    assert files.read_json("~/a.json") == 7
 
 
-def test_a_failed_write_keeps_the_old_file_and_leaves_nothing(tmp_path):
-    (tmp_path / "a").write_text("old")
-    with pytest.raises(KeyboardInterrupt):
-        write_then_fail(files.atomic_file(tmp_path / "a"), lambda file: file.write("new"))
-    with pytest.raises(KeyboardInterrupt):
-        write_then_fail(files.atomic_folder(tmp_path / "b"), lambda folder: (folder / "c").touch())
-    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("a", "old")]
-
-
-def test_a_write_keeps_links_and_permissions(tmp_path):
-    (tmp_path / "real").touch(mode=0o600)
-    (tmp_path / "link").symlink_to("real")
-    files.write_json(tmp_path / "link", [])
-    assert (tmp_path / "real").read_text() == "[]\n"
-    assert stat.S_IMODE((tmp_path / "real").stat().st_mode) == 0o600
-
-
-def test_a_pipe_is_written_to_and_not_replaced(tmp_path):
-    os.mkfifo(tmp_path / "pipe")
-    writer = threading.Thread(target=files.write_json, args=(tmp_path / "pipe", 7))
-    writer.start()
-    assert (tmp_path / "pipe").read_text() == "7\n"
-    writer.join()
-    assert (tmp_path / "pipe").is_fifo()
-
-
-def test_a_folder_in_use_is_never_replaced(tmp_path):
-    (tmp_path / "mine").touch()
-    with pytest.raises(ArgumentError, match="already exists"), files.atomic_folder(tmp_path):
-        pass
+@pytest.mark.parametrize(
+    ("version", "message"), [(3, "upgrade"), (None, "damaged"), ("2", "damaged"), (0, "damaged")]
+)
+def test_only_a_newer_version_calls_for_an_upgrade(version, message):
+    with pytest.raises(DataError, match=message):
+        files.require_format({"format": "x", "version": version}, "x", 2, "file")

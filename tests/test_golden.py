@@ -8,7 +8,7 @@ import pytest
 from tokenizers import Tokenizer as Backend
 
 import laya_jax
-from laya_jax.calibration.rules import Calibration
+from laya_jax.calibration.rules import Calibration, rule_for
 from laya_jax.convert import hub
 from laya_jax.decoding import decode
 from laya_jax.logits.scored import Scored, key_of
@@ -80,7 +80,7 @@ def test_recorded_logits_decode_to_the_recorded_answers(case, agent):
         )
     ]
     served = Calibration(parse_temperatures(settings_of(case), "golden"))
-    answers = decode(scored, [served.rule(key_of(row.question)) for row in scored])["answers"]
+    answers = decode(scored, [rule_for(served, key_of(row.question)) for row in scored])["answers"]
     assert list(answers) == list(case["result"]["answers"])
     for name, expected in case["result"]["answers"].items():
         for key, value in expected.items():

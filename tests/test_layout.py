@@ -14,6 +14,7 @@ ORDER = [
     "errors",
     "absent",
     "files",
+    "atomic",
     "lru",
     "prompt",
     "kernels",

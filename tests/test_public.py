@@ -11,17 +11,33 @@ import typer
 
 import laya_jax
 from laya_jax import plots
+from laya_jax.calibration.fit import Scores
+from laya_jax.calibration.guarantees import Abstention, PredictionSets
 from laya_jax.cli.app import app
+from laya_jax.evaluation.comparison import Difference
+from laya_jax.logits.origin import QuestionKey, Source
+from laya_jax.metrics.classes import Confusion
+from laya_jax.metrics.diagrams import Curve
+from laya_jax.metrics.outcomes import Predictions
+from laya_jax.model.network import HiddenStates, Output
+from laya_jax.routing.language import Detection
+from laya_jax.runtime.buckets import Bucket
 from laya_jax.server.app import create_app
+from laya_jax.temperatures import Temperatures
 from tests.support.standins import FIXTURES
 
 PINNED = FIXTURES / "public.txt"
+# Users meet these in results, and need not import them.
+RETURNED = (
+    *(Output, HiddenStates, Bucket, Source, QuestionKey, Predictions, Curve, Confusion),
+    *(Difference, Scores, Abstention, PredictionSets, Temperatures, Detection),
+)
 
 
 def signature(function):
     def bare(parameter):
         plain = isinstance(parameter.default, str | int | float | tuple | None)
-        default = parameter.default if plain or parameter.default is parameter.empty else ...
+        default = parameter.default if plain or parameter.default is parameter.empty else "..."
         return parameter.replace(annotation=parameter.empty, default=default)
 
     return str(inspect.Signature(list(map(bare, inspect.signature(function).parameters.values()))))
@@ -39,8 +55,8 @@ def describe(name, value):
             fields = [field.name for field in dataclasses.fields(value)]
         else:
             fields = list(inspect.get_annotations(value))
-        is_made_by_users = not fields or name in ("TrainConfig", "Scratch")
-        yield name + (signature(value) if is_made_by_users and not issubclass(value, dict) else "")
+        is_made_by_users = name in ("Agent", "Router", "TrainConfig", "Scratch", "ModelConfig")
+        yield name + (signature(value) if is_made_by_users else "")
         own = [key for base in value.__mro__ if "laya_jax" in base.__module__ for key in vars(base)]
         for member in sorted({*own, *fields}):
             if not member.startswith("_"):
@@ -55,6 +71,10 @@ def surface():
     for name, function in inspect.getmembers(plots, inspect.isfunction):
         if function.__module__ == plots.__name__ and not name.startswith("_"):
             yield from describe(f"plots.{name}", function)
+    for returned in RETURNED:
+        yield from (f"{returned.__name__}.{field}" for field in inspect.get_annotations(returned))
+    for name in ("__init__", "__call__"):
+        yield from describe(f"DecisionModel.{name}", getattr(laya_jax.DecisionModel, name))
     yield from describe("server.app.create_app", create_app)
     for name, command in typer.main.get_command(app).commands.items():
         for option in command.params:

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
+from laya_jax.atomic import write_json
 from laya_jax.calibration.abstention import parse_thresholds
 from laya_jax.calibration.rules import Bins, Calibration, Scaling
 from laya_jax.errors import DataError, brief, warn
-from laya_jax.files import StrPath, read_json, require_format, write_json
+from laya_jax.files import StrPath, read_json, require_format, require_version
 from laya_jax.logits.origin import QuestionKey, Source
 from laya_jax.logits.table import Logits
 from laya_jax.metrics.outcomes import Predictions
@@ -24,11 +24,16 @@ def save_calibration(path: StrPath, calibration: Calibration, source: Source) ->
     write_json(path, {"version": UPSTREAM_VERSION, **tables, **_identity(source), OWN_KEY: own})
 
 
-def load_calibration(path: StrPath, meant_for: Source | None = None) -> Calibration:
-    """Read a file of ours or of upstream's, warning if it was fitted for another checkpoint."""
-    document = read_json(Path(path).expanduser())
+def load_calibration(path: StrPath) -> Calibration:
+    """Read a calibration file of ours or of upstream's."""
+    return from_json(read_json(path), str(path))
+
+
+def load_for(path: StrPath, meant_for: Source) -> Calibration:
+    """Like `load_calibration`, warning if the file was fitted for another checkpoint."""
+    document = read_json(path)
     calibration = from_json(document, str(path))
-    if meant_for and meant_for.model and not _is_for(document, meant_for):
+    if meant_for.model and not _is_for(document, meant_for):
         fitted = Source(document.get("model_id_or_path"), document.get("subfolder"))
         warn(
             f"{path} was fitted for another checkpoint, {brief(fitted.name)}, or other weights; "
@@ -56,6 +61,8 @@ def to_json(calibration: Calibration) -> dict[str, Any]:
 def from_json(document: Any, name: str) -> Calibration:
     if not isinstance(document, Mapping) or document.get("temperature") is None:
         raise DataError(f"{name} is not a calibration file: it has no 'temperature'")
+    if isinstance(document.get("version"), int | float):  # Upstream's first version had none.
+        require_version(document["version"], UPSTREAM_VERSION, name)
     own = document.get(OWN_KEY, {"format": FORMAT, "version": VERSION})
     require_format(own, FORMAT, VERSION, name)
     temperatures = parse_temperatures(document, name)

@@ -131,7 +131,7 @@ CalibrationSource = Fit | Calibration | StrPath
 
 def resolve_calibration(given: CalibrationSource, meant_for: Source) -> Calibration:
     if isinstance(given, str | os.PathLike):
-        return file.load_calibration(given, meant_for)
+        return file.load_for(given, meant_for)
     if not isinstance(given, Fit | Calibration):
         raise ArgumentError(
             f"a calibration is a path or what calibrate returns, not {brief(given)}"

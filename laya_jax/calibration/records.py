@@ -18,6 +18,7 @@ from laya_jax.calibration.rules import Bins, Calibration
 from laya_jax.calibration.scaling import fit_groups, tabulate_slopes
 from laya_jax.calibration.stale import changed_buckets, dropped_from, without_fits_on
 from laya_jax.errors import ArgumentError, DataError, brief, require_count, warn
+from laya_jax.logits.arrays import naming_rows
 from laya_jax.logits.reading import labelled_logits
 from laya_jax.logits.table import Logits
 from laya_jax.metrics.bootstrap import Array, Resampling
@@ -192,7 +193,8 @@ def _table(records: Records) -> Logits:
                 f"records[{index}] must be (type id from 0 to 2, logits, a target as long[, option "
                 f"count]), not {brief(record)}"
             ) from None
-    return Logits.from_logits(logits, targets, types=kinds, place="records[{}]".format)
+    with naming_rows("records[{}]".format):
+        return Logits.from_logits(logits, targets, types=kinds)
 
 
 def _calibration(by_type: Sequence[float], by_options: Mapping[str, float]) -> Calibration:

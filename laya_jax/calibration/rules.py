@@ -53,39 +53,10 @@ class Calibration:
     set_floors: Mapping[str, float] = dataclasses.field(default_factory=dict)
     promised_for: frozenset[QuestionId] = frozenset()  # Whom those two were fitted on, if known.
 
-    def rule(
-        self,
-        question: QuestionKey,
-        language: str | None = None,
-        thresholds: Thresholds | None = None,
-    ) -> Rule:
-        """`thresholds`, which a caller may give, take the place of this calibration's own."""
-        bucket = question.bucket
-        own = self.languages.get(primary_language(language)) if language else None
-        bins = None if own else self.binning.get(bucket)  # As upstream has it.
-        scaling = self.questions.get(question)
-        if scaling is None and self.questions and question.id in self._scaled_ids:
-            warn(
-                f"question {brief(question.id)} was calibrated with other options, or in another "
-                "order, so its own scaling is not applied"
-            )
-        is_promised = bucket in self.set_floors or (
-            bucket in self.min_confidence and not thresholds
-        )
-        if is_promised and self.promised_for and question.id not in self.promised_for:
-            warn(f"the guarantees were not fitted on {brief(question.id)}, and do not cover it")
-        return Rule(
-            (own or self.temperatures).at(bucket),
-            scaling,
-            bins["values"] if bins else None,
-            thresholds.at(bucket) if thresholds else self.min_confidence.get(bucket),
-            self.set_floors.get(bucket),
-        )
-
     def apply(self, logits: Logits) -> Predictions:
         """What an agent with this calibration would say for each row."""
         rules = logits.questions.zip(logits.languages)
-        found = {pair: self.rule(*pair) for pair in rules.values}
+        found = {pair: rule_for(self, *pair) for pair in rules.values}
         groups = [
             (found[pair], rows)
             for pair, rows in (rules.groups() if self.questions or self.binning else {}).items()
@@ -116,6 +87,36 @@ class Calibration:
     def is_portable(self) -> bool:
         """Whether upstream, given this calibration's file, serves the same probabilities."""
         return not (self.languages or self.questions)
+
+
+def rule_for(
+    calibration: Calibration,
+    question: QuestionKey,
+    language: str | None = None,
+    thresholds: Thresholds | None = None,
+) -> Rule:
+    """`thresholds`, which a caller may give, take the place of the calibration's own."""
+    bucket = question.bucket
+    own = calibration.languages.get(primary_language(language)) if language else None
+    bins = None if own else calibration.binning.get(bucket)  # As upstream has it.
+    scaling = calibration.questions.get(question)
+    if scaling is None and calibration.questions and question.id in calibration._scaled_ids:
+        warn(
+            f"question {brief(question.id)} was calibrated with other options, or in another "
+            "order, so its own scaling is not applied"
+        )
+    is_promised = bucket in calibration.set_floors or (
+        bucket in calibration.min_confidence and not thresholds
+    )
+    if is_promised and calibration.promised_for and question.id not in calibration.promised_for:
+        warn(f"the guarantees were not fitted on {brief(question.id)}, and do not cover it")
+    return Rule(
+        (own or calibration.temperatures).at(bucket),
+        scaling,
+        bins["values"] if bins else None,
+        thresholds.at(bucket) if thresholds else calibration.min_confidence.get(bucket),
+        calibration.set_floors.get(bucket),
+    )
 
 
 def bin_of(confidence: Array, bins: int) -> np.ndarray:

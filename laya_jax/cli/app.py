@@ -62,3 +62,6 @@ def run() -> None:
         terminal.say("error", message, "bold red")
         is_input = isinstance(error, ValueError | TypeError | FileNotFoundError | IsADirectoryError)
         sys.exit(BAD_INPUT if is_input else FAILURE)
+    except MemoryError:
+        terminal.say("error", "out of memory; give the data in smaller parts", "bold red")
+        sys.exit(FAILURE)

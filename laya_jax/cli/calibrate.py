@@ -53,9 +53,4 @@ def calibrate(
         fit.save(out)
     if report:
         fit.save_html(report)
-    if as_json:
-        terminal.print_json(fit.to_json())
-    else:
-        terminal.show(fit)
-    for path in filter(None, [out, report]):
-        terminal.say("saved", path)
+    terminal.present(fit, as_json=as_json, saved=[out, report])

@@ -5,10 +5,10 @@ from typing import Annotated
 
 import typer
 
+from laya_jax.atomic import require_vacant
 from laya_jax.cli import options, terminal
 from laya_jax.convert.checkpoint import Format, read_checkpoint
 from laya_jax.convert.hub import locate
-from laya_jax.files import require_vacant
 
 
 def convert(

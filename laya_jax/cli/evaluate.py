@@ -10,7 +10,7 @@ from jax.experimental import multihost_utils
 
 from laya_jax.calibration.abstention import parse_thresholds
 from laya_jax.cli import options, terminal
-from laya_jax.datasets.examples import read_dataset
+from laya_jax.datasets.reader import read_dataset
 from laya_jax.errors import ArgumentError, DataError, brief
 from laya_jax.evaluation import run
 from laya_jax.evaluation.comparison import compare
@@ -162,8 +162,7 @@ def _deliver(
         terminal.print_json(result.to_json() | paired | {"failures": failures})
     else:
         terminal.show(result, *filter(None, [comparison]))
-    for path in filter(None, [logits_file, report_file]):
-        terminal.say("saved", path)
+    terminal.say_saved([logits_file, report_file])
     for failure in failures:
         terminal.say("failed", failure, "bold red")
     if failures:

@@ -11,10 +11,10 @@ from typing import Annotated, Any
 import typer
 
 from laya_jax.agent import Agent
+from laya_jax.atomic import require_writable
 from laya_jax.calibration.file import load_calibration
 from laya_jax.convert.hub import DEFAULT_REPO
 from laya_jax.errors import ArgumentError
-from laya_jax.files import require_writable
 from laya_jax.routing.router import Router
 
 

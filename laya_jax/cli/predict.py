@@ -8,7 +8,7 @@ import os
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,12 +17,14 @@ from rich.console import Console
 from rich.progress import Progress
 
 from laya_jax.agent import Agent
+from laya_jax.atomic import atomic_file
 from laya_jax.calibration.abstention import parse_thresholds
 from laya_jax.cli import options, terminal, writers
 from laya_jax.cli.bursts import bursts
-from laya_jax.datasets.inputs import InputFormat, read_questions, read_states
+from laya_jax.convert import layout
+from laya_jax.datasets.inputs import Input, InputFormat, read_inputs, read_questions
 from laya_jax.errors import ArgumentError, DataError
-from laya_jax.files import atomic_file, decode_lines, read_lines
+from laya_jax.files import decode_lines, read_lines
 from laya_jax.prompt.prompts import Budget
 from laya_jax.prompt.states import parse_state
 from laya_jax.results import Result
@@ -32,10 +34,13 @@ _DELIMITERS = {".csv": ",", ".tsv": "\t"}
 
 @options.grouped
 def predict(
-    questions: Annotated[
-        Path, typer.Option("--questions", "-q", help="A JSON file of questions by id.")
-    ],
     text: Annotated[str | None, typer.Argument(help="One text to ask about.")] = None,
+    questions: Annotated[
+        Path | None,
+        typer.Option(
+            "--questions", "-q", help="JSON questions. By default, a trained model's own."
+        ),
+    ] = None,
     source: Annotated[
         Path | None,
         typer.Option("--input", "-i", help="Texts as lines, CSV or JSON Lines. Default: stdin."),
@@ -46,6 +51,9 @@ def predict(
     ] = None,
     kind: Annotated[InputFormat, typer.Option("--format", help="The input's format.")] = "auto",
     text_column: options.TextColumn = None,
+    keep: Annotated[
+        list[str] | None, typer.Option(help="Copy this column to the output.", metavar="COLUMN")
+    ] = None,
     as_json: options.AsJson = False,
     min_confidence: Annotated[float | None, typer.Option(help="Flag less sure answers.")] = None,
     lang: Annotated[str | None, typer.Option(help="The texts' language, such as de.")] = None,
@@ -56,6 +64,7 @@ def predict(
 ) -> None:
     """Answer questions about one text, or about every text in a file."""
     # Whatever can be checked without the model is, since it may take a while to fetch.
+    questions = questions or _questions_of(loading)
     asked = read_questions(questions)
     Budget().override(max_len, head_max_len)
     parse_thresholds(min_confidence or 0)
@@ -63,7 +72,7 @@ def predict(
     if output and output.suffix.lower() in (".xlsx", ".xls", ".parquet"):
         raise ArgumentError(f"cannot write {output.suffix}; name a .jsonl, .csv or .tsv file")
     options.check_outputs([output], [questions, source, loading.calibration])
-    states, total = _states(text, source, kind, text_column)
+    inputs, total = _inputs(text, source, kind, text_column, keep or ())
 
     with atomic_file(output) if output else contextlib.nullcontext(sys.stdout) as out:
         agent = loading.load()
@@ -79,7 +88,7 @@ def predict(
         # What reads a pipe may write to this terminal too, and would cut through the bar.
         bar = terminal.progress_bar(wanted=out.isatty() or out.seekable())
         with terminal.counter("Answering", bar) as progress:
-            answered = _answered(predict_stream, [states] if total else bursts(states))
+            answered = _answered(predict_stream, [inputs] if total else bursts(inputs))
             counts = itertools.count(1)
             _write(_tracked(answered, progress, counts, total), out, output, as_json, bar)
     if output:
@@ -90,18 +99,31 @@ def predict(
         )
 
 
+def _questions_of(loading: options.ModelOptions) -> Path:
+    file = Path(loading.model, loading.subfolder or "", layout.QUESTIONS).expanduser()
+    if not file.is_file():
+        raise ArgumentError(
+            "name a JSON file with --questions; only a folder that `train` wrote has its own"
+        )
+    return file
+
+
 def _answered(
-    predict_stream: Callable[..., Iterator[Result]], runs: Iterable[Iterator[Any]]
+    predict_stream: Callable[..., Iterator[Result]], runs: Iterable[Iterator[Input]]
 ) -> writers.Answered:
     for run in runs:
         shown, asked = itertools.tee(run)
-        for result in predict_stream(asked):
+        for result in predict_stream(each.state for each in asked):
             yield next(shown), result
 
 
-def _states(
-    text: str | None, source: Path | None, kind: InputFormat, column: str | None
-) -> tuple[Iterator[Any], int | None]:
+def _inputs(
+    text: str | None,
+    source: Path | None,
+    kind: InputFormat,
+    column: str | None,
+    keep: Sequence[str],
+) -> tuple[Iterator[Input], int | None]:
     """The states, and their number if that can be known in advance."""
     if text == "-" and source is None:
         text, source = None, Path("-")
@@ -110,7 +132,9 @@ def _states(
             raise ArgumentError(f"{text} is a file; to read texts from it, write --input {text}")
         if source is not None:
             raise ArgumentError("give a text or --input, not both")
-        return iter([parse_state(text, "the text").text]), 1
+        if keep:
+            raise ArgumentError("--keep is for the columns of --input")
+        return iter([Input(parse_state(text, "the text").text, {})]), 1
     if source is None and sys.stdin.isatty():
         raise ArgumentError("give a text, name a file with --input, or pipe texts in")
 
@@ -123,11 +147,11 @@ def _states(
         if source.is_file():
             # A first pass finds a bad line before any work is spent on the good ones.
             with warnings.catch_warnings(action="ignore"):
-                total = sum(1 for _ in read_states(read_lines(source), name, kind, column))
-    states = read_states(lines, name, kind, column)
-    if not (first := list(itertools.islice(states, 1))):
+                total = sum(1 for _ in read_inputs(read_lines(source), name, kind, column, keep))
+    inputs = read_inputs(lines, name, kind, column, keep)
+    if not (first := list(itertools.islice(inputs, 1))):
         raise DataError(f"{name} holds no texts")
-    return itertools.chain(first, states), total
+    return itertools.chain(first, inputs), total
 
 
 def _own_stdin() -> io.BufferedReader:

@@ -45,18 +45,15 @@ def serve(
 
         # Warnings about clients' questions would fill the log, and Python's record of them, memory.
         warnings.simplefilter("ignore", LayaWarning)
-        sys.setswitchinterval(
-            0.0005
-        )  # The model's thread waits this long whenever it needs the GIL.
+        # The model's thread waits this long whenever it needs the GIL.
+        sys.setswitchinterval(0.0005)
         gc.freeze()
         config = uvicorn.Config(
             app, log_level="warning", ws="none", timeout_graceful_shutdown=_DRAIN_SECONDS
         )
         server = uvicorn.Server(config)
-        for number in (
-            signal.SIGINT,
-            signal.SIGTERM,
-        ):  # Uvicorn raises it again once it has drained.
+        # Uvicorn raises the signal again once it has drained.
+        for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, server.handle_exit)
         listener.listen(config.backlog)
         terminal.say("ready", f"http://{f'[{address}]' if ':' in address else address}:{port}")

@@ -5,7 +5,7 @@ import json
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from rich import progress
@@ -22,6 +22,20 @@ stderr = Console(stderr=True, highlight=False, soft_wrap=True)
 
 def say(level: str, message: object, style: str = "bold") -> None:
     stderr.print(Text.assemble((f"{level}: ", style), printable(message)))
+
+
+def present(result: Any, *, as_json: bool, saved: Iterable[object]) -> None:
+    """A command's result, as JSON or as tables, and then the files that it wrote."""
+    if as_json:
+        print_json(result.to_json())
+    else:
+        show(result)
+    say_saved(saved)
+
+
+def say_saved(paths: Iterable[object]) -> None:
+    for path in filter(None, paths):
+        say("saved", path)
 
 
 def show(*results: Shown) -> None:

@@ -90,8 +90,4 @@ def train(
             progress=lambda done, total, loss: count(done, total, f", loss {loss:.3f}"),
             **dataclasses.asdict(settings),
         )
-    if as_json:
-        terminal.print_json(result.to_json())
-    else:
-        terminal.show(result)
-    terminal.say("saved", out)
+    terminal.present(result, as_json=as_json, saved=[out])

@@ -11,11 +11,12 @@ from rich.cells import cell_len
 from rich.table import Table
 from rich.text import Text
 
+from laya_jax.datasets.inputs import Input
 from laya_jax.display.text import printable
-from laya_jax.prompt.states import parse_state
+from laya_jax.prompt.states import parse_state, to_json
 from laya_jax.results import Answer, Result
 
-Answered = Iterable[tuple[Any, Result]]  # States with their results.
+Answered = Iterable[tuple[Input, Result]]
 
 _PAGE_STATES = 20
 _SHOWN_CHARS = 200
@@ -23,8 +24,10 @@ _SHOWN_CHARS = 200
 
 def write_json_lines(answered: Answered, out: IO[str]) -> None:
     escape = out.isatty()
-    for _, result in answered:
-        out.write(json.dumps(result, ensure_ascii=escape) + "\n")
+    for (_, kept), result in answered:
+        out.write(
+            json.dumps({**result, "kept": kept} if kept else result, ensure_ascii=escape) + "\n"
+        )
         out.flush()
 
 
@@ -32,8 +35,10 @@ def write_csv(answered: Answered, out: IO[str], delimiter: str) -> None:
     out.write("\ufeff")  # Without it Excel takes the file for Windows-1252.
     # With the default ending, the writer quotes a cell that holds either kind of line break.
     writer = csv.writer(out, delimiter=delimiter)
-    for index, (state, result) in enumerate(answered):
-        cells: list[tuple[Any, Any]] = [("row", index + 1), ("text", parse_state(state).text)]
+    for index, ((state, kept), result) in enumerate(answered):
+        cells: list[tuple[Any, Any]] = [("row", index + 1)]
+        cells += [(name, _cell(value)) for name, value in kept.items()]
+        cells.append(("text", parse_state(state).text))
         for name, answer in result["answers"].items():
             cells += [(name, _value(answer)), (f"{name}_confidence", answer["answer_confidence"])]
             if "abstention" in answer:
@@ -55,7 +60,7 @@ def tables(answered: Answered, width: int) -> Iterator[Table]:
         if not page:
             return
         table = _empty_table(page[0][1], width, with_header=page_number == 0)
-        for state, result in page:
+        for (state, _), result in page:
             text = " ".join(parse_state(state).text[:_SHOWN_CHARS].split())
             cut = "(cut) " * result["usage"]["truncated"]
             lead = [Text(str(next(numbers))), Text.assemble((cut, "yellow"), printable(text))]
@@ -90,6 +95,10 @@ def _widest(answer: Answer) -> int:
     if answer["type"] == "choice":
         return max(cell_len(str(label)) for label in answer["probabilities"])
     return len("yes")
+
+
+def _cell(value: object) -> object:
+    return to_json(value) if isinstance(value, dict | list) else value
 
 
 def _value(answer: Answer) -> object:

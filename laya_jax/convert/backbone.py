@@ -6,10 +6,11 @@ import numpy as np
 from flax import nnx
 from transformers import AutoConfig, AutoTokenizer
 
+from laya_jax.atomic import atomic_folder, write_json
 from laya_jax.convert import configs, formats, hub, layout
 from laya_jax.convert.tensors import mismatches, model_tensors
 from laya_jax.errors import CheckpointError
-from laya_jax.files import StrPath, atomic_folder, write_json
+from laya_jax.files import StrPath
 from laya_jax.model.network import DecisionModel
 from laya_jax.prompt.prompts import Budget, OptionLayout
 

@@ -8,16 +8,22 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+from laya_jax.atomic import atomic_folder, write_json
 from laya_jax.convert import configs, formats, hub, layout
 from laya_jax.convert.formats import Weights
 from laya_jax.convert.tensors import mismatches
 from laya_jax.errors import ArgumentError, CheckpointError, CheckpointNotFoundError, DataError
-from laya_jax.files import StrPath, atomic_folder, read_json, write_json
+from laya_jax.files import StrPath, read_json
 from laya_jax.model.config import ModelConfig
 from laya_jax.prompt.prompts import Budget
 from laya_jax.prompt.tokenizer import Tokenizer
 
 Format = Literal["laya", "flax"]
+# Stored logits, calibrations and training states hold the digest, so a new field must not alter it.
+_DIGESTED = (
+    *("vocab_size", "width", "mlp_width", "heads", "global_layers", "window", "global_theta"),
+    *("local_theta", "norm_epsilon", "head_layers", "actions", "option_layout"),
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +38,8 @@ class Checkpoint:
 
     def digest(self) -> str:
         """Of the shape, the tokenizer and a sample of each tensor. A forger could match it."""
-        digest = hashlib.blake2b(repr(dataclasses.astuple(self.config)).encode(), digest_size=8)
+        shape = tuple(getattr(self.config, name) for name in _DIGESTED)
+        digest = hashlib.blake2b(repr(shape).encode(), digest_size=8)
         digest.update(self.files[f"{layout.TOKENIZER}/{layout.TOKENIZER_FILES[0]}"].read_bytes())
         for _, tensor in sorted(self.weights.tensors.items()):
             flat = tensor.reshape(-1)

@@ -10,10 +10,11 @@ import safetensors
 import safetensors.numpy
 from flax import traverse_util
 
+from laya_jax.atomic import write_json
 from laya_jax.convert import layout
 from laya_jax.convert.tensors import Tensors, inventory
-from laya_jax.errors import CheckpointError, DataError, brief
-from laya_jax.files import read_json, write_json
+from laya_jax.errors import CheckpointError, DataError
+from laya_jax.files import read_json, require_format
 from laya_jax.model.config import ModelConfig
 
 FLAX_FORMAT = "laya-jax-flax"
@@ -44,12 +45,17 @@ def read_laya(folder: Path) -> Weights:
 
 def write_laya(folder: Path, weights: Weights) -> None:
     file = folder / layout.SAFETENSORS
-    tensors = {name: np.ascontiguousarray(tensor) for name, tensor in weights.tensors.items()}
+    write_safetensors(file, weights)
+    shutil.copymode(folder / layout.SETTINGS, file)  # The library makes it private to its owner.
+
+
+def write_safetensors(file: Path, weights: Weights) -> None:
+    # The library writes an array's memory as it lies, whatever its strides.
+    tensors = {name: np.asarray(tensor, order="C") for name, tensor in weights.tensors.items()}
     try:
         safetensors.numpy.save_file(tensors, file, weights.metadata)
     except safetensors.SafetensorError as error:
-        raise OSError(f"cannot write {layout.SAFETENSORS}: {error}") from None
-    shutil.copymode(folder / layout.SETTINGS, file)  # The library makes it private to its owner.
+        raise OSError(f"cannot write the weights: {error}") from None
 
 
 def read_flax(folder: Path, config: ModelConfig) -> Weights:
@@ -86,16 +92,9 @@ def write_flax(folder: Path, weights: Weights, config: ModelConfig) -> None:
 def _read_manifest(folder: Path) -> dict[str, Any]:
     try:
         manifest = read_json(folder / layout.MANIFEST)
+        require_format(manifest, FLAX_FORMAT, FLAX_VERSION, layout.MANIFEST)
     except DataError as error:
         raise CheckpointError(folder, [str(error)]) from None
-    if not isinstance(manifest, dict) or manifest.get("format") != FLAX_FORMAT:
-        raise CheckpointError(folder, [f"{layout.MANIFEST} does not describe {FLAX_FORMAT!r}"])
-    if manifest.get("version") != FLAX_VERSION:
-        problem = (
-            f"its format has version {brief(manifest.get('version'))}, and this laya-jax reads "
-            f"version {FLAX_VERSION}; upgrade laya-jax"
-        )
-        raise CheckpointError(folder, [problem])
     return manifest
 
 

@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 import tokenizers
 
+from laya_jax.atomic import atomic_folder, write_json
 from laya_jax.convert import formats, layout
 from laya_jax.convert.tensors import inventory
-from laya_jax.files import StrPath, atomic_folder, write_json
+from laya_jax.files import StrPath
 from laya_jax.model.config import ModelConfig
 
 MODERNBERT_TOKENS = {"cls": "[CLS]", "sep": "[SEP]", "mask": "[MASK]", "pad": "[PAD]"}

@@ -1,25 +1,13 @@
-"""The one reader of labelled data. Every label is checked before any is used."""
+"""Labelled data once it is checked."""
 
-import collections
 import dataclasses
 import hashlib
-import math
-import os
-import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from laya_jax.datasets import columns
-from laya_jax.datasets.inputs import read_questions
-from laya_jax.datasets.labels import LabelReader, Target, as_number, classes_of, is_blank
-from laya_jax.datasets.sources import Data, name_of, open_records
-from laya_jax.errors import DataError, LayaError, brief, nearest, suggestion, warn
-from laya_jax.files import StrPath, parse_json
-from laya_jax.prompt.questions import Label, Question, Questions, parse_questions
-from laya_jax.prompt.states import State, parse_state, plain_scalar
-
-LABEL_QUESTION, LABEL_INSTRUCTIONS = "label", "Which label fits the text best?"
-_MOST_CHECKED_FOR_TYPOS = 50
+from laya_jax.datasets.labels import Target
+from laya_jax.prompt.questions import Question, Questions
+from laya_jax.prompt.states import State
 
 
 class Example(NamedTuple):
@@ -46,290 +34,20 @@ class Dataset:
         return f"Dataset({self.name!r}, {len(self)} examples)"
 
 
-def read_dataset(
-    data: Dataset | Data,
-    questions: Questions | StrPath | None = None,
-    *,
-    text_column: str | None = None,
-    label_column: str | None = None,
-) -> Dataset:
-    """Read labelled data: a file, a DataFrame or an iterable of dicts.
-
-    Args:
-        questions: For rows that bring none: a dict, or a JSON file. Each question's labels are in
-            the column of its name. Without it, the label column becomes one choice question.
-        text_column, label_column: Where they have unusual names.
-    """
-    if isinstance(data, Dataset):
-        return data
-    if isinstance(questions, str | os.PathLike):
-        questions = read_questions(questions)
-    name = name_of(data)
-    reader = _Reader(questions, text_column, label_column)
-    rows = (reader.row(*item) for item in open_records(data, columns.TEXT.keys(text_column)))
-    # A row without questions has to wait until all the labels are known.
-    read = [reader.example(row) if row.asked else row for row in rows]
-    if not read:
-        raise DataError(f"{name} holds no examples")
-    if waiting := [row for row in read if isinstance(row, _Row)]:
-        reader.ask_for_the_label(waiting, name)
-    examples = [reader.example(row) if isinstance(row, _Row) else row for row in read]
-    if blank := sum(not example.state.text.strip() for example in examples):
-        reader.remarks[f"{blank:,} of the texts are empty"] = None
-    notes = tuple(reader.notes())
-    for note in notes:
-        warn(f"{name}: {note}")
-    only, *others = reader.in_use.values()
-    return Dataset(name, examples, None if others else only.given, notes)
-
-
 def digest_examples(examples: Sequence[Example], *settings: object) -> str:
-    """Tells one job from another, so that only the same job resumes."""
+    """Tells one job from another, so that only the same job resumes.
+
+    Saved training states hold this digest, so the same examples must always give the same one.
+    """
     digest = hashlib.blake2b(repr(settings).encode(), digest_size=12)
     numbers: dict[int, int] = {}
     for state, questions, targets, language, tags, model, _ in examples:
         if id(questions) not in numbers:
-            digest.update(repr(questions).encode())
+            asked = [
+                (q.id, q.type, q.instructions, q.labels, q.options, q.order) for q in questions
+            ]
+            digest.update(ascii(asked).encode())
             numbers[id(questions)] = len(numbers)
         about = f"{numbers[id(questions)]}{targets}{language}{tags}{model}{state.keeps_end}"
         digest.update(f"{about}{len(state.text)}:{state.text}".encode(errors="surrogatepass"))
     return digest.hexdigest()
-
-
-class _Layout(NamedTuple):
-    """Which of a record's fields holds what."""
-
-    text: str
-    label: str | None
-    by_question: dict[str, str]
-    keyed: Sequence[str]  # Those that may hold labels by question id. The later wins, as upstream.
-    language: str | None
-    tags: str | None
-
-    @property
-    def is_keyed(self) -> bool:
-        return bool(self.keyed) and not self.by_question and self.text == "state"
-
-
-class _Row(NamedTuple):
-    place: str
-    record: Mapping[str, Any]
-    layout: _Layout
-    asked: "_Asked | None"
-    labels: dict[str, Any]  # By question id, or under "" if the row does not say which.
-
-
-class _Asked:
-    def __init__(self, questions: Any) -> None:
-        self.given, self.questions = questions, parse_questions(questions)
-        self.readers = {str(question.id): LabelReader(question) for question in self.questions}
-
-
-class _Reader:
-    def __init__(
-        self, questions: object, text_column: str | None, label_column: str | None
-    ) -> None:
-        self._shared = None if questions is None else _Asked(questions)
-        self._text_column, self._label_column = text_column, label_column
-        self._layouts: dict[tuple[Any, ...], _Layout] = {}
-        self._asked: dict[str, _Asked] = {}
-        self._blanks: collections.Counter[str] = collections.Counter()
-        self._by_position: dict[str, bool] = {}
-        self.remarks: dict[str, None] = {}
-        self.in_use: dict[int, _Asked] = {}
-
-    def row(self, place: str, record: Any) -> _Row:
-        if not isinstance(record, dict | Mapping):
-            raise DataError(f"{place}: expected an object with a text and a label: {brief(record)}")
-        asked = self._shared
-        if "questions" in record and not is_blank(own := _nested(record["questions"], place)):
-            if (key := repr(own)) not in self._asked:
-                try:
-                    self._asked[key] = _Asked(own)
-                except LayaError as error:
-                    raise DataError(f"{place}: {error}") from None
-            asked = self._asked[key]
-        shape = (*record, None, *(asked.readers if asked else ()))
-        if shape not in self._layouts:
-            self._layouts[shape] = self._layout(list(record), asked, place)
-        layout = self._layouts[shape]
-        return _Row(place, record, layout, asked, self._labels(record, layout, place))
-
-    def ask_for_the_label(self, rows: Sequence[_Row], name: str) -> None:
-        labels = [plain_scalar(row.labels.get("")) for row in rows]
-        for row, label in zip(rows, labels, strict=True):
-            if "" not in row.labels and row.labels:
-                raise DataError(f"{row.place}: it has no 'questions'; name a file with --questions")
-            if is_blank(label) or not isinstance(label, Label) or label != label:
-                raise DataError(f"{row.place}: no usable label, found {brief(label)}")
-        classes = classes_of(labels)
-        if len(classes) < 2:
-            raise DataError(f"{name} has one label only; give the options with --questions")
-        if merged := [spellings for spellings in classes.values() if len(spellings) > 1]:
-            self.remarks[f"these spellings count as one label: {brief(merged)}"] = None
-        counts = collections.Counter(labels)
-        usual = [str(label) for label in classes if counts[label] > 1]
-        followed = [
-            (row, label, _after_label(row)) for row, label in zip(rows, labels, strict=True)
-        ]
-        shifted = [item for item in followed if counts[str(item[2]).strip()] > 1]
-        # Where most rows are so, the next column is only another opinion.
-        for row, label, following in shifted if 2 * len(shifted) < len(rows) else ():
-            if counts[label] == 1:
-                raise DataError(
-                    f"{row.place}: the label {brief(label)} is followed by the label "
-                    f"{brief(following)}; put double quotes around a text that holds a comma"
-                )
-        lone = [label for label in classes if counts[label] == 1][:_MOST_CHECKED_FOR_TYPOS]
-        if typos := {label: near for label in lone if (near := nearest(label, usual, 0.85))}:
-            self.remarks[f"these labels occur once, and may be misspelt: {brief(typos)}"] = None
-        if all(as_number(label) is not None for label in classes):
-            self.remarks["the labels are numbers; name the options with --questions"] = None
-        spec = {"type": "choice", "instructions": LABEL_INSTRUCTIONS, "criteria": list(classes)}
-        try:
-            self._shared = _Asked({LABEL_QUESTION: spec})
-        except LayaError as error:
-            raise DataError(f"{name}: the label column makes no question: {error}") from None
-
-    def example(self, row: _Row) -> Example:
-        place, record, layout, asked, labels = row
-        asked = asked or self._shared or _Asked({})
-        self.in_use[id(asked)] = asked
-        if "" in labels and len(asked.readers) == 1:
-            labels = dict.fromkeys(asked.readers, labels[""])
-        for name in labels:
-            if name not in asked.readers:
-                hint = suggestion(name, asked.readers)
-                raise DataError(f"{place}: there is no question {brief(name)}{hint}")
-        questions, targets = [], []
-        for name, reader in asked.readers.items():
-            if is_blank(labels.get(name)):
-                self._blanks[name] += 1
-                continue
-            try:
-                targets.append(self._target(reader, labels[name], is_keyed=layout.is_keyed))
-            except ValueError as error:
-                raise DataError(f"{place}: question {brief(name)}: {error}") from None
-            questions.append(reader.question)
-        if not targets:
-            raise DataError(f"{place}: no label; give it one, or remove the row")
-        return Example(
-            _state(record[layout.text], place),
-            asked.questions if len(questions) == len(asked.questions) else tuple(questions),
-            tuple(targets),
-            _name(record[layout.language]) if layout.language else None,
-            _tags(record[layout.tags]) if layout.tags else (),
-            _name(record.get("model")) if "questions" in record else None,
-            place,
-        )
-
-    def notes(self) -> Iterator[str]:
-        yield from self.remarks
-        if self._shared and id(self._shared) not in self.in_use:
-            yield "every row has questions of its own, so those given are not used"
-        if numbered := [name for name, is_numbered in self._by_position.items() if is_numbered]:
-            yield f"the labels of {brief(numbered)} are read as option positions, counted from 0"
-        if self._blanks:
-            yield f"left out for want of a label, by question: {brief(dict(self._blanks))}"
-
-    def _layout(self, fields: list[str], asked: _Asked | None, place: str) -> _Layout:
-        ids = list(asked.readers) if asked else []
-        named = {name: columns.LABEL.among(fields, place, name) for name in ids}
-        by_question = {name: field for name, field in named.items() if field is not None}
-        keyed = [field for field in ("expected", "gold") if field in fields]
-        is_keyed = keyed and "questions" in fields
-        label = None
-        if self._label_column is not None:
-            if len(ids) > 1:
-                raise DataError(f"--label-column is for one question, and there are {brief(ids)}")
-            by_question, label = {}, columns.LABEL.among(fields, place, self._label_column)
-        elif is_keyed:
-            by_question = {}
-        elif not by_question and len(ids) <= 1:
-            label = columns.LABEL.among(fields, place)
-
-        others = [field for field in fields if field != label and field not in by_question.values()]
-        text = "state" if is_keyed and "state" in others and not self._text_column else None
-        text = text or columns.TEXT.among(others, place, self._text_column)
-        if text is None:
-            raise DataError(
-                f"{place}: found no {brief(self._text_column or 'text')} among {brief(fields)}; "
-                "name it with --text-column"
-            )
-        if not (label or by_question or (keyed and ids)):
-            fix = "name it with --label-column" if len(ids) <= 1 else "name columns as questions"
-            wanted = self._label_column or ([*ids, "label"] if len(ids) == 1 else ids or "label")
-            raise DataError(f"{place}: found no {brief(wanted)} among {brief(fields)}; {fix}")
-        language, tags = (role.among(others, place) for role in (columns.LANGUAGE, columns.TAGS))
-        unused = [field for field in others if field not in (text, language, tags, *keyed, "id")]
-        if columns.column_key(text) == "state" and unused and not (keyed or self._text_column):
-            doubt = f"the text is read from {text!r}, not {brief(unused)}; see --text-column"
-            self.remarks[doubt] = None
-        return _Layout(text, label, by_question, keyed, language, tags)
-
-    def _labels(self, record: Mapping[str, Any], layout: _Layout, place: str) -> dict[str, Any]:
-        labels = {name: record[field] for name, field in layout.by_question.items()}
-        if self._label_column is not None:
-            return {"": record[layout.label or ""]}
-        for field in layout.keyed:
-            value = _nested(record[field], place)
-            if isinstance(value, Mapping):
-                labels |= {str(name): item for name, item in value.items() if item is not None}
-            elif not (is_blank(value) or layout.label or layout.by_question):
-                labels[""] = value
-        return labels or ({"": record[layout.label]} if layout.label else {})
-
-    def _target(self, reader: LabelReader, label: Any, *, is_keyed: bool) -> Target:
-        """Positions are taken only if all of a question's labels are such, so a stray is caught."""
-        name = str(reader.question.id)
-        if name not in self._by_position:
-            self._by_position[name] = (
-                reader.position(label) is not None and not reader.has_numbers()
-            )
-        if reader.ratings:  # Upstream's own form counts levels from 0, whatever they are called.
-            meaning = "positions from 0" if is_keyed else "the levels' own numbers"
-            self.remarks[f"the labels of {brief(name)} are read as {meaning}"] = None
-        if not self._by_position[name]:
-            return reader.read(label, by_rating=not is_keyed)
-        if (position := reader.position(label)) is None:
-            raise ValueError(
-                f"earlier labels are positions from 0 to {len(reader.question.labels) - 1}, "
-                f"and {brief(label)} is not"
-            )
-        return position
-
-
-def _nested(value: Any, place: str) -> Any:
-    """Tables and Parquet files hold objects as JSON text."""
-    is_json = isinstance(value, str) and value.lstrip().startswith('{"')
-    return parse_json(value, f"{place}, in a cell") if is_json else value
-
-
-def _after_label(row: _Row) -> object:
-    """In a table, what a split text would push into the next, otherwise empty, column."""
-    fields = list(row.record)
-    following = fields[fields.index(row.layout.label) + 1 :][:1] if row.layout.label else []
-    return row.record[following[0]] if following else None
-
-
-def _state(value: Any, place: str) -> State:
-    try:
-        return parse_state(None if _is_nan(value) else value, "the text")
-    except LayaError as error:
-        raise DataError(f"{place}: {error}") from None
-
-
-def _is_nan(value: Any) -> bool:
-    """A data frame's blank."""
-    return isinstance(value, float) and math.isnan(value)
-
-
-def _name(value: Any) -> str | None:
-    return None if is_blank(value) or _is_nan(value) else str(value).strip()
-
-
-def _tags(value: Any) -> tuple[str, ...]:
-    if isinstance(value, str):
-        value = re.split("[,;|]", value)
-    items = value if hasattr(value, "__iter__") else [value]
-    return tuple(dict.fromkeys(filter(None, map(_name, items))))

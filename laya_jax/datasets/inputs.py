@@ -1,8 +1,9 @@
 """Files of states to ask about, and files of questions."""
 
-from collections.abc import Iterable, Iterator
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from laya_jax.datasets.columns import TEXT, column_key
 from laya_jax.datasets.records import read_records
@@ -21,6 +22,15 @@ _SUFFIXES: dict[str, InputFormat] = {
 }
 
 
+class Input(NamedTuple):
+    state: Any
+    kept: dict[str, Any]  # The other cells or fields that were asked for.
+
+
+# A place, a state, and all the cells or fields beside it.
+_Found = Iterator[tuple[str, Any, Mapping[str, Any]]]
+
+
 def read_questions(path: StrPath) -> Questions:
     """A JSON object of questions by id, or a request that has one under `questions`."""
     questions = read_json(path)
@@ -35,9 +45,13 @@ def read_questions(path: StrPath) -> Questions:
     return questions
 
 
-def read_states(
-    lines: Iterable[str], name: str, kind: InputFormat = "auto", column: str | None = None
-) -> Iterator[Any]:
+def read_inputs(
+    lines: Iterable[str],
+    name: str,
+    kind: InputFormat = "auto",
+    column: str | None = None,
+    keep: Sequence[str] = (),
+) -> Iterator[Input]:
     """The states in a file's lines, each checked as it is read."""
     if kind == "auto":
         first, lines = peek(lines)
@@ -45,9 +59,18 @@ def read_states(
     if kind == "text" and column is not None:
         raise DataError(f"{name} is read as plain text, which has no column {brief(column)}")
     read = {"text": _from_text, "csv": _from_table, "jsonl": _from_json}[kind]
-    for place, state in read(lines, name, column):
+    for place, state, fields in read(lines, name, column):
         parse_state(state, f"{place}: the state")
-        yield state
+        yield Input(state, {title: _kept(title, fields, place) for title in keep})
+
+
+def _kept(title: str, fields: Mapping[str, Any], place: str) -> Any:
+    if title in fields:
+        return fields[title]
+    for field, value in fields.items():
+        if column_key(field) == column_key(title):
+            return value
+    raise DataError(f"{place}: no {brief(title)} to keep{suggestion(title, fields)}")
 
 
 def _guess(first: str, column: str | None) -> InputFormat:
@@ -59,13 +82,13 @@ def _guess(first: str, column: str | None) -> InputFormat:
     return "csv" if is_header or column is not None else "text"
 
 
-def _from_text(lines: Iterable[str], name: str, _: str | None) -> Iterator[tuple[str, Any]]:
+def _from_text(lines: Iterable[str], name: str, _: str | None) -> _Found:
     for number, line in enumerate(lines, start=1):
         if line.strip():
-            yield f"{name}, line {number}", line.rstrip("\r\n")
+            yield f"{name}, line {number}", line.rstrip("\r\n"), {}
 
 
-def _from_table(lines: Iterable[str], name: str, column: str | None) -> Iterator[tuple[str, Any]]:
+def _from_table(lines: Iterable[str], name: str, column: str | None) -> _Found:
     first, lines = peek(lines)
     if not first:
         return
@@ -80,10 +103,11 @@ def _from_table(lines: Iterable[str], name: str, column: str | None) -> Iterator
     for line, cells in table.rows:
         if index >= len(cells):
             raise DataError(f"{name}, line {line}: no {title!r} cell")
-        yield f"{name}, line {line}", cells[index]
+        fields = dict(itertools.zip_longest(table.columns, cells, fillvalue=""))
+        yield f"{name}, line {line}", cells[index], fields
 
 
-def _from_json(lines: Iterable[str], name: str, column: str | None) -> Iterator[tuple[str, Any]]:
+def _from_json(lines: Iterable[str], name: str, column: str | None) -> _Found:
     """A record's `state` or `text` field if it has one, and otherwise the whole record."""
     required, warned = column, False
     for place, record in read_records(lines, name):
@@ -97,4 +121,4 @@ def _from_json(lines: Iterable[str], name: str, column: str | None) -> Iterator[
             warn(f"{name}: each whole record is a state; to read one field, use --text-column")
             warned = True
         required = required or field
-        yield place, record if field is None else record[field]
+        yield place, record if field is None else record[field], record if fields else {}

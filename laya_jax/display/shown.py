@@ -4,9 +4,10 @@ import abc
 
 from rich.console import RenderableType
 
+from laya_jax.atomic import atomic_file
 from laya_jax.display import html, text
 from laya_jax.display.blocks import Document
-from laya_jax.files import StrPath, atomic_file
+from laya_jax.files import StrPath
 
 
 class Shown(abc.ABC):

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterable
 from pathlib import Path
 
+from laya_jax.atomic import remove_abandoned
 from laya_jax.errors import DataError, warn
 from laya_jax.files import StrPath
 from laya_jax.logits.table import Logits
@@ -35,8 +36,7 @@ class ChunkStore:
         with contextlib.suppress(OSError):  # Another process may still have chunks there.
             for number in numbers:
                 self._file(number).unlink(missing_ok=True)
-                for draft in self._folder.glob(f".{self._file(number).name}.*"):
-                    draft.unlink()
+            remove_abandoned(self._folder)
             self._folder.rmdir()
 
     def _file(self, number: int) -> Path:

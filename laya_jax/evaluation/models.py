@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from laya_jax.agent import Agent
+from laya_jax.agent import Agent, engine_of
 from laya_jax.datasets.examples import Example
+from laya_jax.engine import prompted
 from laya_jax.errors import ArgumentError, DataError, warn
 from laya_jax.logits.origin import Source
 from laya_jax.logits.scored import Scored
-from laya_jax.routing.router import Router
+from laya_jax.routing.router import Router, by_model
 
 Output = tuple[Source, list[Scored]]
 
@@ -26,9 +27,8 @@ def identity(model: Agent | Router, examples: Sequence[Example]) -> list[object]
     """All about the models that would change their logits, so that a resumed run mixes none."""
     names = sorted({str(example.model) for example in examples})
     agents = map(model.load, names) if isinstance(model, Router) else [model]
-    return [
-        (a.source.weights, a.source.config, a.source.calibration, a.backend.dtype) for a in agents
-    ]
+    found = ((agent.source, agent.backend.dtype) for agent in agents)
+    return [(source.weights, source.config, source.calibration, dtype) for source, dtype in found]
 
 
 def outputs(
@@ -36,17 +36,15 @@ def outputs(
 ) -> Iterator[Output]:
     """In order. A router finishes each chunk before it begins the next."""
     if isinstance(model, Agent):
-        source = model.source
-        yield from ((source, rows) for rows in model.score_examples(examples, *budgets))
+        source, engine = model.source, engine_of(model)
+        work = prompted(engine.builder, examples, engine.budget.override(*budgets))
+        yield from ((source, rows) for rows in engine.score(work))
         return
     for start in range(0, len(examples), chunk_size):
-        chunk, found = examples[start : start + chunk_size], dict[int, Output]()
-        names = dict.fromkeys(str(example.model) for example in chunk)
-        for name in sorted(names, key=lambda name: name not in model.loaded):
-            own = {index: example for index, example in enumerate(chunk) if example.model == name}
-            answered = outputs(model.load(name), list(own.values()), budgets, chunk_size)
-            found.update(zip(own, answered, strict=True))
-        yield from (found[index] for index in range(len(chunk)))
+        named = [(str(example.model), example) for example in examples[start : start + chunk_size]]
+        yield from by_model(
+            model, named, lambda agent, own: outputs(agent, own, budgets, chunk_size)
+        )
 
 
 def _routed(router: Router, example: Example) -> Example:

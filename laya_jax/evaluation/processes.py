@@ -1,5 +1,6 @@
 """Sharing a run's chunks among the processes of `jax.distributed`. No shared disk is needed."""
 
+import io
 from collections.abc import Callable, Mapping
 
 import jax
@@ -7,6 +8,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from laya_jax.errors import ArgumentError
+from laya_jax.logits import archive
 from laya_jax.logits.table import Logits
 
 
@@ -27,8 +29,13 @@ def gather(tables: Mapping[int, Logits], chunks: int) -> list[Logits]:
     if jax.process_count() == 1:
         return mine
     rounds = -(-chunks // jax.process_count())
-    parts = _from_each([table.to_bytes() for table in mine], rounds)
-    return [Logits.from_bytes(part) for part in parts[:chunks]]
+    parts = _from_each(list(map(_as_bytes, mine)), rounds)
+    return [Logits(**archive.read(io.BytesIO(part), "a chunk")) for part in parts[:chunks]]
+
+
+def _as_bytes(table: Logits) -> bytes:
+    archive.write(vars(table), buffer := io.BytesIO())
+    return buffer.getvalue()
 
 
 def _from_each(parts: list[bytes], rounds: int) -> list[bytes]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from laya_jax.atomic import write_json
 from laya_jax.calibration import file as calibration_file
 from laya_jax.calibration.abstention import MinConfidence, parse_thresholds
 from laya_jax.calibration.fit import CalibrationSource, resolve_calibration
@@ -16,7 +17,7 @@ from laya_jax.display.blocks import Block, Document, Matrix, Notes, Table, inter
 from laya_jax.display.shown import Shown
 from laya_jax.errors import ArgumentError, DataError, brief, require_count, suggestion
 from laya_jax.evaluation.slices import MOST_SLICES, TITLES, slices_of
-from laya_jax.files import StrPath, read_json, require_format, write_json
+from laya_jax.files import StrPath, read_json, require_format
 from laya_jax.logits.reading import labelled_logits
 from laya_jax.logits.table import Logits
 from laya_jax.metrics import diagrams

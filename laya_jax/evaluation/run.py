@@ -10,7 +10,8 @@ import numpy as np
 
 from laya_jax.agent import Agent
 from laya_jax.calibration.abstention import MinConfidence, parse_thresholds
-from laya_jax.datasets.examples import Dataset, Example, digest_examples, read_dataset
+from laya_jax.datasets.examples import Dataset, Example, digest_examples
+from laya_jax.datasets.reader import read_dataset
 from laya_jax.datasets.sources import Data
 from laya_jax.errors import InputTypeError, require_count
 from laya_jax.evaluation import models, processes

@@ -1,6 +1,7 @@
 """Checking the logits, probabilities and labels that come from other models."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,23 +11,36 @@ from laya_jax.errors import DataError, brief
 from laya_jax.prompt.questions import MAX_OPTIONS
 
 Floats = NDArray[np.float32]
-Place = Callable[[int], str]  # Names a row in an error.
 
 UNLABELLED = -1
 _LARGEST_LOGIT = 1e15  # Its square still fits float32.
 _LEAST_ROUNDED = 1e-4
 
 
-def row_number(row: int) -> str:
-    return f"row {row}"
+class RowError(DataError):
+    def __init__(self, row: int, problem: str) -> None:
+        super().__init__(row, problem)
+        self.row, self.problem = row, problem
+
+    def __str__(self) -> str:
+        return f"row {self.row}: {self.problem}"
 
 
-def refuse_any(bad: Any, place: Place, problem: str) -> None:
+@contextlib.contextmanager
+def naming_rows(place: Callable[[int], str]) -> Iterator[None]:
+    """Have errors say where a bad row came from, in place of its number."""
+    try:
+        yield
+    except RowError as error:
+        raise DataError(f"{place(error.row)}: {error.problem}") from None
+
+
+def refuse_any(bad: Any, problem: str) -> None:
     if bad.any():
-        raise DataError(f"{place(int(bad.argmax()))}: {problem}")
+        raise RowError(int(bad.argmax()), problem)
 
 
-def padded(rows: Any, fill: float, what: str, place: Place) -> tuple[Floats, NDArray[np.intp]]:
+def padded(rows: Any, fill: float, what: str) -> tuple[Floats, NDArray[np.intp]]:
     """An array, or rows of different lengths, as [N, K] with each row's length."""
     is_array = hasattr(rows, "__array__") and np.asarray(rows).dtype != object
     try:
@@ -36,9 +50,9 @@ def padded(rows: Any, fill: float, what: str, place: Place) -> tuple[Floats, NDA
     if is_array and (rows.ndim != 2 or rows.dtype.kind in "bcSUMm"):
         raise DataError(f"{what} must be numbers of shape [rows, options], not {rows.shape}")
     if not is_array:
-        rows = [_vector(row, what, place, index) for index, row in enumerate(rows)]
+        rows = [_vector(row, what, index) for index, row in enumerate(rows)]
     widths = np.full(len(rows), rows.shape[1]) if is_array else np.fromiter(map(len, rows), np.intp)
-    refuse_any((widths < 1) | (widths > MAX_OPTIONS), place, f"give 1 to {MAX_OPTIONS:,} {what}")
+    refuse_any((widths < 1) | (widths > MAX_OPTIONS), f"give 1 to {MAX_OPTIONS:,} {what}")
     table = np.full((len(rows), widths.max(initial=0)), fill, np.float32)
     if len(rows):
         flat = rows.ravel() if is_array else np.concatenate(rows)
@@ -47,19 +61,19 @@ def padded(rows: Any, fill: float, what: str, place: Place) -> tuple[Floats, NDA
     return table, widths
 
 
-def checked_logits(rows: Any, place: Place) -> tuple[Floats, NDArray[np.intp]]:
+def checked_logits(rows: Any) -> tuple[Floats, NDArray[np.intp]]:
     """Trailing -inf is padding."""
-    values, _ = padded(rows, -np.inf, "logits", place)
+    values, _ = padded(rows, -np.inf, "logits")
     used = values != -np.inf
     widths = used.sum(1)
     expected = np.arange(values.shape[1]) < np.maximum(widths, 1)[:, None]
     bad = expected & ~(np.abs(values) <= _LARGEST_LOGIT)
-    refuse_any(bad.any(1), place, f"logits must be finite, and no larger than {_LARGEST_LOGIT:g}")
+    refuse_any(bad.any(1), f"logits must be finite, and no larger than {_LARGEST_LOGIT:g}")
     return values, widths
 
 
-def logits_of_probabilities(rows: Any, place: Place) -> Floats:
-    shares, widths = _distributions(rows, "probabilities", place)
+def logits_of_probabilities(rows: Any) -> Floats:
+    shares, widths = _distributions(rows, "probabilities")
     # A zero is taken for a value that rounding lost, or its option could never recover.
     floor = float(shares[shares > 0].min(initial=_LEAST_ROUNDED)) / 4
     logits = np.log(np.maximum(shares, floor, dtype=float)).astype(np.float32)
@@ -67,7 +81,7 @@ def logits_of_probabilities(rows: Any, place: Place) -> Floats:
     return logits
 
 
-def checked_targets(labels: Any, widths: NDArray[np.intp], place: Place) -> Floats:
+def checked_targets(labels: Any, widths: NDArray[np.intp]) -> Floats:
     """From an index or a distribution for each row. An unlabelled row is all zeros."""
     targets = np.zeros((len(widths), widths.max(initial=0)), np.float32)
     if labels is None:
@@ -82,9 +96,9 @@ def checked_targets(labels: Any, widths: NDArray[np.intp], place: Place) -> Floa
             labels = [
                 [1] if is_absent else it for it, is_absent in zip(labels, absent, strict=True)
             ]
-        shares, _ = _distributions(labels, "target probabilities", place)
+        shares, _ = _distributions(labels, "target probabilities")
         beyond = (shares > 0) & (np.arange(shares.shape[1]) >= widths[:, None])
-        refuse_any(beyond.any(1), place, "the target gives weight to an option that is not there")
+        refuse_any(beyond.any(1), "the target gives weight to an option that is not there")
         shared = min(shares.shape[1], targets.shape[1])
         targets[:, :shared] = (shares / shares.sum(1, keepdims=True))[:, :shared]
         return targets * ~absent[:, None]
@@ -93,7 +107,7 @@ def checked_targets(labels: Any, widths: NDArray[np.intp], place: Place) -> Floa
     if bad.any():
         row = int(bad.argmax())
         wanted = f"an index from 0 to {widths[row] - 1}"
-        raise DataError(f"{place(row)}: the label must be {wanted}, not {brief(labels[row])}")
+        raise RowError(row, f"the label must be {wanted}, not {brief(labels[row])}")
     (labelled,) = np.nonzero(index != UNLABELLED)
     targets[labelled, index[labelled].astype(np.intp)] = 1
     return targets
@@ -112,18 +126,18 @@ def _indices(labels: Sequence[Any]) -> NDArray[np.float64]:
     )
 
 
-def _distributions(rows: Any, what: str, place: Place) -> tuple[Floats, NDArray[np.intp]]:
-    shares, widths = padded(rows, 0, what, place)
+def _distributions(rows: Any, what: str) -> tuple[Floats, NDArray[np.intp]]:
+    shares, widths = padded(rows, 0, what)
     is_valid = (shares >= 0).all(1) & (np.abs(shares.sum(1) - 1) <= 0.02 + widths * 5e-5)
-    refuse_any(~is_valid, place, f"{what} must be non-negative and sum to 1")
+    refuse_any(~is_valid, f"{what} must be non-negative and sum to 1")
     return shares, widths
 
 
-def _vector(row: Any, what: str, place: Place, index: int) -> NDArray[Any]:
+def _vector(row: Any, what: str, index: int) -> NDArray[Any]:
     try:
         vector = np.asarray(row)
     except ValueError:
         vector = np.empty((0, 0))
     if vector.ndim != 1 or vector.dtype.kind not in "iuf":
-        raise DataError(f"{place(index)}: {what} must be a list of numbers, not {brief(row)}")
+        raise RowError(index, f"{what} must be a list of numbers, not {brief(row)}")
     return vector

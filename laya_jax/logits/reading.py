@@ -9,8 +9,9 @@ from laya_jax.datasets.records import read_records
 from laya_jax.datasets.sources import JSON_SUFFIXES
 from laya_jax.errors import DataError, InputTypeError, brief, warn
 from laya_jax.files import StrPath, read_lines, starts_with
-from laya_jax.logits.arrays import UNLABELLED
-from laya_jax.logits.table import MAGIC, Logits
+from laya_jax.logits.archive import MAGIC
+from laya_jax.logits.arrays import UNLABELLED, naming_rows
+from laya_jax.logits.table import Logits
 
 _OUTPUTS = ("logits", "probs", "probabilities")
 _SHAPE = 'such as {"logits": [1.2, -0.3], "gold": 0}; `laya-jax eval --save-logits` also makes one'
@@ -67,13 +68,13 @@ def _read(path: Path, name: str) -> Logits:
     states, labels = each("state_id"), each("gold", "label")
     named = [(name, row) if state is None else state for row, state in enumerate(states)]
     build = Logits.from_logits if field == "logits" else Logits.from_probabilities
-    return build(
-        each(field or _OUTPUTS[0]),
-        [UNLABELLED if label is None else label for label in labels],
-        question_ids=each("question", "qid"),
-        types=each("type", default="choice"),
-        states=named if any(state is not None for state in states) else None,
-        languages=each("language", "lang"),
-        tags=each("tags"),
-        place=places.__getitem__,
-    )
+    with naming_rows(places.__getitem__):
+        return build(
+            each(field or _OUTPUTS[0]),
+            [UNLABELLED if label is None else label for label in labels],
+            question_ids=each("question", "qid"),
+            types=each("type", default="choice"),
+            states=named if any(state is not None for state in states) else None,
+            languages=each("language", "lang"),
+            tags=each("tags"),
+        )

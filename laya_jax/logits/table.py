@@ -3,10 +3,7 @@
 import dataclasses
 import functools
 import io
-import json
 import numbers
-import zipfile
-import zlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,28 +11,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from laya_jax.atomic import atomic_file
 from laya_jax.errors import ArgumentError, DataError, brief, require_count, require_share
-from laya_jax.files import StrPath, atomic_file, require_format
-from laya_jax.logits import arrays
-from laya_jax.logits.arrays import UNLABELLED, Floats, Place
+from laya_jax.files import StrPath
+from laya_jax.logits import archive, arrays
+from laya_jax.logits.arrays import UNLABELLED, Floats
 from laya_jax.logits.column import Column, Rows
 from laya_jax.logits.origin import QuestionKey, Source, digest_of
 from laya_jax.prompt.questions import QUESTION_TYPES, Label, QuestionId, QuestionType
 from laya_jax.prompt.states import plain_scalar
 
-FORMAT, VERSION = "laya-jax-logits", 1
-MAGIC = b"PK\x03\x04"
 # What pads each array where tables of different widths meet.
 _PADDING = {"values": -np.inf, "targets": 0.0, "action": -np.inf}
-_VECTORS = ("state_index", "state_digest", "truncated", "flips")
-# Each column, with how to read one of its values back from JSON.
-_COLUMNS: dict[str, Any] = {
-    "questions": lambda key: QuestionKey(key[0], key[1], tuple(key[2])),
-    "cuts": tuple,
-    "languages": lambda language: language,
-    "tags": tuple,
-    "sources": lambda fields: Source(**fields),
-}
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -71,7 +58,6 @@ class Logits:
         states: Any = None,
         languages: Any = None,
         tags: Iterable[Iterable[str]] | None = None,
-        place: Place = arrays.row_number,
     ) -> "Logits":
         """A table of any model's logits: an array [N, K], or rows of different lengths.
 
@@ -80,13 +66,12 @@ class Logits:
             question_ids, types, languages: One value for all rows, or one for each.
             options: The options' names, if all rows have the same.
             states: For each row, an id shared by the rows about one text.
-            place: Names a row in errors.
         """
-        values, widths = arrays.checked_logits(values, place)
+        values, widths = arrays.checked_logits(values)
         count = len(values)
         names = None if options is None else tuple(map(plain_scalar, options))
         if names is not None:
-            arrays.refuse_any(widths != len(names), place, f"there are {len(names)} option names")
+            arrays.refuse_any(widths != len(names), f"there are {len(names)} option names")
 
         def key(item: tuple[tuple[Any, Any], int]) -> QuestionKey:
             (name, kind), width = item
@@ -104,7 +89,7 @@ class Logits:
         digests = np.zeros(count) if states is None else ids.array(digest_of, np.uint64)
         return cls(
             values=values[:, : widths.max(initial=0)],
-            targets=arrays.checked_targets(labels, widths, place),
+            targets=arrays.checked_targets(labels, widths),
             action=np.zeros((count, 0), np.float32),
             state_index=ids.codes,
             state_digest=digests.astype(np.uint64),
@@ -120,10 +105,7 @@ class Logits:
     @classmethod
     def from_probabilities(cls, probabilities: Any, labels: Any = None, **about: Any) -> "Logits":
         """Like `from_logits`, on the logarithms. Zeros are taken for rounded values."""
-        place = about.get("place", arrays.row_number)
-        return cls.from_logits(
-            arrays.logits_of_probabilities(probabilities, place), labels, **about
-        )
+        return cls.from_logits(arrays.logits_of_probabilities(probabilities), labels, **about)
 
     @classmethod
     def concatenate(cls, tables: Iterable["Logits"]) -> "Logits":
@@ -138,9 +120,9 @@ class Logits:
             fields[name] = np.concatenate(
                 [np.pad(b, [(0, 0), (0, width - b.shape[1])], constant_values=fill) for b in blocks]
             )
-        for name in _VECTORS:
+        for name in set(archive.ARRAYS) - _PADDING.keys():
             fields[name] = np.concatenate([getattr(part, name) for part in parts])
-        for name in _COLUMNS:
+        for name in archive.COLUMNS:
             fields[name] = Column.concatenate([getattr(part, name) for part in parts])
         offsets = np.cumsum([0, *(part.state_index.max(initial=-1) + 1 for part in parts[:-1])])
         fields["state_index"] += np.repeat(offsets, [len(part) for part in parts])
@@ -178,8 +160,8 @@ class Logits:
         return tuple(question.options for question in self.questions)
 
     def take(self, rows: Any) -> "Logits":
-        fields = {name: getattr(self, name)[rows] for name in (*_PADDING, *_VECTORS)}
-        fields |= {name: getattr(self, name).take(rows) for name in _COLUMNS}
+        fields = {name: getattr(self, name)[rows] for name in archive.ARRAYS}
+        fields |= {name: getattr(self, name).take(rows) for name in archive.COLUMNS}
         width = max((len(question.options) for question in fields["questions"].values), default=0)
         fields |= {name: fields[name][:, :width] for name in ("values", "targets")}
         return Logits(**fields)
@@ -220,40 +202,13 @@ class Logits:
     def save(self, path: StrPath) -> None:
         """Write one NumPy .npz archive, under exactly this name. It holds no pickle."""
         with atomic_file(path, binary=True) as file:
-            file.write(self.to_bytes())
+            archive.write(vars(self), file)
 
     @classmethod
     def load(cls, path: StrPath) -> "Logits":
-        return cls.from_bytes(Path(path).expanduser().read_bytes(), str(path))
-
-    def to_bytes(self) -> bytes:
-        columns = {name: getattr(self, name) for name in _COLUMNS}
-        header = {"format": FORMAT, "version": VERSION}
-        header |= {name: column.values for name, column in columns.items()}
-        stored = {name: getattr(self, name) for name in (*_PADDING, *_VECTORS)}
-        stored |= {name: column.codes.astype(np.int32) for name, column in columns.items()}
-        text = json.dumps(header, default=dataclasses.asdict).encode()
-        buffer = io.BytesIO()
-        np.savez(buffer, header=np.frombuffer(text, np.uint8), allow_pickle=False, **stored)
-        return buffer.getvalue()
-
-    @classmethod
-    def from_bytes(cls, data: bytes, name: str = "the data") -> "Logits":
-        try:
-            with np.lib.npyio.NpzFile(io.BytesIO(data), allow_pickle=False) as stored:
-                header = json.loads(stored["header"].tobytes()) if "header" in stored else None
-                require_format(header, FORMAT, VERSION, name)
-                fields: dict[str, Any] = {key: stored[key] for key in (*_PADDING, *_VECTORS)}
-                for key, read in _COLUMNS.items():
-                    values = tuple(map(read, (header or {})[key]))
-                    fields[key] = Column(stored[key].astype(np.intp), values)
-            if len({len(field) for field in fields.values()}) > 1:
-                raise ValueError("its arrays differ in length")
-            return cls(**fields)
-        except DataError:
-            raise
-        except _DAMAGE as error:
-            raise DataError(f"{name} is damaged, or is not saved logits ({error})") from None
+        with Path(path).expanduser().open("rb") as file:
+            seekable = file if file.seekable() else io.BytesIO(file.read())
+            return cls(**archive.read(seekable, str(path)))
 
     def __len__(self) -> int:
         return len(self.values)
@@ -266,17 +221,6 @@ class Logits:
     def __repr__(self) -> str:
         ids = list(dict.fromkeys(question.id for question in self.questions.values))
         return f"Logits({len(self)} rows, questions={brief(ids)})"
-
-
-_DAMAGE = (
-    zipfile.BadZipFile,
-    zlib.error,
-    ValueError,
-    TypeError,
-    LookupError,
-    EOFError,
-    RuntimeError,
-)
 
 
 def _column(value: Any, count: int, name: str) -> Column[Any]:

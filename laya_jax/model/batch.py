@@ -25,20 +25,20 @@ class Batch(NamedTuple):
     markers: Any  # [B, K], where each option's MASK is, row after row; then -1.
     starts: Any  # [B, R], where each row's CLS is; then -1.
 
-    @classmethod
-    def view(cls, buffer: Any, length: int, options: int) -> "Batch":
-        """The fields of a buffer that holds them side by side, so that one upload moves them."""
-        edge = _TOKEN_FIELDS * length
-        fields = (buffer[:, start : start + length] for start in range(0, edge, length))
-        return cls._make([*fields, buffer[:, edge : edge + options], buffer[:, edge + options :]])
 
-    @classmethod
-    def of_rows(cls, rows: Sequence[Row], multiple: int = 64) -> "Batch":
-        """One row to a line, padded to a multiple of `multiple` tokens."""
-        length = -(-max(map(len, rows), default=1) // multiple) * multiple
-        options = max((len(row.prompt.markers) for row in rows), default=1)
-        buffer = np.empty((len(rows), buffer_width(length, options, 1)), np.int32)
-        return fill(buffer, [[row] for row in rows], length, options)
+def view(buffer: Any, length: int, options: int) -> Batch:
+    """The fields of a buffer that holds them side by side, so that one upload moves them."""
+    edge = _TOKEN_FIELDS * length
+    fields = (buffer[:, start : start + length] for start in range(0, edge, length))
+    return Batch._make([*fields, buffer[:, edge : edge + options], buffer[:, edge + options :]])
+
+
+def unpacked(rows: Sequence[Row], multiple: int = 64) -> Batch:
+    """One row to a line, padded to a multiple of `multiple` tokens."""
+    length = -(-max(map(len, rows), default=1) // multiple) * multiple
+    options = max((len(row.prompt.markers) for row in rows), default=1)
+    buffer = np.empty((len(rows), buffer_width(length, options, 1)), np.int32)
+    return fill(buffer, [[row] for row in rows], length, options)
 
 
 def buffer_width(length: int, options: int, rows: int) -> int:
@@ -49,7 +49,7 @@ def fill(buffer: Ids, lines: Sequence[Sequence[Row]], length: int, options: int)
     """Overwrite `buffer` with the given lines of rows."""
     buffer[:, : _TOKEN_FIELDS * length] = 0
     buffer[:, _TOKEN_FIELDS * length :] = -1
-    batch = Batch.view(buffer, length, options)
+    batch = view(buffer, length, options)
     for line, rows in enumerate(lines):
         start = slot = 0
         for index, row in enumerate(rows):

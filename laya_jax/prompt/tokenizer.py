@@ -1,7 +1,6 @@
 """A checkpoint's tokenizer, read without Transformers."""
 
 import array
-import copy
 import functools
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -65,13 +64,6 @@ class Tokenizer:
         encodings = self.backend.encode_batch_fast(cleaned, add_special_tokens=False)
         return [encoding.ids for encoding in encodings]
 
-    def remembering(self) -> "Tokenizer":
-        """A twin that keeps the ids of the short texts that it has met, such as options."""
-        twin: Any = copy.copy(self)
-        one = functools.lru_cache(_REMEMBERED)(lambda text: self.encode([text])[0])
-        twin.encode = lambda texts: list(map(one, texts))
-        return twin
-
     def encode_all(self, text: str) -> array.array:
         """Every id of a text of any length, compactly."""
         ids = array.array("i")
@@ -91,6 +83,17 @@ class Tokenizer:
             count += len(ids)
             kept = (kept + ids)[-keep:] if last else (kept + ids)[:keep]
         return kept, count
+
+
+class RememberingTokenizer(Tokenizer):
+    """Keeps the ids of the texts that it has met, for options that are drawn again and again."""
+
+    def __init__(self, base: Tokenizer) -> None:
+        vars(self).update(vars(base))
+        self._encode_one = functools.lru_cache(_REMEMBERED)(lambda text: base.encode([text])[0])
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        return list(map(self._encode_one, texts))
 
 
 def _pieces(text: str) -> Iterator[str]:

@@ -1,7 +1,7 @@
 """`Router`: an agent's methods over several checkpoints."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from laya_jax.absent import absent_attribute, explains_absent
@@ -11,7 +11,7 @@ from laya_jax.errors import require_count
 from laya_jax.prompt.prompts import HeadMaxLen
 from laya_jax.prompt.questions import Questions, parse_questions
 from laya_jax.prompt.states import parse_state, parse_states
-from laya_jax.requests import Request, each_request, until_failure
+from laya_jax.requests import Item, Made, Request, each_request, until_failure
 from laya_jax.results import Result
 from laya_jax.routing import decision as rules
 from laya_jax.routing.decision import LanguageHint, RouteDecision
@@ -156,7 +156,10 @@ class Router:
             language = request.get("lang") or chosen.language
             return chosen, {"min_confidence": min_confidence, **request, "lang": language}
 
-        return self._answer(each_request(requests, routed), batch_size)
+        checked = each_request(requests, routed)
+        work = [(chosen.model, request) for chosen, request in checked]
+        results = by_model(self, work, lambda agent, own: agent.predict_requests(own, batch_size))
+        return list(map(_routed, results, (chosen for chosen, _ in checked)))
 
     predict_requests = predict_many = predict_batch
 
@@ -267,19 +270,24 @@ class Router:
     def _route_request(self, request: Request) -> RouteDecision:
         return self.route(**{key: request.get(key) for key in _ROUTE_KEYS})
 
-    def _answer(
-        self, work: Sequence[tuple[RouteDecision, Request]], batch_size: int | None
-    ) -> list[Result]:
-        """Models that are loaded go first, so that none is dropped and loaded again."""
-        groups: dict[str, list[int]] = {name: [] for name in self.loaded}
-        for index, (chosen, _) in enumerate(work):
-            groups.setdefault(chosen.model, []).append(index)
-        results: dict[int, Result] = {}
-        for name, indices in groups.items():
-            if requests := [work[index][1] for index in indices]:
-                answered = self.load(name).predict_requests(requests, batch_size)
-                results.update(zip(indices, answered, strict=True))
-        return [_routed(results[index], chosen) for index, (chosen, _) in enumerate(work)]
+
+def by_model(
+    router: Router,
+    work: Sequence[tuple[str, Item]],
+    answer: Callable[[Agent, list[Item]], Iterable[Made]],
+) -> list[Made]:
+    """`answer` each named model's items together, and return what it makes in the items' order.
+
+    Models that are loaded go first, so that none is dropped and loaded again.
+    """
+    groups: dict[str, list[int]] = {name: [] for name in router.loaded}
+    for index, (name, _) in enumerate(work):
+        groups.setdefault(name, []).append(index)
+    made: dict[int, Made] = {}
+    for name, indices in groups.items():
+        if items := [work[index][1] for index in indices]:
+            made.update(zip(indices, answer(router.load(name), items), strict=True))
+    return [made[index] for index in range(len(work))]
 
 
 def _routed(result: Result, chosen: RouteDecision) -> Result:

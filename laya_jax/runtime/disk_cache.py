@@ -16,8 +16,9 @@ import flax
 import jax
 from jax.experimental import serialize_executable
 
+from laya_jax.atomic import atomic_file
 from laya_jax.errors import warn
-from laya_jax.files import StrPath, atomic_file
+from laya_jax.files import StrPath
 from laya_jax.runtime.buckets import Bucket
 from laya_jax.runtime.program import Program
 from laya_jax.runtime.stats import Counters

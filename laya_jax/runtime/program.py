@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from laya_jax.model.batch import Batch
+from laya_jax.model import batch
 from laya_jax.model.network import DecisionModel
 from laya_jax.model.stacking import with_stacked_layers
 from laya_jax.runtime.buckets import Bucket
@@ -31,7 +31,7 @@ class Program:
     def step(self, bucket: Bucket, weights: FlatWeights, buffer: jax.Array) -> jax.Array:
         """Each line's option logits, followed by the action logits of each of its rows."""
         model = jax.tree.unflatten(self.structure, weights)
-        output = model(Batch.view(buffer, bucket.length, bucket.options))
+        output = model(batch.view(buffer, bucket.length, bucket.options))
         return jnp.concatenate([output.logits, output.action_logits.reshape(len(buffer), -1)], 1)
 
     def _trace(self, bucket: Bucket) -> jax.stages.Traced:

@@ -1,13 +1,13 @@
 """Running a stream of rows through the model, with the host a step ahead of the device."""
 
 import collections
-import contextlib
 import dataclasses
 import operator
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import jax
@@ -23,6 +23,7 @@ from laya_jax.runtime.buckets import Bucket, Ladder
 from laya_jax.runtime.devices import Placement
 from laya_jax.runtime.disk_cache import DiskCache
 from laya_jax.runtime.executables import Executables
+from laya_jax.runtime.memory import when_out_of_memory
 from laya_jax.runtime.packing import Size
 from laya_jax.runtime.program import FlatWeights, prepare
 from laya_jax.runtime.stats import Counters
@@ -64,20 +65,9 @@ class _OutOfMemoryError(Exception):
         self.bucket, self.tickets = bucket, tickets
 
 
-def is_out_of_memory(error: Exception) -> bool:
-    return "RESOURCE_EXHAUSTED" in str(error) or "out of memory" in str(error).lower()
-
-
-@contextlib.contextmanager
-def _noticing_memory(bucket: Bucket, tickets: list[_Ticket]) -> Iterator[None]:
+def _noticing_memory(bucket: Bucket, tickets: list[_Ticket]) -> AbstractContextManager[None]:
     """Turn a failed allocation into an error that says which rows must run again."""
-    try:
-        yield
-    # Once an executable has run, JAX calls it by a quicker path that raises ValueError.
-    except (jax.errors.JaxRuntimeError, ValueError) as error:
-        if is_out_of_memory(error):
-            raise _OutOfMemoryError(bucket, tickets) from None
-        raise
+    return when_out_of_memory(lambda: _OutOfMemoryError(bucket, tickets))
 
 
 class Runner:

@@ -9,6 +9,7 @@ from laya_jax.calibration.abstention import parse_thresholds
 from laya_jax.errors import LayaError, brief
 from laya_jax.prompt.prompts import MAX_LEN
 from laya_jax.prompt.questions import parse_questions
+from laya_jax.requests import refuse_misspelt
 
 MOST_BYTES = 2 * 1024 * 1024
 MOST_STATE_CHARS = 50_000
@@ -90,6 +91,9 @@ def settings_in(body: Mapping[str, Any], *, is_batch: bool) -> dict[str, Any]:
     given = {key: value for key, value in body.items() if value is not None}
     for key in given.keys() & {*_IN_PROCESS, *["diagnostics"] * is_batch}:
         raise RefusalError(422, f"this server does not take {key!r}", key)
+
+    with refusing():
+        refuse_misspelt(given)
 
     def require(key: str, is_valid: bool, wanted: str) -> None:
         if key in given and not is_valid:

@@ -15,7 +15,7 @@ from laya_jax.model import batch
 from laya_jax.prompt.prompts import Budget, OptionLayout, Prompt, build_prompt
 from laya_jax.prompt.questions import QUESTION_TYPES, Question
 from laya_jax.prompt.rows import Row, RowBuilder
-from laya_jax.prompt.tokenizer import Tokenizer
+from laya_jax.prompt.tokenizer import RememberingTokenizer, Tokenizer
 from laya_jax.runtime import packing
 from laya_jax.runtime.buckets import LENGTHS, Bucket
 from laya_jax.training.config import TrainConfig
@@ -66,7 +66,7 @@ class Batches:
         self.per_epoch = math.ceil(len(self.items) / config.batch_size)
         self.updates = self.per_epoch * config.epochs
         self._config, self._budget, self._layout = config, budget, layout
-        self._builder, self._words = RowBuilder(tokenizer, layout), tokenizer.remembering()
+        self._builder, self._words = RowBuilder(tokenizer, layout), RememberingTokenizer(tokenizer)
         self._prompts: dict[int, Prompt] = {}
         self._epoch = functools.lru_cache(1)(self._deal)
         self._width = max(map(self._most_options, self.items))

@@ -1,26 +1,26 @@
 """Running the updates, with the host a few steps ahead of the device."""
 
 import collections
-import contextlib
 import dataclasses
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from laya_jax.atomic import remove_folder
 from laya_jax.convert.checkpoint import Checkpoint
 from laya_jax.convert.formats import Weights
 from laya_jax.errors import DeviceMemoryError, NonFiniteError, brief
-from laya_jax.files import remove_folder
 from laya_jax.runtime.devices import Placement
-from laya_jax.runtime.runner import is_out_of_memory
+from laya_jax.runtime.memory import when_out_of_memory
 from laya_jax.training import parameters, step
 from laya_jax.training.batches import Batches, MicroBatch
 from laya_jax.training.config import TrainConfig
 from laya_jax.training.losses import noise_scale
+from laya_jax.training.state_file import Job
 from laya_jax.training.step import TrainState
 from laya_jax.training.workspace import Workspace
 
@@ -29,6 +29,10 @@ Progress = Callable[[int, int, float], None]  # Updates done, their total, and t
 _UPDATES_IN_FLIGHT = 2
 _CHEAP_TO_REDO_SECONDS = 20
 _CPU_TOKENS, _MOST_TOKENS = 1024, 16_384
+_NO_MEMORY = (
+    "the device ran out of memory while training; try --remat, a lower --token-budget or "
+    "--max-len, or --tune lora"
+)
 
 
 class Outcome(NamedTuple):
@@ -44,7 +48,7 @@ class Loop:
     config: TrainConfig
     placement: Placement
     workspace: Workspace
-    job: str
+    job: Job
 
     def __post_init__(self) -> None:
         config, device = self.config, self.placement.devices[0]
@@ -60,7 +64,7 @@ class Loop:
 
     def run(self, save_seconds: float, progress: Progress) -> Outcome:
         trained, frozen = parameters.partition(self.checkpoint.weights.tensors, self.config)
-        with _explaining_memory():
+        with when_out_of_memory(lambda: DeviceMemoryError(_NO_MEMORY)):
             self._frozen, params = jax.device_put((frozen, trained), self.placement.weights)
             self._state, self._sums = jax.device_put(
                 step.begin(self._optimiser, params), self.placement.weights
@@ -137,7 +141,7 @@ class Loop:
 
     def _halted(self, number: int, tensors: dict[str, np.ndarray]) -> NonFiniteError:
         self.workspace.save(self._state, self.job)
-        folder = self.workspace.folder / "last-good"
+        folder = self.workspace.last_good
         remove_folder(folder)
         dataclasses.replace(self.checkpoint, weights=Weights(tensors)).save(folder)
         places = [item.example.place for item in self.batches.items_of(number)]
@@ -146,16 +150,3 @@ class Loop:
             f"{self.batches.updates}, on {brief(places)}. The weights from before it are in "
             f"{folder}; try a lower learning rate, or dtype='float32'"
         )
-
-
-@contextlib.contextmanager
-def _explaining_memory() -> Iterator[None]:
-    try:
-        yield
-    except (jax.errors.JaxRuntimeError, ValueError) as error:
-        if not is_out_of_memory(error):
-            raise
-        raise DeviceMemoryError(
-            "the device ran out of memory while training; try --remat, a lower --token-budget or "
-            "--max-len, or --tune lora"
-        ) from None

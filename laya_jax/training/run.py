@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from laya_jax.agent import Agent
+from laya_jax.atomic import atomic_folder, require_writable, write_json
 from laya_jax.calibration.fit import Fit
 from laya_jax.calibration.methods import LEAST_ROWS
 from laya_jax.calibration.refit import calibrate
@@ -20,13 +21,14 @@ from laya_jax.calibration.selection import LEAST_STATES
 from laya_jax.convert import layout
 from laya_jax.convert.checkpoint import Checkpoint
 from laya_jax.convert.formats import Weights
-from laya_jax.datasets.examples import Dataset, digest_examples, read_dataset
+from laya_jax.datasets.examples import Dataset, digest_examples
+from laya_jax.datasets.reader import read_dataset
 from laya_jax.datasets.sources import Data
 from laya_jax.engine import prompted
 from laya_jax.errors import ArgumentError, DataError, NonFiniteError, brief, warn
 from laya_jax.evaluation.report import Report
 from laya_jax.evaluation.run import evaluate
-from laya_jax.files import StrPath, atomic_folder, require_writable, write_json
+from laya_jax.files import StrPath
 from laya_jax.prompt.questions import QUESTION_TYPES, Questions
 from laya_jax.prompt.rows import RowBuilder
 from laya_jax.prompt.states import to_json
@@ -36,6 +38,7 @@ from laya_jax.training.config import TrainConfig, with_rates, with_settings
 from laya_jax.training.loop import Loop, Progress
 from laya_jax.training.result import Training
 from laya_jax.training.start import Start, Trainable, resolve_start
+from laya_jax.training.state_file import Job
 from laya_jax.training.workspace import Workspace
 
 _MOST_HELD_OUT_STATES = 5000
@@ -96,9 +99,8 @@ def train(
             warn(note)
         before = _measure_start(start, held_out, config, placement)
 
-        # These two change how the work is split, not what it is, so a run may resume with others.
-        essential = dataclasses.replace(config, remat=False, token_budget=None)
-        job = digest_examples(training.examples, checkpoint.digest(), checkpoint.budget, essential)
+        settled = dataclasses.replace(config, **dataclasses.asdict(checkpoint.budget))
+        job = Job(checkpoint.digest(), digest_examples(training.examples), settled)
         loop = Loop(checkpoint, batches, config, placement, workspace, job)
         outcome = loop.run(save_seconds, progress or (lambda *_: None))
         del loop  # Frees the device for the evaluation.

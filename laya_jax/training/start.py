@@ -45,8 +45,8 @@ def resolve_start(
     if isinstance(model, Scratch) or model == "scratch":
         _write_new(model if isinstance(model, Scratch) else Scratch(), examples, config.seed, made)
         return Start(read_checkpoint(made), "scratch", "scratch")
-    if not _is_backbone(model):
-        return Start(read_checkpoint(hub.locate(model).folder), str(model), "checkpoint")
+    if folder := _checkpoint_at(model):
+        return Start(read_checkpoint(folder), str(model), "checkpoint")
     # Transformers takes seconds to import, and only a backbone needs it.
     from laya_jax.convert.backbone import from_backbone
 
@@ -54,14 +54,18 @@ def resolve_start(
     return Start(read_checkpoint(made), str(model), "backbone")
 
 
-def _is_backbone(model: StrPath) -> bool:
+def _checkpoint_at(model: StrPath) -> Path | None:
+    """None for a backbone."""
     try:
         folder = hub.locate(model).folder
     except CheckpointNotFoundError:
         if not hub.is_hub_id(model):
             raise
-        return True
-    return (folder / layout.ENCODER_CONFIG).is_file() and not (folder / layout.SETTINGS).exists()
+        return None
+    is_backbone = (folder / layout.ENCODER_CONFIG).is_file() and not (
+        folder / layout.SETTINGS
+    ).exists()
+    return None if is_backbone else folder
 
 
 def _write_new(sizes: Scratch, examples: Sequence[Example], seed: int, folder: Path) -> None:

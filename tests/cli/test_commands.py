@@ -4,6 +4,7 @@ import json
 import os
 import pty
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -61,6 +62,31 @@ def test_a_spreadsheet_gets_text_and_never_a_formula(run, predict, agent, tmp_pa
     (row,) = csv.DictReader((tmp_path / "out.csv").read_text("utf-8-sig").splitlines())
     assert row["text"] == "'=1+1, é"
     assert row["team"] == agent.predict("=1+1, é", QUESTIONS)["answers"]["team"]["choice"]
+
+
+def test_columns_are_kept_beside_their_own_answers(run, predict, tmp_path):
+    (tmp_path / "in.csv").write_text("Ticket ID;text;note\n007;the chain;=x\n;;\n9;a brake\n")
+    keeping = [*predict, "-i", tmp_path / "in.csv", "--keep", "ticket_id", "--keep", "note"]
+    run(*keeping, "-o", tmp_path / "out.csv")
+    rows = csv.reader((tmp_path / "out.csv").read_text("utf-8-sig").splitlines())
+    assert [row[1:4] for row in rows] == [
+        ["ticket_id", "note", "text"],
+        ["007", "'=x", "the chain"],
+        ["9", "", "a brake"],
+    ]
+    assert json.loads(run(*keeping)[1].splitlines()[1])["kept"] == {"ticket_id": "9", "note": ""}
+    assert "line 2: no 'notes' to keep (did you mean 'note'?)" in run(*keeping, "--keep=notes")[2]
+
+
+def test_a_trained_model_brings_its_questions(run, folder):
+    assert "--questions" in run("predict", "a", "-m", folder)[2]
+    shutil.copy(QUESTIONS_FILE, folder)
+    assert list(json.loads(run("predict", "a", "-m", folder)[1])["answers"]) == list(QUESTIONS)
+
+
+def test_running_out_of_memory_gets_one_line(run, predict, monkeypatch):
+    monkeypatch.setattr("laya_jax.cli.predict.read_questions", lambda _: bytearray(2**60))
+    assert run(*predict, "a") == (1, "", "error: out of memory; give the data in smaller parts\n")
 
 
 def test_a_bad_line_is_found_before_the_model_loads_and_the_old_output_stays(run, tmp_path):

@@ -4,14 +4,14 @@ import json
 import pytest
 
 from laya_jax import DataError, LayaError, LayaWarning
-from laya_jax.datasets.inputs import read_questions, read_states
+from laya_jax.datasets.inputs import read_inputs, read_questions
 from tests.support.requests import NOUL
 
 TEXTS = ["a, b; c", "two\nlines"]
 
 
 def read(name, content, **options):
-    return list(read_states(io.StringIO(content, newline=""), name, **options))
+    return [it.state for it in read_inputs(io.StringIO(content, newline=""), name, **options)]
 
 
 @pytest.mark.parametrize(

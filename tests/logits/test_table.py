@@ -5,7 +5,7 @@ import pytest
 
 import laya_jax
 from laya_jax import DataError, LayaWarning, Logits
-from laya_jax.logits import table as table_module
+from laya_jax.logits import archive
 from laya_jax.logits.reading import labelled_logits
 from tests.support.tables import assert_same_table, simulated
 
@@ -38,27 +38,33 @@ def test_saving_under_any_name(table, tmp_path):
         part.save(tmp_path / "run.logits")
         assert_same_table(Logits.load(tmp_path / "run.logits"), part)
     with np.load(tmp_path / "run.logits", allow_pickle=False) as stored:
+        assert set(stored) == {"header", *archive.ARRAYS, *archive.COLUMNS}
         assert all(stored[name].dtype != object for name in stored)
 
 
-def test_damage_anywhere_is_refused_or_harmless(table):
-    data = table.to_bytes()
+def test_damage_anywhere_is_refused_or_harmless(table, tmp_path):
+    def load(data):
+        (tmp_path / "a").write_bytes(data)
+        return Logits.load(tmp_path / "a")
+
+    table.save(tmp_path / "a")
+    data = (tmp_path / "a").read_bytes()
     for place in range(0, len(data), 7):
         with pytest.raises(DataError, match="damaged"):
-            Logits.from_bytes(data[:place])
+            load(data[:place])
         try:
-            read = Logits.from_bytes(data[:place] + bytes([data[place] ^ 85]) + data[place + 1 :])
+            read = load(data[:place] + bytes([data[place] ^ 85]) + data[place + 1 :])
         except DataError:
             continue
         assert_same_table(read, table)
 
 
-def test_a_newer_version_is_refused(table, monkeypatch):
+def test_a_newer_version_is_refused(table, monkeypatch, tmp_path):
     with monkeypatch.context() as patch:
-        patch.setattr(table_module, "VERSION", 2)
-        data = table.to_bytes()
+        patch.setattr(archive, "VERSION", 2)
+        table.save(tmp_path / "a")
     with pytest.raises(DataError, match=r"version 2.*upgrade"):
-        Logits.from_bytes(data)
+        Logits.load(tmp_path / "a")
 
 
 def test_concatenation_keeps_states_apart(table):

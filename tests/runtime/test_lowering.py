@@ -6,8 +6,9 @@ import jax
 import pytest
 from flax import nnx
 
-from laya_jax import Backend, Batch, DecisionModel
+from laya_jax import Backend, DecisionModel
 from laya_jax.convert.standin import FULL_SIZE
+from laya_jax.model.batch import view
 from laya_jax.model.stacking import with_stacked_layers
 from laya_jax.runtime.buckets import Bucket, default_ladder
 from tests.support.pallas import CAN_LOWER
@@ -28,7 +29,7 @@ def test_every_bucket_lowers_to_pallas_kernels(config, bucket):
     model = nnx.eval_shape(lambda: DecisionModel(config, backend, rngs=nnx.Rngs(0)))
 
     def step(model, buffer):
-        return with_stacked_layers(model)(Batch.view(buffer, bucket.length, bucket.options))
+        return with_stacked_layers(model)(view(buffer, bucket.length, bucket.options))
 
     traced = jax.jit(step).trace(model, jax.ShapeDtypeStruct(bucket.buffer_shape, "int32"))
     text = traced.lower(lowering_platforms=("cuda",)).as_text()

@@ -58,6 +58,12 @@ def test_a_large_body_is_refused_before_it_is_sent(port):
     assert ask(port, padded)[0] == 200
 
 
+def test_a_misspelt_setting_is_refused_and_a_callers_own_key_is_not(port):
+    status, reply, _ = ask(port, GOOD | {"min_confidense": 0.9})
+    assert (status, "did you mean 'min_confidence'" in reply["detail"]) == (422, True)
+    assert ask(port, GOOD | {"trace_id": 7, "metadata": {}})[0] == 200
+
+
 def test_255_options_widen_the_budgets(port, model):
     status, reply, _ = ask(port, GOOD | {"questions": choice(255)})
     assert (status, reply["usage"]["truncated"], "options" in reply["usage"]) == (200, False, False)

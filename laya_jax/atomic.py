@@ -1,0 +1,137 @@
+"""Writing so that a failure, a full disk or a kill loses nothing.
+
+Everything is first written in a hidden folder beside its target, and then renamed into place.
+"""
+
+import contextlib
+import glob
+import json
+import os
+import platform
+import secrets
+import shutil
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from laya_jax.errors import ArgumentError
+from laya_jax.files import StrPath
+
+_HOST = f"{zlib.crc32(platform.node().encode()):08x}"
+
+
+def write_json(path: StrPath, value: Any) -> None:
+    with atomic_file(path) as file:
+        file.write(json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+
+
+@contextlib.contextmanager
+def atomic_file(path: StrPath, *, binary: bool = False) -> Iterator[IO[Any]]:
+    """Open a file that takes the place of `path` only once it is whole."""
+    target = Path(path).expanduser()
+    mode, encoding = ("wb", None) if binary else ("w", "utf-8")
+    if target.exists() and not target.is_file():
+        # A pipe or device cannot be replaced, and a folder fails here under its own name.
+        with target.open(mode, encoding=encoding) as file:
+            yield file
+        return
+    with atomic_path(target) as draft, draft.open(mode, encoding=encoding) as file:
+        yield file
+
+
+@contextlib.contextmanager
+def atomic_path(path: StrPath) -> Iterator[Path]:
+    """Like `atomic_file`, for libraries that write to a name."""
+    target = Path(path).expanduser().resolve()
+    with _draft_of(target) as draft:
+        yield draft
+        _flush(draft)
+        if target.exists():
+            shutil.copymode(target, draft)
+        draft.replace(target)
+
+
+@contextlib.contextmanager
+def atomic_folder(path: StrPath, *, replace: bool = False) -> Iterator[Path]:
+    """Yield a folder that becomes `path` only once it is whole."""
+    if not replace:
+        require_vacant(path)
+    target = Path(path).expanduser().resolve()
+    with _draft_of(target) as draft:
+        draft.mkdir()
+        yield draft
+        for file in filter(Path.is_file, draft.rglob("*")):
+            _flush(file)
+        if replace and target.exists():
+            _swap(draft, target)
+        else:
+            draft.replace(target)
+
+
+def remove_folder(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def remove_abandoned(folder: Path, name: str = "*") -> None:
+    """Remove the drafts that killed processes of this machine left in `folder`."""
+    for drafts in folder.glob(f".{name}.{_HOST}-*-*.partial"):
+        process = drafts.name.split("-")[-2]
+        if process.isdecimal() and not _is_running(int(process)):
+            remove_folder(drafts)
+
+
+def require_writable(path: Path) -> None:
+    """Refuse, before any work is done, a place where nothing new could be put."""
+    folder = next(parent for parent in path.resolve().parents if parent.exists())
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise ArgumentError(f"cannot write {path}: {folder} is not a writable folder")
+
+
+def require_vacant(folder: StrPath) -> None:
+    target = Path(folder).expanduser()
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise ArgumentError(f"{folder} already exists; choose a new folder or remove it first")
+
+
+@contextlib.contextmanager
+def _draft_of(target: Path) -> Iterator[Path]:
+    """A name in a folder of its own, which also catches the temporary files of libraries."""
+    name = target.name[:40]
+    target.parent.mkdir(parents=True, exist_ok=True)
+    remove_abandoned(target.parent, glob.escape(name))
+    drafts = target.with_name(f".{name}.{_HOST}-{os.getpid()}-{secrets.token_hex(4)}.partial")
+    try:
+        drafts.mkdir()
+        yield drafts / "new"
+    except OSError as error:
+        if error.errno and str(error.filename or drafts).startswith(str(drafts)):
+            error.filename, error.filename2 = str(target), None  # The name that the user knows.
+        raise
+    finally:
+        remove_folder(drafts)
+
+
+def _swap(draft: Path, target: Path) -> None:
+    """No one call replaces a folder, so a kill between two must leave the old one in plain view."""
+    old = target.with_name(f"{target.name}.replaced-{secrets.token_hex(4)}")
+    try:
+        target.rename(old)
+        draft.rename(target)
+    finally:
+        if old.exists():
+            old.rename(draft.with_name("old") if target.exists() else target)
+
+
+def _flush(file: Path) -> None:
+    with file.open("rb+") as opened:
+        os.fsync(opened.fileno())
+
+
+def _is_running(process: int) -> bool:
+    try:
+        if os.name == "posix":  # On Windows, asking would end the process.
+            os.kill(process, 0)
+    except (PermissionError, ProcessLookupError, OverflowError) as error:
+        return isinstance(error, PermissionError)
+    return True

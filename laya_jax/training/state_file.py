@@ -1,0 +1,67 @@
+"""An unfinished run's state on disk, and telling whether it is this run's."""
+
+import dataclasses
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import safetensors
+
+from laya_jax.atomic import atomic_path
+from laya_jax.convert.formats import Weights, write_safetensors
+from laya_jax.errors import DataError
+from laya_jax.files import require_format
+from laya_jax.training.config import TrainConfig
+from laya_jax.training.step import TrainState
+
+FORMAT, VERSION = "laya-jax-training-state", 1
+_KEY = "laya_jax"
+# These change how the work is split, not what it is, so a run may resume with others.
+_INESSENTIAL = ("remat", "token_budget")
+
+
+class Job(NamedTuple):
+    model: str  # A digest, as is `data`.
+    data: str
+    settings: TrainConfig
+
+    def differences(self, saved: Mapping[str, Any]) -> Iterator[str]:
+        if saved["model"] != self.model:
+            yield "another model"
+        if saved["data"] != self.data:
+            yield "other data"
+        # A setting that is newer than the file was at its default.
+        old = dataclasses.asdict(TrainConfig()) | saved["settings"]
+        for name, value in dataclasses.asdict(self.settings).items():
+            if name not in _INESSENTIAL and old[name] != value:
+                yield f"{name}={old[name]!r}"
+
+
+def write_state(file: Path, state: TrainState, job: Job) -> None:
+    header = {"format": FORMAT, "version": VERSION, **job._asdict()}
+    metadata = {_KEY: json.dumps(header, default=dataclasses.asdict)}
+    with atomic_path(file) as draft:
+        write_safetensors(draft, Weights(_by_name(state), metadata))
+
+
+def read_state(file: Path, like: TrainState, job: Job) -> TrainState:
+    """The state on the host, if it is this job's."""
+    try:
+        with safetensors.safe_open(file, framework="numpy") as stored:
+            header = json.loads((stored.metadata() or {}).get(_KEY, "null"))
+            require_format(header, FORMAT, VERSION, file)
+            if differences := ", ".join(job.differences(header)):
+                raise DataError(f"{file} is from a run with {differences}")
+            leaves = [stored.get_tensor(name) for name in _by_name(like)]
+    except (safetensors.SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
+        raise DataError(f"{file} is damaged ({error})") from None
+    if [(a.shape, a.dtype) for a in leaves] != [(a.shape, a.dtype) for a in jax.tree.leaves(like)]:
+        raise DataError(f"{file} is damaged (a tensor has the wrong shape or type)")
+    return jax.tree.unflatten(jax.tree.structure(like), leaves)
+
+
+def _by_name(state: TrainState) -> dict[str, Any]:
+    leaves = jax.tree.leaves_with_path(state)
+    return {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in leaves}
