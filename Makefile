@@ -9,8 +9,9 @@ BIN = $(VENV)/bin
 PYTEST = $(BIN)/python -m pytest
 INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check $(foreach item,$(WITH),"$(item)")
 ASK = --model $(MODEL) --questions examples/questions.json
+FLOORS = $(shell sed -n '/^dependencies/,/^notebooks/p' pyproject.toml | grep -oE '[a-z0-9-]+>=[0-9.]+' | sed 's/>=/==/')
 
-.PHONY: demo test parity test-install test-notebooks lint
+.PHONY: demo test parity test-install test-notebooks test-floors lint
 
 demo: $(VENV)/installed
 	$(BIN)/laya-jax predict $(ASK) --input examples/messages.csv
@@ -21,13 +22,17 @@ test: $(VENV)/dev-installed
 	$(PYTEST) -n 2 --dist worksteal $(ARGS)
 
 parity: $(VENV)/upstream-installed
-	$(PYTEST) -m parity -n 2 --dist loadfile $(ARGS)
+	XLA_FLAGS="$(XLA_FLAGS)" $(PYTEST) -m parity -n 2 --dist loadfile $(ARGS)
 
 test-install: $(VENV)/dev-installed
 	$(PYTEST) -m install
 
 test-notebooks: $(VENV)/dev-installed $(VENV)/notebooks-installed
-	$(PYTEST) -m notebooks -n 2
+	XLA_FLAGS="$(XLA_FLAGS)" $(PYTEST) -m notebooks -n 2
+
+# Every dependency at the lowest version that pyproject.toml allows.
+test-floors:
+	$(MAKE) test VENV=.venv-floors WITH="$(FLOORS)"
 
 lint: $(VENV)/dev-installed
 	$(BIN)/ruff check .

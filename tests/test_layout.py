@@ -17,6 +17,7 @@ ORDER = [
     "atomic",
     "lru",
     "prompt",
+    "jax_defaults",
     "kernels",
     "model",
     "temperatures",

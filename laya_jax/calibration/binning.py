@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from laya_jax.calibration.rules import Bins, bin_of
+from laya_jax.jax_defaults import jax_defaults
 from laya_jax.logits.column import Rows
 from laya_jax.metrics.bootstrap import Array, Resampling
 
@@ -42,6 +43,7 @@ def isotonic(counts: jax.Array, hits: jax.Array) -> jax.Array:
 _FIT_EACH_WAY = {"histogram": jax.jit(jax.vmap(histogram)), "isotonic": jax.jit(jax.vmap(isotonic))}
 
 
+@jax_defaults()
 def fit_maps(
     kind: MapKind,
     confidence: Array,

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from laya_jax.jax_defaults import jax_defaults
 from laya_jax.logits.column import Rows
 from laya_jax.logits.table import Logits
 from laya_jax.metrics.bootstrap import Array, Resampling
@@ -66,6 +67,7 @@ def _fit_each_way(
     return jax.vmap(best_log_temperature, (0, 0, None))(summed, priors, width)
 
 
+@jax_defaults()
 def tabulate_slopes(logits: Logits) -> np.ndarray:
     """[grid, N], in chunks of one size, so that the number of rows never causes a compile."""
     slopes = np.empty((len(LOG_GRID), len(logits)), np.float32)
@@ -76,6 +78,7 @@ def tabulate_slopes(logits: Logits) -> np.ndarray:
     return slopes
 
 
+@jax_defaults()
 def fit_groups(
     slopes: np.ndarray,
     groups: Mapping[Name, Rows],

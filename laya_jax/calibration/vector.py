@@ -11,6 +11,7 @@ import optax
 from jax import lax
 
 from laya_jax.calibration.rules import Scaling
+from laya_jax.jax_defaults import jax_defaults
 from laya_jax.logits.column import Rows
 from laya_jax.logits.origin import QuestionKey
 from laya_jax.logits.table import Logits
@@ -96,6 +97,7 @@ def _minimise(loss: Any, params: Any) -> Any:
     return lax.while_loop(goes_on, step, (params, solver.init(params), 0, jnp.float32(1)))[0]
 
 
+@jax_defaults()
 def fit_vectors(
     logits: Logits,
     groups: Mapping[QuestionKey, Rows],

@@ -11,12 +11,14 @@ from laya_jax.convert import configs, formats, hub, layout
 from laya_jax.convert.tensors import mismatches, model_tensors
 from laya_jax.errors import CheckpointError
 from laya_jax.files import StrPath
+from laya_jax.jax_defaults import jax_defaults
 from laya_jax.model.network import DecisionModel
 from laya_jax.prompt.prompts import Budget, OptionLayout
 
 _PRETRAINING_HEAD = ("head.", "decoder.", "classifier.")
 
 
+@jax_defaults()
 def from_backbone(
     backbone: str,
     destination: StrPath,

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from laya_jax.jax_defaults import jax_defaults
 from laya_jax.kernels.attention import Plan
 from laya_jax.kernels.backend import Backend
 from laya_jax.kernels.mosaic import WGMMA_ROWS
@@ -46,6 +47,7 @@ class DecisionModel(nnx.Module):
         self.scorer = Scorer(config.width, rngs=rngs)
         self.action = ActionHead(config.width, config.actions, rngs=rngs)
 
+    @jax_defaults()
     def __call__(
         self,
         batch: Batch,

@@ -79,7 +79,9 @@ class DiskCache:
         return executable
 
     def store(self, bucket: Bucket, executable: jax.stages.Compiled) -> None:
-        if executable in _LOADED:
+        is_cpu = self.program.placement.devices[0].platform == "cpu"
+        # JAX's own cache may have loaded it, and does not tell.
+        if executable in _LOADED or (is_cpu and jax.config.values["jax_compilation_cache_dir"]):
             return
         file = self._file(bucket)
         try:

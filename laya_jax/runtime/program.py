@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
+from laya_jax.jax_defaults import jax_defaults
 from laya_jax.model import batch
 from laya_jax.model.network import DecisionModel
 from laya_jax.model.stacking import with_stacked_layers
@@ -51,6 +52,7 @@ class Program:
         jitted = jax.jit(transfers.wrap(step, bucket), out_shardings=transfers.sharding)
         return jitted.trace(self.weight_types, transfers.input_type(bucket))
 
+    @jax_defaults()
     def compile(self, bucket: Bucket) -> jax.stages.Compiled:
         # Beside the Pallas kernels XLA has only tiny products left, not worth seconds of tuning.
         options: Any = {"xla_gpu_autotune_level": 0} if self.is_pallas else None

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from laya_jax.errors import ArgumentError, InputTypeError, require_count
+from laya_jax.jax_defaults import jax_defaults
 from laya_jax.lru import LRU
 from laya_jax.model.batch import Batch
 from laya_jax.model.network import DecisionModel
@@ -23,6 +24,7 @@ _LENGTHS = (64, 512, 8192)
 _STEP_TOKENS = 1024
 
 
+@jax_defaults()
 def embed(
     model: DecisionModel, tokenizer: Tokenizer, texts: Sequence[str], max_length: int
 ) -> NDArray[np.float32]:

@@ -31,6 +31,7 @@ def test_every_bucket_lowers_to_pallas_kernels(config, bucket):
     def step(model, buffer):
         return with_stacked_layers(model)(view(buffer, bucket.length, bucket.options))
 
-    traced = jax.jit(step).trace(model, jax.ShapeDtypeStruct(bucket.buffer_shape, "int32"))
-    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    with jax.enable_x64(config is BASE):  # Which would widen the kernels' indices.
+        traced = jax.jit(step).trace(model, jax.ShapeDtypeStruct(bucket.buffer_shape, "int32"))
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert text.count("custom_call @mosaic_gpu") >= 7  # An encoder layer's worth, at the least.
