@@ -48,11 +48,19 @@ def _upstream(model: Path, on_gpu: bool) -> Contender:
 
     upstream = Upstream(model, "cuda" if on_gpu else "cpu")
     options = {"batch_size": 64 if on_gpu else 8, "sort_by_length": True}
+
+    def many(states: Sequence[str]) -> list[Any]:
+        # cuDNN's attention plans for over 0.1 s at each new shape, which would swamp the work.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+        results = upstream.agent.predict_batch(list(states), QUESTIONS, **options)
+        torch.backends.cuda.enable_cudnn_sdp(True)
+        return results
+
     return Contender(
         UPSTREAM,
         upstream,
         lambda state: upstream.agent.predict(state, QUESTIONS),
-        lambda states: upstream.agent.predict_batch(list(states), QUESTIONS, **options),
+        many,
         lambda: torch.cuda.max_memory_allocated() if on_gpu else None,
     )
 

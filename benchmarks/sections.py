@@ -22,6 +22,7 @@ from benchmarks.contenders import UPSTREAM, Contender
 from benchmarks.device_time import kernel_microseconds
 from benchmarks.races import race_batches, race_requests, timed
 from benchmarks.workloads import LENGTHS, QUESTIONS, Texts, passages
+from laya_jax.agent import engine_of
 from laya_jax.prompt.states import parse_states
 
 
@@ -101,14 +102,14 @@ def mixed(bench: Bench) -> dict[str, Any]:
 
 def dense(bench: Bench) -> dict[str, Any]:
     """Rows of 512 tokens: one step of 32 from ids to logits, and 40 such from texts to answers."""
-    agent = bench.agent
-    _, prompts = agent._engine.prepare(QUESTIONS, None, None)
+    agent, engine = bench.agent, engine_of(bench.agent)
+    _, prompts = engine.prepare(QUESTIONS, None, None)
     states = parse_states(bench.rows_of(512, 32))
-    rows = list(agent._engine.builder.rows((state, prompts) for state in states))
+    rows = list(engine.builder.rows((state, prompts) for state in states))
     steps = []
     for _ in range(30):
         time.sleep(0.05)  # The device is otherwise held back by its power limit, as it is below.
-        steps.append(round(1e3 * timed(lambda: list(agent._engine.runner.run(rows)))[0], 3))
+        steps.append(round(1e3 * timed(lambda: list(engine.runner.run(rows)))[0], 3))
     batches = [bench.rows_of(512, 32 * 40) for _ in range(4)]
     sustained = race_batches([contenders.ours(agent)], batches)
     return {"step_ms": steps, "sustained": sustained, "matmul_tflops": kernels.matmul_tflops()}

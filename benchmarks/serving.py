@@ -22,7 +22,8 @@ from benchmarks.workloads import QUESTIONS, Texts
 
 CLIENTS, SECONDS = 64, 6
 _UPSTREAM_SERVER = """
-import sys, laya, laya.serve, uvicorn
+import sys, laya, laya.serve, torch, uvicorn
+torch.backends.cuda.enable_cudnn_sdp(False)  # It plans anew for each shape.
 router = laya.Router({"english": sys.argv[1]}).preload(["english"])
 app = laya.serve.create_app(router)
 uvicorn.run(app, host="127.0.0.1", port=int(sys.argv[2]), log_level="error")

@@ -59,6 +59,7 @@ def upstream(model: Path, rows: list[dict[str, Any]], settings: dict[str, Any]) 
     import torch
     from laya import train
 
+    torch.backends.cuda.enable_cudnn_sdp(False)  # It plans anew for each shape.
     start, times = time.perf_counter(), list[float]()
     network, tokenizer, _ = train.load_checkpoint(str(model))
     items, skipped = train.items_from_rows(tokenizer, rows, 512, 192)
