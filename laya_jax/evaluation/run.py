@@ -5,6 +5,7 @@ import functools
 import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -125,11 +126,15 @@ class _Job:
         asked = self._reordered([index for number in waiting for index in self.chunks[number]])
         budgets = self.max_len, self.head_max_len
         outputs = counted(models.outputs(self.model, asked, budgets, self.chunk_size))
-        for number in waiting:
-            examples = [self.examples[index] for index in self.chunks[number]]
-            tables[number] = _table(examples, itertools.islice(outputs, len(examples)))
-            if store:
-                store.keep(number, tables[number])
+        writes = []
+        with ThreadPoolExecutor(1) as writer:  # So that the device never waits for the disk.
+            for number in waiting:
+                examples = [self.examples[index] for index in self.chunks[number]]
+                tables[number] = _table(examples, itertools.islice(outputs, len(examples)))
+                if store:
+                    writes.append(writer.submit(store.keep, number, tables[number]))
+        for write in writes:
+            write.result()
         return Logits.concatenate(processes.gather(tables, len(self.chunks))), resumed
 
     def _reordered(self, indices: Sequence[int]) -> list[Example]:
