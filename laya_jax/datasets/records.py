@@ -1,11 +1,15 @@
 """JSON Lines, or one JSON document that holds a list."""
 
+import io
 import itertools
+import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from laya_jax.errors import DataError, warn
 from laya_jax.files import parse_json
+
+_PROBED_LINES = 10
 
 
 def read_records(
@@ -23,8 +27,13 @@ def read_records(
     try:
         first = parse_json(line, name, number)
     except DataError:
-        rest = "".join(text for _, text in numbered)
-        yield from _items(parse_json(line + rest, name, number), name)
+        document = io.StringIO()
+        document.writelines(
+            [line, *(text for _, text in itertools.islice(numbered, _PROBED_LINES))]
+        )
+        if _may_go_on(document.getvalue()):  # Or a bad first line would load a whole file.
+            document.writelines(text for _, text in numbered)
+        yield from _items(parse_json(document.getvalue(), name, number), name)
         return
     # In JSON Lines a list is one state, a conversation. Alone in a .json file it is many.
     may_be_document = (
@@ -37,6 +46,17 @@ def read_records(
     yield f"{name}, line {number}", first
     for number, line in itertools.chain(second, content):
         yield f"{name}, line {number}", parse_json(line.rstrip(), name, number)
+
+
+def _may_go_on(start: str) -> bool:
+    """Whether the text is valid JSON as far as it goes."""
+    try:
+        json.loads(start)
+    except json.JSONDecodeError as error:
+        return error.pos >= len(start.rstrip())
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 def _items(document: Any, name: str) -> Iterator[tuple[str, Any]]:

@@ -1,4 +1,5 @@
 import io
+import itertools
 import json
 
 import pytest
@@ -118,3 +119,11 @@ def test_a_bad_questions_file(tmp_path, content, message):
     (tmp_path / "q.json").write_text(content)
     with pytest.raises(DataError, match=f"q.json: .*{message}"):
         read_questions(tmp_path / "q.json")
+
+
+@pytest.mark.parametrize("first", ['{"text": oops}', '{"text": "cut', '{"text": "a",', '{"text":'])
+def test_a_bad_first_line_is_refused_without_reading_the_rest(first):
+    rest = itertools.repeat('{"text": "a"}\n', 1000)
+    with pytest.raises(DataError, match="not valid JSON"):
+        list(read_inputs(itertools.chain([first + "\n"], rest), "a.jsonl"))
+    assert len(list(rest)) > 900
