@@ -1,20 +1,19 @@
 """The manual's examples run, and its links lead somewhere."""
 
 import re
+import shlex
 import shutil
+from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
-import laya_jax
+from laya_jax.cli.app import app
+from laya_jax.convert import hub
 from tests.support.standins import ROOT
 
-MANUAL = (
-    "api",
-    "evaluation",
-    "calibration",
-    "training",
-    "strategies",
-)  # Each page goes on from those before.
+# Each page goes on from those before.
+MANUAL = ("api", "evaluation", "calibration", "training", "strategies", "checkpoints")
 PAGES = [
     ROOT / "README.md",
     ROOT / "convert/README.md",
@@ -23,19 +22,48 @@ PAGES = [
 ]
 
 
-@pytest.mark.notebooks
-def test_the_python_examples_run_on_a_stand_in(small_folder, monkeypatch, tmp_path):
+def examples(language):
+    for page in (ROOT / "README.md", *(ROOT / f"docs/{name}.md" for name in MANUAL)):
+        yield from re.findall(f"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+
+
+@pytest.fixture
+def clone(small_folder, monkeypatch, tmp_path):
+    """A folder with the examples' files, in which every model but a local one is a stand-in."""
+
+    def locate(source, **_):
+        folder = Path(source) if Path(source).is_dir() else small_folder
+        return hub.Location(folder, str(source), None, None)
+
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MPLBACKEND", "agg")
-    agent = laya_jax.load(small_folder, dtype="float32")
-    monkeypatch.setattr(laya_jax, "load", lambda name: agent)
+    monkeypatch.setattr(hub, "locate", locate)
+    monkeypatch.setattr("laya_jax.cli.convert.locate", locate)
+    monkeypatch.setattr(hub, "verify_digests", lambda *_: None)
+    return tmp_path
+
+
+@pytest.mark.notebooks
+def test_the_python_examples_run(clone):
     names = {"state": "a text"}
-    for page in (ROOT / "README.md", *(ROOT / f"docs/{name}.md" for name in MANUAL)):
-        for example in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
-            exec(example, names)
+    for example in examples("python"):
+        exec(example, names)
     assert len(names["results"]) == 2
     assert names["token_grads"].shape == names["embeddings"].shape
+
+
+@pytest.mark.notebooks
+def test_the_commands_run(clone):
+    blocks = [block for block in examples("sh") if block.startswith("laya-jax")]
+    for line in "".join(blocks).splitlines():
+        result = CliRunner().invoke(
+            app, shlex.split(line, comments=True)[1:], catch_exceptions=False
+        )
+        assert result.exit_code == 0, f"{line}\n{result.output}"
+    assert {"answers.csv", "calibration.json", "my-model", "english-again"} < {
+        path.name for path in clone.iterdir()
+    }
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
