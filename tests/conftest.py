@@ -4,6 +4,7 @@ import shutil
 
 # Several test processes may share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin on the others' cores.
 # On a CPU most of the suite's time is compiling, which this halves. Parity runs optimised.
 if not shutil.which("nvidia-smi"):
     os.environ.setdefault(

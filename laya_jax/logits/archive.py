@@ -38,7 +38,11 @@ def write(fields: Mapping[str, Any], file: IO[bytes]) -> None:
     stored = {name: fields[name] for name in ARRAYS}
     stored |= {name: fields[name].codes.astype(np.int32) for name in COLUMNS}
     text = json.dumps(header, default=dataclasses.asdict).encode()
-    np.savez(file, header=np.frombuffer(text, np.uint8), **stored)
+    # Older versions of `np.savez` cannot forbid pickles, and leave the archive open on a failure.
+    with zipfile.ZipFile(file, "w") as zipped:
+        for name, array in {"header": np.frombuffer(text, np.uint8), **stored}.items():
+            with zipped.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)
 
 
 def read(file: IO[bytes], name: str) -> dict[str, Any]:

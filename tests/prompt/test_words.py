@@ -63,7 +63,7 @@ def test_the_ids_are_the_tokenizers_own_and_the_cache_is_bounded(backend, monkey
     [
         lambda backend: backend.add_tokens(["New York"]),
         lambda backend: backend.add_tokens([AddedToken("<a>", rstrip=True)]),
-        lambda backend: setattr(backend, "normalizer", normalizers.Strip()),
+        lambda backend: setattr(backend, "normalizer", normalizers.Lowercase()),
         lambda backend: setattr(
             backend, "pre_tokenizer", pre_tokenizers.ByteLevel(use_regex=False)
         ),
