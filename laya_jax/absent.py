@@ -1,6 +1,7 @@
 """What upstream offers and laya-jax does not, with what to use instead."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar, cast
 
@@ -36,7 +37,13 @@ _NAMES = {
         ("presets", "router", "structured", "shortlist", "calibrate"),
         "its names are at the top of the package",
     ),
-    **dict.fromkeys(("onnx_agent", "backends"), _BACKENDS),
+    **dict.fromkeys(("onnx_agent", "backends", "fast", "tl_kernels"), _BACKENDS),
+    **dict.fromkeys(
+        ("evals_cli", "evals_shortlist", "evals_tournament", "evidence"), "use evaluate"
+    ),
+    **dict.fromkeys(("common", "confidence"), "see agent.model, agent.logits and calibrate"),
+    "revisions": "use load(revision=..., expected_sha256=...)",
+    "train_cli": "run `laya-jax train`",
     "email": "pass a dict of subject and body",
     "mcp": "there is no MCP server; `laya-jax serve` answers over HTTP",
     "RLAgent": "use Agent",
@@ -64,7 +71,11 @@ class AbsentModules:
     def find_spec(fullname: str, path: object = None, target: object = None) -> None:
         package, _, name = fullname.partition(".")
         if package == __package__ and name in _NAMES:
-            raise ModuleNotFoundError(f"laya_jax has no importable {name!r}{advice_on(name)}")
+            # With the name, `from laya_jax import BaseHook` would drop the advice. Without it,
+            # `help("laya_jax.train")` would not go on to our function of that name.
+            is_ours = name in sys.modules[package].__all__
+            message = f"laya_jax has no importable {name!r}{advice_on(name)}"
+            raise ModuleNotFoundError(message, name=fullname if is_ours else None)
 
 
 def explains_absent(function: Function) -> Function:

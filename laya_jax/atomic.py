@@ -8,6 +8,7 @@ import glob
 import json
 import os
 import platform
+import re
 import secrets
 import shutil
 import zlib
@@ -18,7 +19,9 @@ from typing import IO, Any
 from laya_jax.errors import ArgumentError
 from laya_jax.files import StrPath
 
-_HOST = f"{zlib.crc32(platform.node().encode()):08x}"
+_DESCRIPTOR = re.compile(r"/dev/std(out|err)|/(dev|proc/\w+)/fd/\d+")
+# Where a process id means the same process: containers may share a host's name.
+_HOST = f"{zlib.crc32((platform.node() + Path('/proc/self/ns/pid').resolve().name).encode()):08x}"
 
 
 def write_json(path: StrPath, value: Any) -> None:
@@ -31,9 +34,8 @@ def atomic_file(path: StrPath, *, binary: bool = False) -> Iterator[IO[Any]]:
     """Open a file that takes the place of `path` only once it is whole."""
     target = Path(path).expanduser()
     mode, encoding = ("wb", None) if binary else ("w", "utf-8")
-    if target.exists() and not target.is_file():
-        # A pipe or device cannot be replaced, and a folder fails here under its own name.
-        with target.open(mode, encoding=encoding) as file:
+    if is_stream(target) or target.is_dir():  # A folder fails here, under its own name.
+        with target.open(mode if binary else "a", encoding=encoding) as file:
             yield file
         return
     with atomic_path(target) as draft, draft.open(mode, encoding=encoding) as file:
@@ -55,18 +57,25 @@ def atomic_path(path: StrPath) -> Iterator[Path]:
 @contextlib.contextmanager
 def atomic_folder(path: StrPath, *, replace: bool = False) -> Iterator[Path]:
     """Yield a folder that becomes `path` only once it is whole."""
-    if not replace:
-        require_vacant(path)
+    (require_movable if replace else require_vacant)(path)
     target = Path(path).expanduser().resolve()
     with _draft_of(target) as draft:
         draft.mkdir()
         yield draft
         for file in filter(Path.is_file, draft.rglob("*")):
             _flush(file)
+        if target.exists():
+            shutil.copymode(target, draft)
         if replace and target.exists():
             _swap(draft, target)
         else:
             draft.replace(target)
+
+
+def is_stream(path: Path) -> bool:
+    """A pipe, a device, or a name like /dev/stdout, none of which may be replaced."""
+    is_special = path.exists() and not (path.is_file() or path.is_dir())
+    return is_special or bool(_DESCRIPTOR.fullmatch(path.as_posix()))
 
 
 def remove_folder(folder: Path) -> None:
@@ -88,10 +97,20 @@ def require_writable(path: Path) -> None:
         raise ArgumentError(f"cannot write {path}: {folder} is not a writable folder")
 
 
+def require_movable(folder: StrPath) -> None:
+    target = Path(folder).expanduser().resolve()
+    if Path.cwd().is_relative_to(target) or os.path.ismount(target):
+        raise ArgumentError(
+            f"{folder} holds the working directory or is a mount point, so it cannot be replaced; "
+            "name a new folder inside it"
+        )
+
+
 def require_vacant(folder: StrPath) -> None:
     target = Path(folder).expanduser()
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise ArgumentError(f"{folder} already exists; choose a new folder or remove it first")
+    require_movable(folder)
 
 
 @contextlib.contextmanager
@@ -102,7 +121,7 @@ def _draft_of(target: Path) -> Iterator[Path]:
     remove_abandoned(target.parent, glob.escape(name))
     drafts = target.with_name(f".{name}.{_HOST}-{os.getpid()}-{secrets.token_hex(4)}.partial")
     try:
-        drafts.mkdir()
+        drafts.mkdir(mode=0o700)
         yield drafts / "new"
     except OSError as error:
         if error.errno and str(error.filename or drafts).startswith(str(drafts)):

@@ -44,9 +44,9 @@ def decode_lines(stream: io.BufferedReader, name: str) -> Iterator[str]:
     text = io.TextIOWrapper(stream, encoding, errors="surrogateescape", newline="")
     number = 0
     try:
-        while line := text.readline(MAX_LINE_CHARS + 1):
+        while line := text.readline(MAX_LINE_CHARS + len("\r\n")):
             number += 1
-            if len(line) > MAX_LINE_CHARS:
+            if line[MAX_LINE_CHARS:].strip("\r\n"):
                 raise DataError(f"{name}, line {number}: over {MAX_LINE_CHARS:,} characters long")
             if not line.isascii():
                 line.encode()  # Fails on the surrogates that stand in for undecodable bytes.

@@ -1,5 +1,6 @@
 """Requests as plain dicts, and what it takes to answer them."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
@@ -13,6 +14,10 @@ Item = TypeVar("Item")
 Made = TypeVar("Made")
 
 _SETTINGS = ("lang", "max_len", "head_max_len", "min_confidence", "model", "task", "lang_guess")
+_KEYS = {"state", "questions", *_SETTINGS}
+# The short names lie too near ordinary words, such as `mode` and `tasks`.
+_LONG_SETTINGS = [name for name in _SETTINGS if "_" in name]
+_MOST_KEYS_CHECKED = 32
 
 
 class Predictor(Protocol):
@@ -86,8 +91,9 @@ def _check_keys(request: object) -> None:
 
 
 def refuse_misspelt(request: Request) -> None:
-    for key in request.keys() - {"state", "questions", *_SETTINGS}:
-        if meant := nearest(key, _SETTINGS, 0.8):  # Others, such as an id, are the caller's own.
+    """Other keys, such as an id, are the caller's own."""
+    for key in itertools.islice(request, _MOST_KEYS_CHECKED):
+        if key not in _KEYS and (meant := nearest(key, _LONG_SETTINGS, 0.85)):
             raise ArgumentError(f"there is no setting {brief(key)} (did you mean {meant!r}?)")
 
 

@@ -1,3 +1,5 @@
+import pydoc
+
 import pytest
 
 import laya_jax
@@ -31,3 +33,7 @@ def test_what_upstream_has_and_we_lack_says_what_to_use(agent):
 def test_so_does_importing_it(statement, advice):
     with pytest.raises(ImportError, match=advice):
         exec(statement)
+
+
+def test_help_finds_our_functions_that_are_modules_upstream():
+    assert pydoc.locate("laya_jax.train") is laya_jax.train

@@ -62,11 +62,42 @@ def test_a_folder_that_cannot_be_replaced_is_put_back(tmp_path, monkeypatch):
     assert sorted(tmp_path.rglob("*")) == [tmp_path / "a", tmp_path / "a/b"]
 
 
-def test_the_draft_of_a_live_writer_is_left_alone(tmp_path):
+def test_a_dead_writers_draft_is_removed_and_a_live_ones_left_alone(tmp_path):
+    (tmp_path / f".a[1].{atomic._HOST}-{2**30}-00.partial").mkdir()
     with atomic.atomic_file(tmp_path / "a[1]") as slow:
         slow.write("slow")
         atomic.write_json(tmp_path / "a[1]", "quick")
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("a[1]", "slow")]
+
+
+def test_a_private_folder_and_its_draft_stay_private(tmp_path):
+    (tmp_path / "a").mkdir(mode=0o700)
+    with atomic.atomic_folder(tmp_path / "a") as draft:
+        assert stat.S_IMODE(draft.parent.stat().st_mode) == 0o700
+    assert stat.S_IMODE((tmp_path / "a").stat().st_mode) == 0o700
+
+
+def test_the_working_directory_is_not_swapped_out(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ArgumentError, match="new folder inside it"), atomic.atomic_folder("."):
+        pass
+
+
+def test_a_descriptors_file_is_added_to(tmp_path):
+    (tmp_path / "log").write_text("old\n")
+    with (tmp_path / "log").open("a") as log:
+        atomic.write_json(f"/dev/fd/{log.fileno()}", 7)
+    assert (tmp_path / "log").read_text() == "old\n7\n"
+
+
+def test_data_reach_the_disk_before_the_name_does(tmp_path, monkeypatch):
+    flushed = []
+    monkeypatch.setattr(
+        os, "fsync", lambda fd: flushed.append((os.fstat(fd).st_size, (tmp_path / "a").exists()))
+    )
+    with atomic.atomic_folder(tmp_path / "a") as folder:
+        (folder / "b").write_text("abc")
+    assert flushed == [(3, False)]
 
 
 def test_an_error_names_the_target_and_not_its_draft(tmp_path):

@@ -39,7 +39,7 @@ def test_a_spreadsheet_is_named_as_one(tmp_path):
 
 def test_the_line_limit(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "MAX_LINE_CHARS", 10)
-    (tmp_path / "a").write_text("x" * 9 + "\n" + "x" * 11)
+    (tmp_path / "a").write_text("x" * 10 + "\r\n" + "x" * 11 + "\n")
     with pytest.raises(DataError, match="line 2: over 10"):
         list(files.read_lines(tmp_path / "a"))
 

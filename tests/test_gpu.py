@@ -2,7 +2,10 @@
 
 import dataclasses
 import functools
+import os
 import random
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -15,7 +18,7 @@ from laya_jax.convert.upstream import differences
 from laya_jax.runtime.buckets import default_ladder
 from tests.support.pallas import needs_hopper
 from tests.support.requests import NOUL, QUESTIONS, text_of
-from tests.support.standins import BYTE_LEVEL, write_variant
+from tests.support.standins import BYTE_LEVEL, ROOT, write_variant
 
 pytestmark = [pytest.mark.gpu, needs_hopper]
 LARGE = dataclasses.replace(
@@ -124,11 +127,47 @@ def test_vmap_through_the_kernels(one_layer):
 
 def test_the_demo_and_its_embeddings():
     """Its width, 192, is no multiple of most tiles."""
-    agents, texts = (
-        [laya_jax.load("demo", device) for device in ("cuda", "cpu")],
-        ["I lost my card"],
-    )
+    agents = [laya_jax.load("demo", device) for device in ("cuda", "cpu")]
+    texts = ["I lost my card"]
     assert agents[0].backend.is_pallas
     answers = [agent.predict(texts[0], QUESTIONS) for agent in agents]
     assert differences(*answers, tolerance=0.01) == []
     np.testing.assert_allclose(*(agent.embed(texts) for agent in agents), atol=FLOAT16_ERROR)
+
+
+def test_a_run_resumes_with_remat_to_the_losses_of_an_unbroken_one(small_folder, tmp_path):
+    def interrupt(done, *_):
+        if done == 4:
+            raise KeyboardInterrupt
+
+    rows = [
+        {"text": f"{n} the {('brake', 'chain')[n % 2]}", "label": "ab"[n % 2]} for n in range(16)
+    ]
+    settings = {"epochs": 8, "batch_size": 8, "holdout": 0, "loss": "soft-ce", "head_lr": 1e-2}
+    train = functools.partial(laya_jax.train, small_folder, rows, **settings)
+    whole = train(out=tmp_path / "whole")
+    with pytest.raises(KeyboardInterrupt):
+        train(out=tmp_path / "broken", progress=interrupt)
+    resumed = train(out=tmp_path / "broken", remat=True)
+    assert any("resumed after" in note for note in resumed.notes)
+    assert np.ptp(whole.losses) > 0.1
+    np.testing.assert_allclose(resumed.losses, whole.losses, atol=0.01)
+
+
+def test_really_running_out_of_memory_halves_the_batch(tmp_path):
+    config = dataclasses.replace(LARGE, global_layers=(True,), head_layers=0)
+    standin.write_standin(tmp_path, config, BYTE_LEVEL)
+    program = f"""
+import laya_jax, numpy
+agent = laya_jax.load({str(tmp_path)!r})
+values = agent.logits([{TEXTS[-1]!r}] * 50, {NOUL!r}).values
+print(agent.stats.out_of_memory, len(values), numpy.ptp(values, axis=0).max())
+"""
+    # About 200 MB of an H100: room for the weights, and not for a full step.
+    cap = {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.0025", "XLA_PYTHON_CLIENT_PREALLOCATE": "true"}
+    output = subprocess.check_output(
+        [sys.executable, "-c", program], cwd=ROOT, env=os.environ | cap
+    )
+    halvings, rows, spread = map(float, output.split())
+    assert (halvings >= 1, rows) == (True, 50)
+    assert spread < FLOAT16_ERROR

@@ -1,5 +1,6 @@
 """Settings that researchers often change in JAX make no difference here."""
 
+import json
 import os
 import subprocess
 import sys
@@ -9,9 +10,10 @@ import numpy as np
 import pytest
 
 import laya_jax
-from laya_jax.jax_defaults import jax_defaults
+from laya_jax import Logits
 from tests.support.requests import NOUL
 from tests.support.standins import FIXTURES, ROOT
+from tests.test_formats import ROWS, SETTINGS
 
 
 @pytest.fixture
@@ -29,17 +31,25 @@ def unusual():
         jax.config.update(name, value)
 
 
-def test_64_bit_types_and_strict_promotion(small_folder, empty_cache, unusual):
-    def results():
-        agent = laya_jax.load(small_folder, dtype="float32")
-        fit = laya_jax.calibrate(FIXTURES / "formats/logits_v1.npz", "bias", folds=2)
-        return agent.logits(["a"], NOUL).values, agent.embed(["a"]), fit.after.nll
+def test_64_bit_types_and_strict_promotion(small_folder, empty_cache, unusual, tmp_path):
+    def progress(*_):
+        assert jax.numpy.ones(1).dtype == "float64"  # The caller's own code is left as it was.
 
-    found = results()
-    assert jax.numpy.ones(1).dtype == "float64"
-    with jax_defaults():
-        for actual, expected in zip(found, results(), strict=True):
-            np.testing.assert_array_equal(actual, expected)
+    agent = laya_jax.load(small_folder, dtype="float32")
+    direct = jax.jit(lambda model, batch: model(batch).logits)(
+        agent.model, agent.encode(["a"], NOUL)
+    )
+    np.testing.assert_allclose(agent.logits(["a"], NOUL).values, direct, atol=1e-5)
+    assert agent.embed(["a"]).std() > 0.1
+
+    table = Logits.from_logits([[1.0, 0.0]] * 100, [0, 1] * 50, question_ids="q")
+    assert laya_jax.calibrate(table, "bias").after.nll == pytest.approx(np.log(2), abs=0.01)
+
+    result = laya_jax.train(
+        small_folder, ROWS, out=tmp_path / "a", device="cpu", progress=progress, **SETTINGS
+    )
+    recorded = json.loads((FIXTURES / "formats/train_report_v1.json").read_text())
+    np.testing.assert_allclose(result.losses, recorded["losses"], atol=1e-4)
 
 
 def test_jaxs_own_cache_does_not_spoil_ours(small_folder, tmp_path):

@@ -12,6 +12,7 @@ from laya_jax.cli import options, terminal
 _guarantee = options.in_panel("Guarantees")
 
 
+@options.grouped
 def calibrate(
     file: Annotated[
         Path, typer.Argument(help="Saved logits, or JSON Lines of `logits` or `probs` with `gold`.")

@@ -11,6 +11,7 @@ from laya_jax.convert.checkpoint import Format, read_checkpoint
 from laya_jax.convert.hub import locate
 
 
+@options.grouped
 def convert(
     src: Annotated[str, typer.Argument(help="A checkpoint's folder, hub id or alias.")],
     dst: Annotated[Path, typer.Argument(help="A new folder.")],

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from laya_jax.agent import Agent
-from laya_jax.atomic import require_writable
+from laya_jax.atomic import is_stream, require_writable
 from laya_jax.calibration.file import load_calibration
 from laya_jax.convert.hub import DEFAULT_REPO
 from laya_jax.errors import ArgumentError
@@ -95,7 +95,10 @@ class ModelOptions:
 
 
 def grouped(command: Callable[..., None]) -> Callable[..., None]:
-    """Show Typer the fields of each dataclass parameter as options, and gather them again."""
+    """Show Typer the fields of each dataclass parameter as options, and gather them again.
+
+    Paths also get their `~` expanded, which shells do not do in `--input=~/a.csv`.
+    """
     own = inspect.signature(command).parameters
     groups: dict[str, Any] = {
         name: it.annotation for name, it in own.items() if dataclasses.is_dataclass(it.annotation)
@@ -105,6 +108,7 @@ def grouped(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def gathering(**values: Any) -> None:
+        values |= {name: it.expanduser() for name, it in values.items() if isinstance(it, Path)}
         for name, group in groups.items():
             values[name] = group(**{field: values.pop(field) for field in fields[name]})
         command(**values)
@@ -124,7 +128,7 @@ def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | None])
             raise ArgumentError(f"{output} would overwrite {taken[target]}; choose another file")
         if target.is_dir():
             raise ArgumentError(f"{output} is a folder; name a file")
-        if target.exists() and not target.is_file():  # A device or a pipe.
+        if is_stream(output):
             continue
         require_writable(output)
         taken[target] = "another output"

@@ -3,8 +3,9 @@
 import csv
 import itertools
 import json
-from collections.abc import Iterable, Iterator
-from typing import IO, Any
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import IO
 
 from rich import box
 from rich.cells import cell_len
@@ -20,6 +21,7 @@ Answered = Iterable[tuple[Input, Result]]
 
 _PAGE_STATES = 20
 _SHOWN_CHARS = 200
+_NEGATIVE_AMOUNT = re.compile(r"-\d[\d.,]*")
 
 
 def write_json_lines(answered: Answered, out: IO[str]) -> None:
@@ -36,19 +38,38 @@ def write_csv(answered: Answered, out: IO[str], delimiter: str) -> None:
     # With the default ending, the writer quotes a cell that holds either kind of line break.
     writer = csv.writer(out, delimiter=delimiter)
     for index, ((state, kept), result) in enumerate(answered):
-        cells: list[tuple[Any, Any]] = [("row", index + 1)]
-        cells += [(name, _cell(value)) for name, value in kept.items()]
-        cells.append(("text", parse_state(state).text))
-        for name, answer in result["answers"].items():
-            cells += [(name, _value(answer)), (f"{name}_confidence", answer["answer_confidence"])]
-            if "abstention" in answer:
-                cells.append((f"{name}_abstention", answer["abstention"]))
-            if "prediction_set" in answer:
-                cells.append((f"{name}_set", " | ".join(map(str, answer["prediction_set"]))))
-        cells.append(("truncated", result["usage"]["truncated"]))
+        given: list[tuple[str, object]] = [
+            ("row", index + 1),
+            *((name, _kept_cell(value)) for name, value in kept.items()),
+        ]
+        given.append(("text", _inert(parse_state(state).text)))
+        made = list(_result_cells(result))
         if index == 0:
-            writer.writerow(_inert(title) for title, _ in cells)
-        writer.writerow(_inert(value) for _, value in cells)
+            titles = _distinct([title for title, _ in made], "_", taken=[])
+            titles[:0] = _distinct([title for title, _ in given], "input_", taken=titles)
+            writer.writerow(map(_inert, titles))
+        writer.writerow([*(value for _, value in given), *(_inert(value) for _, value in made)])
+
+
+def _result_cells(result: Result) -> Iterator[tuple[str, object]]:
+    for name, answer in result["answers"].items():
+        yield str(name), _value(answer)
+        yield f"{name}_confidence", answer["answer_confidence"]
+        if "abstention" in answer:
+            yield f"{name}_abstention", answer["abstention"]
+        if "prediction_set" in answer:
+            yield f"{name}_set", " | ".join(map(str, answer["prediction_set"]))
+    yield "truncated", result["usage"]["truncated"]
+
+
+def _distinct(titles: Sequence[str], prefix: str, taken: Sequence[str]) -> list[str]:
+    """Programs that read a table by its titles would silently lose one of two alike."""
+    chosen: list[str] = []
+    for title in titles:
+        while title in taken or title in chosen:
+            title = prefix + title
+        chosen.append(title)
+    return chosen
 
 
 def tables(answered: Answered, width: int) -> Iterator[Table]:
@@ -60,8 +81,9 @@ def tables(answered: Answered, width: int) -> Iterator[Table]:
         if not page:
             return
         table = _empty_table(page[0][1], width, with_header=page_number == 0)
-        for (state, _), result in page:
+        for (state, kept), result in page:
             text = " ".join(parse_state(state).text[:_SHOWN_CHARS].split())
+            text = " · ".join([*map(str, kept.values()), text])
             cut = "(cut) " * result["usage"]["truncated"]
             lead = [Text(str(next(numbers))), Text.assemble((cut, "yellow"), printable(text))]
             for name, answer in result["answers"].items():
@@ -97,8 +119,10 @@ def _widest(answer: Answer) -> int:
     return len("yes")
 
 
-def _cell(value: object) -> object:
-    return to_json(value) if isinstance(value, dict | list) else value
+def _kept_cell(value: object) -> object:
+    if isinstance(value, str) and _NEGATIVE_AMOUNT.fullmatch(value):
+        return value
+    return to_json(value) if isinstance(value, dict | list) else _inert(value)
 
 
 def _value(answer: Answer) -> object:

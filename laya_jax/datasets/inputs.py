@@ -1,7 +1,8 @@
 """Files of states to ask about, and files of questions."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import json
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -27,8 +28,10 @@ class Input(NamedTuple):
     kept: dict[str, Any]  # The other cells or fields that were asked for.
 
 
-# A place, a state, and all the cells or fields beside it.
-_Found = Iterator[tuple[str, Any, Mapping[str, Any]]]
+_Fields = Collection[
+    tuple[str, Any]
+]  # All of a row's cells or a record's fields, with their names.
+_Found = Iterator[tuple[str, Any, _Fields]]  # Each state with its place.
 
 
 def read_questions(path: StrPath) -> Questions:
@@ -64,13 +67,21 @@ def read_inputs(
         yield Input(state, {title: _kept(title, fields, place) for title in keep})
 
 
-def _kept(title: str, fields: Mapping[str, Any], place: str) -> Any:
-    if title in fields:
-        return fields[title]
-    for field, value in fields.items():
-        if column_key(field) == column_key(title):
-            return value
-    raise DataError(f"{place}: no {brief(title)} to keep{suggestion(title, fields)}")
+def _kept(title: str, fields: _Fields, place: str) -> Any:
+    found = [value for field, value in fields if field == title]
+    found = found or [value for field, value in fields if column_key(field) == column_key(title)]
+    if len(found) != 1:
+        hint = suggestion(title, (field for field, _ in fields)) * (not found)
+        raise DataError(
+            f"{place}: {'more than one' if found else 'no'} {brief(title)} to keep{hint}"
+        )
+    try:
+        json.dumps(found[0], ensure_ascii=False, allow_nan=False).encode()
+    except ValueError:
+        raise DataError(
+            f"{place}: {brief(title)} holds NaN, an infinity or broken Unicode"
+        ) from None
+    return found[0]
 
 
 def _guess(first: str, column: str | None) -> InputFormat:
@@ -85,7 +96,7 @@ def _guess(first: str, column: str | None) -> InputFormat:
 def _from_text(lines: Iterable[str], name: str, _: str | None) -> _Found:
     for number, line in enumerate(lines, start=1):
         if line.strip():
-            yield f"{name}, line {number}", line.rstrip("\r\n"), {}
+            yield f"{name}, line {number}", line.rstrip("\r\n"), ()
 
 
 def _from_table(lines: Iterable[str], name: str, column: str | None) -> _Found:
@@ -103,7 +114,7 @@ def _from_table(lines: Iterable[str], name: str, column: str | None) -> _Found:
     for line, cells in table.rows:
         if index >= len(cells):
             raise DataError(f"{name}, line {line}: no {title!r} cell")
-        fields = dict(itertools.zip_longest(table.columns, cells, fillvalue=""))
+        fields = list(itertools.zip_longest(table.columns, cells, fillvalue=""))
         yield f"{name}, line {line}", cells[index], fields
 
 
@@ -121,4 +132,4 @@ def _from_json(lines: Iterable[str], name: str, column: str | None) -> _Found:
             warn(f"{name}: each whole record is a state; to read one field, use --text-column")
             warned = True
         required = required or field
-        yield place, record if field is None else record[field], record if fields else {}
+        yield place, record if field is None else record[field], record.items() if fields else ()

@@ -71,6 +71,8 @@ class Logits:
         count = len(values)
         names = None if options is None else tuple(map(plain_scalar, options))
         if names is not None:
+            if not all(isinstance(name, Label) for name in names):
+                raise DataError(f"options must be strings, numbers or bools, not {brief(names)}")
             arrays.refuse_any(widths != len(names), f"there are {len(names)} option names")
 
         def key(item: tuple[tuple[Any, Any], int]) -> QuestionKey:
@@ -80,6 +82,8 @@ class Logits:
                     f"a type is 'choice', 'score', or 'noul' with two options, not {brief(kind)} "
                     f"with {width}"
                 )
+            if not isinstance(name, QuestionId | None):
+                raise DataError(f"a question's id is a string or an integer, not {brief(name)}")
             usual = ("false", "true") if kind == "noul" else tuple(map(str, range(width)))
             return QuestionKey(name, kind, names or usual)
 

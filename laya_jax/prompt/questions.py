@@ -106,10 +106,10 @@ def _build(question_id: QuestionId, spec: Mapping[str, Any], doubts: tuple[str, 
     else:
         labels, options = ("false", "true"), _noul_options(criteria, spec.get("labels"))
 
-    wording = "".join((instructions, *options, str(question_id)))
+    wording = "".join((instructions, *options))
     if len(wording) > MAX_QUESTION_CHARS:
         raise ValueError(f"it has {len(wording):,} characters; the limit is {MAX_QUESTION_CHARS:,}")
-    if problem := unicode_problem(wording):
+    if problem := unicode_problem(f"{wording}{question_id}"):
         raise ValueError(f"its text {problem}")
     order = _order(spec.get("option_order", range(len(options))), len(options))
     return Question(question_id, kind, instructions, labels, options, legend, order, doubts)

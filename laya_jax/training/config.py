@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from laya_jax.errors import ArgumentError, brief, require_count, suggestion
 from laya_jax.prompt.prompts import Budget, OptionLayout
+from laya_jax.prompt.states import plain_scalar
 
 Loss = Literal["rlcd", "soft-ce"]
 Tune = Literal["full", "head", "lora"]
@@ -47,9 +48,12 @@ class TrainConfig:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        choices = {
+        for name, value in vars(self).items():  # NumPy's values cannot be saved as JSON.
+            object.__setattr__(self, name, plain_scalar(value))
+        choices: dict[str, tuple[Any, ...]] = {
             "loss": typing.get_args(Loss),
             "tune": typing.get_args(Tune),
+            **dict.fromkeys(("shuffle_options", "remat"), (False, True)),
             "dtype": ("auto", "float32", "bfloat16"),
             "option_layout": (None, *typing.get_args(OptionLayout)),
         }

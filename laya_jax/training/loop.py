@@ -14,6 +14,7 @@ from laya_jax.atomic import remove_folder
 from laya_jax.convert.checkpoint import Checkpoint
 from laya_jax.convert.formats import Weights
 from laya_jax.errors import DeviceMemoryError, NonFiniteError, brief
+from laya_jax.jax_defaults import jax_defaults
 from laya_jax.runtime.devices import Placement
 from laya_jax.runtime.memory import when_out_of_memory
 from laya_jax.training import parameters, step
@@ -66,10 +67,10 @@ class Loop:
         trained, frozen = parameters.partition(self.checkpoint.weights.tensors, self.config)
         with when_out_of_memory(lambda: DeviceMemoryError(_NO_MEMORY)):
             self._frozen, params = jax.device_put((frozen, trained), self.placement.weights)
-            self._state, self._sums = jax.device_put(
-                step.begin(self._optimiser, params), self.placement.weights
-            )
-            del params, trained
+            with jax_defaults():
+                begun = step.begin(self._optimiser, params)
+            self._state, self._sums = jax.device_put(begun, self.placement.weights)
+            del params, trained, begun
             if saved := self.workspace.restore(self._state, self.job):
                 del self._state  # Or the device would hold both.
                 self._state = jax.device_put(saved, self.placement.weights)
@@ -104,6 +105,7 @@ class Loop:
                 self.workspace.save(self._state, self.job)
                 saved = time.monotonic()
 
+    @jax_defaults()
     def _update(self, number: int, micro_batches: list[MicroBatch]) -> jax.Array:
         sigma = noise_scale(number // self.batches.per_epoch, self.config.epochs)
         for index, micro in enumerate(micro_batches):

@@ -29,7 +29,6 @@ from laya_jax.errors import ArgumentError, DataError, NonFiniteError, brief, war
 from laya_jax.evaluation.report import Report
 from laya_jax.evaluation.run import evaluate
 from laya_jax.files import StrPath
-from laya_jax.jax_defaults import jax_defaults
 from laya_jax.prompt.questions import QUESTION_TYPES, Questions
 from laya_jax.prompt.rows import RowBuilder
 from laya_jax.prompt.states import to_json
@@ -46,7 +45,6 @@ _MOST_HELD_OUT_STATES = 5000
 _FEW_UPDATES = 30
 
 
-@jax_defaults()
 def train(
     model: Trainable,
     data: Dataset | Data,

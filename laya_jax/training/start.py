@@ -17,6 +17,7 @@ from laya_jax.convert.tensors import model_tensors
 from laya_jax.datasets.examples import Example
 from laya_jax.errors import CheckpointNotFoundError
 from laya_jax.files import StrPath
+from laya_jax.jax_defaults import jax_defaults
 from laya_jax.model.config import ModelConfig
 from laya_jax.model.network import DecisionModel
 from laya_jax.training.config import Scratch, TrainConfig
@@ -68,6 +69,7 @@ def _checkpoint_at(model: StrPath) -> Path | None:
     return None if is_backbone else folder
 
 
+@jax_defaults()
 def _write_new(sizes: Scratch, examples: Sequence[Example], seed: int, folder: Path) -> None:
     tokenizer, file = _learn_tokenizer(examples, sizes.vocab_size), folder.with_suffix(".json")
     tokenizer.save(str(file), pretty=False)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from laya_jax.atomic import remove_abandoned, remove_folder
+from laya_jax.atomic import remove_abandoned, remove_folder, require_movable
 from laya_jax.convert import layout
 from laya_jax.errors import ArgumentError, DataError, brief
 from laya_jax.files import StrPath
@@ -26,6 +26,7 @@ class Workspace:
 
     def require_replaceable(self) -> None:
         out = self.out
+        require_movable(out)
         if not out.exists() or (out.is_dir() and not any(out.iterdir())):
             return
         if not (out / layout.SETTINGS).is_file():

@@ -78,6 +78,23 @@ def test_columns_are_kept_beside_their_own_answers(run, predict, tmp_path):
     assert "line 2: no 'notes' to keep (did you mean 'note'?)" in run(*keeping, "--keep=notes")[2]
 
 
+def test_a_kept_column_never_shares_a_title_and_keeps_its_amounts(run, predict, tmp_path):
+    (tmp_path / "in.csv").write_text("text,team\n-1,-12.50\n")
+    run(*predict, "-i", tmp_path / "in.csv", "--keep=team", "-o", tmp_path / "out.csv")
+    (row,) = csv.DictReader((tmp_path / "out.csv").read_text("utf-8-sig").splitlines())
+    assert (row["input_team"], row["text"]) == ("-12.50", "'-1")
+    assert row["team"] in QUESTIONS["team"]["criteria"]
+
+
+@pytest.mark.parametrize(
+    "content", ["id,text,id\n1,a,2", '{"text": "a", "id": NaN}', '{"text": "a", "id": "\\ud83d"}']
+)
+def test_what_cannot_be_kept_is_refused(run, predict, content):
+    code, out, err = run(*predict, "--keep=id", stdin=content.encode())
+    assert (code, out) == (2, "")
+    assert re.search(r"line \d: .*'id'", err)
+
+
 def test_a_trained_model_brings_its_questions(run, folder):
     assert "--questions" in run("predict", "a", "-m", folder)[2]
     shutil.copy(QUESTIONS_FILE, folder)
@@ -118,9 +135,12 @@ def test_bad_input_gets_one_line(run, predict, arguments, message):
     assert re.fullmatch(f"error: .*{message}.*\n", err)
 
 
-def test_the_input_is_never_overwritten(run, predict, tmp_path):
+def test_the_input_is_never_overwritten(run, predict, tmp_path, monkeypatch):
     (tmp_path / "in.txt").write_text("a\n")
     code, _, _ = run(*predict, "-i", tmp_path / "in.txt", "-o", tmp_path / "in.txt")
+    assert (code, (tmp_path / "in.txt").read_text()) == (2, "a\n")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    code, _, _ = run(*predict, "--input=~/in.txt", "--output=~/in.txt")
     assert (code, (tmp_path / "in.txt").read_text()) == (2, "a\n")
 
 

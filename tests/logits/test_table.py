@@ -101,6 +101,8 @@ def test_probabilities_come_back_and_zeros_stay_finite():
         (([[1, 2]], [0, 1]), {}, "one label for each"),
         (([[1, 2]], [[0.5, 0.2]]), {}, "sum to 1"),
         (([[1, 2, 3]],), {"types": "noul"}, "two options"),
+        (([[1, 2]],), {"question_ids": [("a", 1)]}, "id is a string or an integer"),
+        (([[1, 2]],), {"options": [("a",), ("b",)]}, "options must be strings"),
         (([[1, 2]],), {"options": ["a"]}, "1 option names"),
         (([[1, 2]],), {"languages": ["a", "b"]}, "2 entries for 1 rows"),
     ],

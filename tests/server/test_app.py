@@ -61,7 +61,7 @@ def test_a_large_body_is_refused_before_it_is_sent(port):
 def test_a_misspelt_setting_is_refused_and_a_callers_own_key_is_not(port):
     status, reply, _ = ask(port, GOOD | {"min_confidense": 0.9})
     assert (status, "did you mean 'min_confidence'" in reply["detail"]) == (422, True)
-    assert ask(port, GOOD | {"trace_id": 7, "metadata": {}})[0] == 200
+    assert ask(port, GOOD | dict.fromkeys(["trace_id", "mode", "tasks", "confidence"], 1))[0] == 200
 
 
 def test_255_options_widen_the_budgets(port, model):

@@ -70,7 +70,7 @@ def test_an_interrupted_run_ends_as_an_unbroken_one(train, tmp_path):
     whole = train(out=tmp_path / "whole", shuffle_options=True)
     for update in (4, 17):
         with pytest.raises(KeyboardInterrupt):
-            train(out=tmp_path / "broken", shuffle_options=True, progress=stop_at(update))
+            train(out=tmp_path / "broken", shuffle_options=np.True_, progress=stop_at(update))
     assert not (tmp_path / "broken").exists()
     with pytest.raises(DataError, match=r"a run with shuffle_options=True.*--overwrite"):
         train(out=tmp_path / "broken")
