@@ -79,6 +79,9 @@ def calibrate(
     if target_error or method != "none":
         table, reserved = guarantees.halves(table, seed)
     fit = _cross_validated(table, source, method, folds, portable, seed)
+    if reserved is not table:
+        note = f"half of the examples ({len(reserved):,} rows) are kept back for the guarantees"
+        fit = dataclasses.replace(fit, notes=(note, *fit.notes))
     ids = frozenset(key.id for key in reserved.questions.values if key.id is not None)
     # Where most rows have an id of their own, ids say nothing about what is asked.
     ids = ids | fit.calibration.promised_for if 2 * len(ids) <= len(reserved) else frozenset()
@@ -213,8 +216,9 @@ def _with_abstention(
     if failed := [bucket for bucket, value in thresholds.items() if value == ABSTAIN_ALWAYS]:
         notes.append(
             f"no threshold can promise an error of {target:g} for {', '.join(failed)}, so it "
-            "abstains on all. Loosen the target or label more: even with no wrong answer, it takes "
-            f"{2 * guarantees.rows_needed(target, certainty)} examples"
+            "abstains on all. Loosen the target or label more: it takes "
+            f"{2 * guarantees.rows_needed(target, certainty)} examples if no answer is wrong, and "
+            "many more if some are"
         )
     calibration = dataclasses.replace(
         fit.calibration, min_confidence={**fit.calibration.min_confidence, **thresholds}

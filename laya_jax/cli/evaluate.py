@@ -11,6 +11,7 @@ from jax.experimental import multihost_utils
 from laya_jax.calibration.abstention import parse_thresholds
 from laya_jax.cli import options, terminal
 from laya_jax.datasets.reader import read_dataset
+from laya_jax.display.shown import save_page
 from laya_jax.errors import ArgumentError, DataError, brief
 from laya_jax.evaluation import run
 from laya_jax.evaluation.comparison import compare
@@ -108,7 +109,7 @@ def evaluate(
     gate, baseline = limits.gate(), limits.read_baseline()
     Budget().override(max_len, head_max_len)
     parse_thresholds(min_confidence or 0)
-    inputs = [file, questions, loading.calibration, limits.baseline]
+    inputs = [file, questions, loading.own_questions, loading.calibration, limits.baseline]
     options.check_outputs([save_logits, report], inputs)
     options.check_report(report, ".html", ".htm", ".json")
     settings: dict[str, Any] = {"min_confidence": min_confidence, "seed": seed}
@@ -121,6 +122,8 @@ def evaluate(
             )
         result = Report.of(file, loading.calibration, config={"data": str(file)}, **settings)
     else:
+        if not questions and (questions := loading.own_questions):
+            terminal.say("asking", f"the model's own questions, {questions}")
         dataset = read_dataset(file, questions, text_column=text_column, label_column=label_column)
         spread.join()
         agent, cache = loading.load(), loading.cache_folder
@@ -156,6 +159,8 @@ def _deliver(
     if isinstance(baseline, Report):
         comparison = compare(baseline, result, seed=result.config["seed"])
         baseline = baseline.overall
+        if report_file and report_file.suffix.lower() != ".json":
+            save_page(report_file, comparison, result)  # The report alone is safe by now.
     failures = list(gate.failures(result.overall, baseline))
     if as_json:
         paired = {"comparison": comparison.to_json()} if comparison else {}

@@ -13,6 +13,7 @@ import typer
 from laya_jax.agent import Agent
 from laya_jax.atomic import is_stream, require_writable
 from laya_jax.calibration.file import load_calibration
+from laya_jax.convert import layout
 from laya_jax.convert.hub import DEFAULT_REPO
 from laya_jax.errors import ArgumentError
 from laya_jax.routing.router import Router
@@ -72,6 +73,12 @@ class ModelOptions:
         if not self.cache:
             return None
         return self.cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "laya-jax"
+
+    @property
+    def own_questions(self) -> Path | None:
+        """The file that `train` leaves in a model's folder."""
+        file = Path(self.model, self.subfolder or "", layout.QUESTIONS).expanduser()
+        return file if file.is_file() else None
 
     def load(self) -> Agent | Router:
         shared: dict[str, Any] = {"dtype": self.dtype, "kernels": self.kernels}

@@ -21,7 +21,6 @@ from laya_jax.atomic import atomic_file
 from laya_jax.calibration.abstention import parse_thresholds
 from laya_jax.cli import options, terminal, writers
 from laya_jax.cli.bursts import bursts
-from laya_jax.convert import layout
 from laya_jax.datasets.inputs import Input, InputFormat, read_inputs, read_questions
 from laya_jax.errors import ArgumentError, DataError
 from laya_jax.files import decode_lines, read_lines
@@ -64,7 +63,10 @@ def predict(
 ) -> None:
     """Answer questions about one text, or about every text in a file."""
     # Whatever can be checked without the model is, since it may take a while to fetch.
-    questions = questions or _questions_of(loading)
+    if not (questions := questions or loading.own_questions):
+        raise ArgumentError(
+            f"name a JSON file with --questions; {loading.model} is not a folder that has its own"
+        )
     asked = read_questions(questions)
     Budget().override(max_len, head_max_len)
     parse_thresholds(min_confidence or 0)
@@ -97,15 +99,6 @@ def predict(
         terminal.say(
             "done", f"{count:,} result{'s' * (count != 1)} in {output}, {seconds:.1f} s{where}"
         )
-
-
-def _questions_of(loading: options.ModelOptions) -> Path:
-    file = Path(loading.model, loading.subfolder or "", layout.QUESTIONS).expanduser()
-    if not file.is_file():
-        raise ArgumentError(
-            "name a JSON file with --questions; only a folder that `train` wrote has its own"
-        )
-    return file
 
 
 def _answered(

@@ -54,6 +54,8 @@ def write_csv(answered: Answered, out: IO[str], delimiter: str) -> None:
 def _result_cells(result: Result) -> Iterator[tuple[str, object]]:
     for name, answer in result["answers"].items():
         yield str(name), _value(answer)
+        if answer["type"] != "choice":
+            yield f"{name}_label", _label(answer)
         yield f"{name}_confidence", answer["answer_confidence"]
         if "abstention" in answer:
             yield f"{name}_abstention", answer["abstention"]
@@ -131,12 +133,18 @@ def _value(answer: Answer) -> object:
     return answer["score"] if answer["type"] == "score" else answer["noul"]
 
 
-def _in_words(answer: Answer) -> str:
+def _label(answer: Answer) -> str:
+    """A choice's option, a noul's side, or the level nearest to a score."""
     if answer["type"] == "noul":
         return "yes" if answer["noul"] >= 0.5 else "no"
     if answer["type"] == "score":
-        return f"{answer['score']:.2f} ({answer['legend'][str(round(answer['score']))]})"
+        return answer["legend"][str(round(answer["score"]))]
     return str(answer["choice"])
+
+
+def _in_words(answer: Answer) -> str:
+    label = _label(answer)
+    return f"{answer['score']:.2f} ({label})" if answer["type"] == "score" else label
 
 
 def _inert(value: object) -> object:

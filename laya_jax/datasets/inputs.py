@@ -62,8 +62,11 @@ def read_inputs(
     if kind == "text" and column is not None:
         raise DataError(f"{name} is read as plain text, which has no column {brief(column)}")
     read = {"text": _from_text, "csv": _from_table, "jsonl": _from_json}[kind]
+    has_blanks = False
     for place, state, fields in read(lines, name, column):
-        parse_state(state, f"{place}: the state")
+        if not parse_state(state, f"{place}: the state").text.strip() and not has_blanks:
+            warn(f"{place}: the text is empty; it is answered all the same, as are any others")
+            has_blanks = True
         yield Input(state, {title: _kept(title, fields, place) for title in keep})
 
 
@@ -71,10 +74,8 @@ def _kept(title: str, fields: _Fields, place: str) -> Any:
     found = [value for field, value in fields if field == title]
     found = found or [value for field, value in fields if column_key(field) == column_key(title)]
     if len(found) != 1:
-        hint = suggestion(title, (field for field, _ in fields)) * (not found)
-        raise DataError(
-            f"{place}: {'more than one' if found else 'no'} {brief(title)} to keep{hint}"
-        )
+        count, names = "more than one" if found else "no", [field for field, _ in fields]
+        raise DataError(f"{place}: {count} {brief(title)} to keep, among {brief(names)}")
     try:
         json.dumps(found[0], ensure_ascii=False, allow_nan=False).encode()
     except ValueError:

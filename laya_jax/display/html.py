@@ -17,14 +17,14 @@ def fragment(document: Document) -> str:
     return tostring(_article(document), "unicode", method="html")
 
 
-def page(document: Document) -> str:
+def page(*documents: Document) -> str:
     root = Element("html", lang="en")
     head = _add(root, "head")
     _add(head, "meta", charset="utf-8")
     _add(head, "meta", name="viewport", content="width=device-width, initial-scale=1")
     _add(head, "meta", name="color-scheme", content="light dark")
-    _add(head, "title", document.title)
-    _add(root, "body", style="margin: 2em auto; max-width: 56em").append(_article(document))
+    _add(head, "title", documents[0].title)
+    _add(root, "body", style="margin: 2em auto; max-width: 56em").extend(map(_article, documents))
     return f"<!doctype html>\n{tostring(root, 'unicode', method='html')}\n"
 
 

@@ -16,8 +16,7 @@ class Shown(abc.ABC):
 
     def save_html(self, path: StrPath) -> None:
         """Write one self-contained page."""
-        with atomic_file(path) as file:
-            file.write(html.page(self._document()))
+        save_page(path, self)
 
     def __str__(self) -> str:
         return text.plain(self._document())
@@ -27,3 +26,8 @@ class Shown(abc.ABC):
 
     def _repr_html_(self) -> str:
         return html.fragment(self._document())
+
+
+def save_page(path: StrPath, *results: Shown) -> None:
+    with atomic_file(path) as file:
+        file.write(html.page(*(result._document() for result in results)))

@@ -13,7 +13,7 @@ import numpy as np
 from laya_jax.atomic import remove_folder
 from laya_jax.convert.checkpoint import Checkpoint
 from laya_jax.convert.formats import Weights
-from laya_jax.errors import DeviceMemoryError, NonFiniteError, brief
+from laya_jax.errors import DeviceMemoryError, NonFiniteError, brief, warn
 from laya_jax.jax_defaults import jax_defaults
 from laya_jax.runtime.devices import Placement
 from laya_jax.runtime.memory import when_out_of_memory
@@ -81,6 +81,7 @@ class Loop:
                 # An interrupt within `apply` leaves no state, and then the last one saved stands.
                 if not any(leaf.is_deleted() for leaf in jax.tree.leaves(self._state)):
                     self.workspace.save(self._state, self.job)
+                    warn(f"interrupted; run the same again to resume from {self.workspace.folder}")
                 raise
         tensors = self._tensors(self._state, frozen)
         if (done := int(self._state.step)) < self.batches.updates:

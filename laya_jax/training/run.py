@@ -124,7 +124,7 @@ def train(
                 report=report,
                 fit=fit,
                 seconds=time.perf_counter() - started,
-                notes=(*whole.notes, *notes, *(fit.notes if fit else ())),
+                notes=(*whole.notes, *notes, *(fit.notes if fit and fit.method != "none" else ())),
             )
             write_json(folder / layout.TRAINING_REPORT, result.to_json())
             if whole.questions:
@@ -181,7 +181,10 @@ def _notes(batches: Batches, held_out: Dataset) -> Iterator[str]:
 
 def _uncalibrated(batches: Batches, fit: Fit | None) -> Iterator[str]:
     if fit is None or fit.method == "none":
-        yield "all temperatures are now 1; the starting model's were fitted to other weights"
+        yield (
+            "all temperatures are now 1; the starting model's were fitted to other weights, "
+            "and the held-out rows support no new ones"
+        )
     elif others := set(QUESTION_TYPES) - {item.question.type for item in batches.items}:
         yield f"nothing was held out for {' or '.join(sorted(others))}, whose temperature is now 1"
 

@@ -61,7 +61,10 @@ def test_a_spreadsheet_gets_text_and_never_a_formula(run, predict, agent, tmp_pa
     run(*predict, "=1+1, é", "--output", tmp_path / "out.csv")
     (row,) = csv.DictReader((tmp_path / "out.csv").read_text("utf-8-sig").splitlines())
     assert row["text"] == "'=1+1, é"
-    assert row["team"] == agent.predict("=1+1, é", QUESTIONS)["answers"]["team"]["choice"]
+    answers = agent.predict("=1+1, é", QUESTIONS)["answers"]
+    assert row["team"] == answers["team"]["choice"]
+    assert row["refund_label"] == ("yes" if answers["refund"]["noul"] >= 0.5 else "no")
+    assert row["urgency_label"] == QUESTIONS["urgency"]["criteria"][round(float(row["urgency"]))]
 
 
 def test_columns_are_kept_beside_their_own_answers(run, predict, tmp_path):
@@ -75,7 +78,7 @@ def test_columns_are_kept_beside_their_own_answers(run, predict, tmp_path):
         ["9", "", "a brake"],
     ]
     assert json.loads(run(*keeping)[1].splitlines()[1])["kept"] == {"ticket_id": "9", "note": ""}
-    assert "line 2: no 'notes' to keep (did you mean 'note'?)" in run(*keeping, "--keep=notes")[2]
+    assert "line 2: no 'notes' to keep, among ['Ticket ID'," in run(*keeping, "--keep=notes")[2]
 
 
 def test_a_kept_column_never_shares_a_title_and_keeps_its_amounts(run, predict, tmp_path):
@@ -99,6 +102,12 @@ def test_a_trained_model_brings_its_questions(run, folder):
     assert "--questions" in run("predict", "a", "-m", folder)[2]
     shutil.copy(QUESTIONS_FILE, folder)
     assert list(json.loads(run("predict", "a", "-m", folder)[1])["answers"]) == list(QUESTIONS)
+    (folder / "a.csv").write_text("text,team,refund,urgency\na,cards,no,today\n")
+    _, out, err = run("eval", folder / "a.csv", "-m", folder, "--json")
+    assert (list(json.loads(out)["slices"]["qid"]), "own questions" in err) == (
+        list(QUESTIONS),
+        True,
+    )
 
 
 def test_running_out_of_memory_gets_one_line(run, predict, monkeypatch):

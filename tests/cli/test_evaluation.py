@@ -30,8 +30,9 @@ def test_evaluate_refit_compare_and_predict(run, here, checkpoints):
     assert (code, fit["upstream_can_apply"]) == (0, False)
     assert fit["after"]["nll"] < fit["before"]["nll"] == pytest.approx(overall["nll"])
 
-    code, out, _ = run("eval", "run.npz", "--calibration", "c.json", "--baseline", "run.npz")
-    assert (code, "nll *" in out) == (0, True)
+    paired = ["--baseline", "run.npz", "--report", "r.html"]
+    code, out, _ = run("eval", "run.npz", "--calibration", "c.json", *paired)
+    assert (code, "nll *" in out, "nll *" in (here / "r.html").read_text()) == (0, True, True)
     drift = ["--baseline", "old.json", "--tolerance", "nll=0.001"]
     assert run("eval", "run.npz", *drift)[0] == 0
     assert run("eval", "run.npz", "--calibration", "c.json", *drift)[0] == 1

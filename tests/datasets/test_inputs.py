@@ -127,3 +127,9 @@ def test_a_bad_first_line_is_refused_without_reading_the_rest(first):
     with pytest.raises(DataError, match="not valid JSON"):
         list(read_inputs(itertools.chain([first + "\n"], rest), "a.jsonl"))
     assert len(list(rest)) > 900
+
+
+def test_the_first_empty_text_gets_a_warning():
+    with pytest.warns(LayaWarning, match="line 3: the text is empty") as caught:
+        assert read("a.csv", "id,text\n1,a\n2,\n3,\n") == ["a", "", ""]
+    assert len(caught) == 1

@@ -69,7 +69,7 @@ def test_partial_tuning_learns_new_names_and_leaves_the_rest_alone(train, rows, 
 def test_an_interrupted_run_ends_as_an_unbroken_one(train, tmp_path):
     whole = train(out=tmp_path / "whole", shuffle_options=True)
     for update in (4, 17):
-        with pytest.raises(KeyboardInterrupt):
+        with pytest.warns(match="resume from .*unfinished"), pytest.raises(KeyboardInterrupt):
             train(out=tmp_path / "broken", shuffle_options=np.True_, progress=stop_at(update))
     assert not (tmp_path / "broken").exists()
     with pytest.raises(DataError, match=r"a run with shuffle_options=True.*--overwrite"):
