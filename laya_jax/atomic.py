@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from laya_jax.errors import ArgumentError
-from laya_jax.files import StrPath
+from laya_jax.files import StrPath, expanded
 
 _DESCRIPTOR = re.compile(r"/dev/std(out|err)|/(dev|proc/\w+)/fd/\d+")
 # Where a process id means the same process: containers may share a host's name.
@@ -32,7 +32,7 @@ def write_json(path: StrPath, value: Any) -> None:
 @contextlib.contextmanager
 def atomic_file(path: StrPath, *, binary: bool = False) -> Iterator[IO[Any]]:
     """Open a file that takes the place of `path` only once it is whole."""
-    target = Path(path).expanduser()
+    target = expanded(path)
     mode, encoding = ("wb", None) if binary else ("w", "utf-8")
     if is_stream(target) or target.is_dir():  # A folder fails here, under its own name.
         with target.open(mode if binary else "a", encoding=encoding) as file:
@@ -45,7 +45,7 @@ def atomic_file(path: StrPath, *, binary: bool = False) -> Iterator[IO[Any]]:
 @contextlib.contextmanager
 def atomic_path(path: StrPath) -> Iterator[Path]:
     """Like `atomic_file`, for libraries that write to a name."""
-    target = Path(path).expanduser().resolve()
+    target = expanded(path).resolve()
     with _draft_of(target) as draft:
         yield draft
         _flush(draft)
@@ -58,7 +58,7 @@ def atomic_path(path: StrPath) -> Iterator[Path]:
 def atomic_folder(path: StrPath, *, replace: bool = False) -> Iterator[Path]:
     """Yield a folder that becomes `path` only once it is whole."""
     (require_movable if replace else require_vacant)(path)
-    target = Path(path).expanduser().resolve()
+    target = expanded(path).resolve()
     with _draft_of(target) as draft:
         draft.mkdir()
         yield draft
@@ -98,7 +98,7 @@ def require_writable(path: Path) -> None:
 
 
 def require_movable(folder: StrPath) -> None:
-    target = Path(folder).expanduser().resolve()
+    target = expanded(folder).resolve()
     if Path.cwd().is_relative_to(target) or os.path.ismount(target):
         raise ArgumentError(
             f"{folder} holds the working directory or is a mount point, so it cannot be replaced; "
@@ -107,7 +107,7 @@ def require_movable(folder: StrPath) -> None:
 
 
 def require_vacant(folder: StrPath) -> None:
-    target = Path(folder).expanduser()
+    target = expanded(folder)
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise ArgumentError(f"{folder} already exists; choose a new folder or remove it first")
     require_movable(folder)

@@ -32,9 +32,14 @@ _BINARY_KINDS = {
 }
 
 
+def expanded(path: StrPath) -> Path:
+    """With `~` as home. Unlike pathlib's, it leaves a name such as `~draft.csv` as it is."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def read_lines(path: StrPath) -> Iterator[str]:
     """The lines of a UTF-8, UTF-16, UTF-32 or Windows-1252 file, with their endings."""
-    with Path(path).expanduser().open("rb") as file:
+    with expanded(path).open("rb") as file:
         yield from decode_lines(file, str(path))
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from laya_jax import DataError, files
+from laya_jax import DataError, atomic, files
 
 TEXT = "café “ok” €5\r\nsecond\n"
 
@@ -58,10 +58,13 @@ def test_bad_json(text, message):
         files.parse_json(text, "file")
 
 
-def test_a_tilde_means_home(tmp_path, monkeypatch):
+def test_a_tilde_means_home_unless_it_begins_a_name(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / "a.json").write_text("7")
     assert files.read_json("~/a.json") == 7
+    monkeypatch.chdir(tmp_path)
+    atomic.write_json("~draft.json", 8)
+    assert files.read_json("~draft.json") == files.read_json(tmp_path / "~draft.json") == 8
 
 
 @pytest.mark.parametrize(

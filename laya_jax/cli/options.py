@@ -16,6 +16,7 @@ from laya_jax.calibration.file import load_calibration
 from laya_jax.convert import layout
 from laya_jax.convert.hub import DEFAULT_REPO
 from laya_jax.errors import ArgumentError
+from laya_jax.files import expanded
 from laya_jax.routing.router import Router
 
 
@@ -77,7 +78,7 @@ class ModelOptions:
     @property
     def own_questions(self) -> Path | None:
         """The file that `train` leaves in a model's folder."""
-        file = Path(self.model, self.subfolder or "", layout.QUESTIONS).expanduser()
+        file = expanded(self.model) / (self.subfolder or "") / layout.QUESTIONS
         return file if file.is_file() else None
 
     def load(self) -> Agent | Router:
@@ -115,7 +116,7 @@ def grouped(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def gathering(**values: Any) -> None:
-        values |= {name: it.expanduser() for name, it in values.items() if isinstance(it, Path)}
+        values |= {name: expanded(it) for name, it in values.items() if isinstance(it, Path)}
         for name, group in groups.items():
             values[name] = group(**{field: values.pop(field) for field in fields[name]})
         command(**values)

@@ -10,7 +10,7 @@ from laya_jax.atomic import atomic_folder, write_json
 from laya_jax.convert import configs, formats, hub, layout
 from laya_jax.convert.tensors import mismatches, model_tensors
 from laya_jax.errors import CheckpointError
-from laya_jax.files import StrPath
+from laya_jax.files import StrPath, expanded
 from laya_jax.jax_defaults import jax_defaults
 from laya_jax.model.network import DecisionModel
 from laya_jax.prompt.prompts import Budget, OptionLayout
@@ -42,7 +42,7 @@ def from_backbone(
         "temperature_by_options": {},
     }
     with atomic_folder(destination) as folder:
-        source = Path(backbone).expanduser()
+        source = expanded(backbone)
         wanted = [layout.ENCODER_CONFIG, layout.SAFETENSORS, *layout.TOKENIZER_FILES]
         if not source.is_dir():
             source = hub.download(backbone, wanted, revision=revision, token=None)

@@ -19,7 +19,7 @@ from laya_jax.errors import (
     brief,
     suggestion,
 )
-from laya_jax.files import StrPath, parse_json
+from laya_jax.files import StrPath, expanded, parse_json
 
 DEFAULT_REPO = "convaiinnovations/laya"
 DEMO = Path(__file__).parents[1] / "demo"
@@ -61,7 +61,7 @@ def locate(
     if not isinstance(source, str | os.PathLike) or not str(source).strip():
         raise ArgumentError(f"the model must be a folder, hub id or alias, not {brief(source)}")
     name = os.fspath(source)
-    path = Path(name).expanduser()
+    path = expanded(name)
     alias = name.strip().lower()
     may_be_alias = isinstance(source, str) and not (path / layout.SETTINGS).is_file()
     if may_be_alias and alias == "demo":
@@ -88,7 +88,7 @@ def locate(
 
 def is_hub_id(source: StrPath) -> bool:
     is_shaped_so = isinstance(source, str) and _HUB_ID.fullmatch(source)
-    return bool(is_shaped_so) and not Path(source).expanduser().exists()
+    return bool(is_shaped_so) and not expanded(source).exists()
 
 
 def download(

@@ -28,9 +28,7 @@ class Input(NamedTuple):
     kept: dict[str, Any]  # The other cells or fields that were asked for.
 
 
-_Fields = Collection[
-    tuple[str, Any]
-]  # All of a row's cells or a record's fields, with their names.
+_Fields = Collection[tuple[str, Any]]  # A row's cells or a record's fields, by name.
 _Found = Iterator[tuple[str, Any, _Fields]]  # Each state with its place.
 
 

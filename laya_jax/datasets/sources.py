@@ -9,7 +9,7 @@ from typing import Any
 from laya_jax.datasets.records import read_records
 from laya_jax.datasets.tables import open_table
 from laya_jax.errors import DataError, InputTypeError, brief, require_extra
-from laya_jax.files import StrPath, peek, read_lines, starts_with
+from laya_jax.files import StrPath, expanded, peek, read_lines, starts_with
 
 Data = StrPath | Iterable[Mapping[str, Any]] | Any  # The last is a data frame.
 Records = Iterator[tuple[str, Any]]  # Each with its place, for errors.
@@ -25,7 +25,7 @@ def name_of(data: Data) -> str:
 def open_records(data: Data, header_keys: Collection[str]) -> Records:
     """`header_keys` are column keys by which to know a table's header."""
     if isinstance(data, str | os.PathLike):
-        return _from_file(Path(data).expanduser(), name_of(data), header_keys)
+        return _from_file(expanded(data), name_of(data), header_keys)
     if hasattr(data, "to_pylist"):  # Arrow
         data = [_without_absent(row, "the data") for row in data.to_pylist()]
     elif hasattr(data, "to_dicts"):  # Polars

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from laya_jax.atomic import remove_abandoned
 from laya_jax.errors import DataError, warn
-from laya_jax.files import StrPath
+from laya_jax.files import StrPath, expanded
 from laya_jax.logits.table import Logits
 
 
@@ -14,7 +14,7 @@ class ChunkStore:
     """Each run has a subfolder named by its fingerprint, so runs never mix."""
 
     def __init__(self, work_dir: StrPath, fingerprint: str) -> None:
-        self._folder = Path(work_dir).expanduser() / fingerprint
+        self._folder = expanded(work_dir) / fingerprint
         self._is_writable = True
 
     def finished(self, numbers: Iterable[int]) -> dict[int, Logits]:

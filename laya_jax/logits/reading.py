@@ -8,7 +8,7 @@ from typing import Any
 from laya_jax.datasets.records import read_records
 from laya_jax.datasets.sources import JSON_SUFFIXES
 from laya_jax.errors import DataError, InputTypeError, brief, warn
-from laya_jax.files import StrPath, read_lines, starts_with
+from laya_jax.files import StrPath, expanded, read_lines, starts_with
 from laya_jax.logits.archive import MAGIC
 from laya_jax.logits.arrays import UNLABELLED, naming_rows
 from laya_jax.logits.table import Logits
@@ -24,7 +24,7 @@ def labelled_logits(source: Logits | StrPath) -> Logits:
             f"give Logits, such as report.logits, or a file of them, not {type(source).__name__}"
         )
     name = "the table" if isinstance(source, Logits) else str(source)
-    table = source if isinstance(source, Logits) else _read(Path(source).expanduser(), name)
+    table = source if isinstance(source, Logits) else _read(expanded(source), name)
     missing = table.labels == UNLABELLED
     if missing.all():
         raise DataError(f"{name} holds no labelled rows; `evaluate` gives logits with labels")

@@ -5,7 +5,6 @@ import functools
 import io
 import numbers
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from numpy.typing import NDArray
 
 from laya_jax.atomic import atomic_file
 from laya_jax.errors import ArgumentError, DataError, brief, require_count, require_share
-from laya_jax.files import StrPath
+from laya_jax.files import StrPath, expanded
 from laya_jax.logits import archive, arrays
 from laya_jax.logits.arrays import UNLABELLED, Floats
 from laya_jax.logits.column import Column, Rows
@@ -210,7 +209,7 @@ class Logits:
 
     @classmethod
     def load(cls, path: StrPath) -> "Logits":
-        with Path(path).expanduser().open("rb") as file:
+        with expanded(path).open("rb") as file:
             seekable = file if file.seekable() else io.BytesIO(file.read())
             return cls(**archive.read(seekable, str(path)))
 

@@ -18,7 +18,7 @@ from jax.experimental import serialize_executable
 
 from laya_jax.atomic import atomic_file
 from laya_jax.errors import warn
-from laya_jax.files import StrPath
+from laya_jax.files import StrPath, expanded
 from laya_jax.runtime.buckets import Bucket
 from laya_jax.runtime.program import Program
 from laya_jax.runtime.stats import Counters
@@ -35,7 +35,7 @@ class DiskCache:
 
     def __init__(self, folder: StrPath, program: Program, model: str, counters: Counters) -> None:
         """`model` must describe all that distinguishes the program from others of this package."""
-        self.folder = Path(folder).expanduser()
+        self.folder = expanded(folder)
         self.program = program
         self._counters = counters
         device = program.placement.devices[0]

@@ -1,11 +1,9 @@
 """The folder beside the output in which an unfinished run keeps its state."""
 
-from pathlib import Path
-
 from laya_jax.atomic import remove_abandoned, remove_folder, require_movable
 from laya_jax.convert import layout
 from laya_jax.errors import ArgumentError, DataError, brief
-from laya_jax.files import StrPath
+from laya_jax.files import StrPath, expanded
 from laya_jax.training.state_file import Job, read_state, write_state
 from laya_jax.training.step import TrainState
 
@@ -18,7 +16,7 @@ _REPLACEABLE = {
 class Workspace:
     def __init__(self, out: StrPath, *, overwrite: bool) -> None:
         """Refuses, before any work, an output that must not be replaced."""
-        self.out, self.overwrite = Path(out).expanduser().resolve(), overwrite
+        self.out, self.overwrite = expanded(out).resolve(), overwrite
         self.folder = self.out.with_name(f"{self.out.name}.unfinished")
         self.state_file = self.folder / "state.safetensors"
         self.last_good = self.folder / "last-good"

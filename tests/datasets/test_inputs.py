@@ -133,3 +133,10 @@ def test_the_first_empty_text_gets_a_warning():
     with pytest.warns(LayaWarning, match="line 3: the text is empty") as caught:
         assert read("a.csv", "id,text\n1,a\n2,\n3,\n") == ["a", "", ""]
     assert len(caught) == 1
+
+
+@pytest.mark.parametrize("indent", [0, 2])
+@pytest.mark.parametrize("padding", range(4))
+def test_a_document_is_read_wherever_its_lines_break(indent, padding):
+    records = [{"id": [0] * padding, "text": f"t{index}", "tags": {}} for index in range(9)]
+    assert read("a.json", json.dumps(records, indent=indent)) == [it["text"] for it in records]

@@ -122,3 +122,12 @@ def test_other_device_errors_are_not_taken_for_memory(load, monkeypatch):
     limit_memory(monkeypatch, 0, fail)
     with pytest.raises(jax.errors.JaxRuntimeError, match="launch failed"):
         load().predict("a", NOUL)
+
+
+def test_weights_that_do_not_fit_are_named_as_the_cause(load, monkeypatch):
+    def refuse(*_):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+
+    monkeypatch.setattr(jax, "device_put", refuse)
+    with pytest.raises(laya_jax.DeviceMemoryError, match="no memory for the weights"):
+        load()
