@@ -1,12 +1,20 @@
 """The entry point, which takes charge of signals before the slow imports begin."""
 
+import contextlib
 import gc
+import os
 import signal
 import sys
 import threading
 from typing import Any, NoReturn
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class _Signalled(SystemExit):
+    def __init__(self, number: int) -> None:
+        super().__init__(128 + number)
+        self.number = number
 
 
 def main() -> None:
@@ -18,18 +26,26 @@ def main() -> None:
         signal.signal(number, _unwind)
     gc.freeze()  # Or each full collection walks all that importing JAX made.
     sys.unraisablehook = _on_unraisable
-    app.run()
+    try:
+        app.run()
+    except _Signalled as signalled:
+        # All is tidy by now. Python would still wait for threads that the signal stranded, such
+        # as the minute's timer with which JAX starts.
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(OSError, ValueError):
+                stream.flush()
+        os._exit(128 + signalled.number)
 
 
 def _unwind(number: int, _: object) -> NoReturn:
     """Exit by way of an exception, so that unfinished files are removed."""
-    raise SystemExit(128 + number)
+    raise _Signalled(number)
 
 
 def _on_unraisable(event: Any) -> None:
-    if isinstance(event.exc_value, SystemExit):
+    if isinstance(event.exc_value, _Signalled):
         # The signal landed in a garbage-collection callback of JAX's, which swallows exceptions.
-        threading.Timer(0.01, signal.raise_signal, [signal.SIGINT]).start()
+        threading.Timer(0.01, signal.raise_signal, [event.exc_value.number]).start()
     elif "Event loop is closed" not in str(event.exc_value):  # Orbax, after a failure we report.
         sys.__unraisablehook__(event)
 

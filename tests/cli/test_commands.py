@@ -215,10 +215,18 @@ def test_a_signal_ends_the_job_quietly_and_leaves_nothing(predict, tmp_path, num
     pipes = dict.fromkeys(("stdin", "stderr"), subprocess.PIPE)
     with subprocess.Popen(command, **pipes, bufsize=0, cwd=ROOT) as process:
         process.stdin.write(b"a\n")
-        while process.poll() is None and not any(
-            file.stat().st_size for file in tmp_path.iterdir()
-        ):
+        while process.poll() is None and not any(it.stat().st_size for it in tmp_path.glob("*/*")):
             time.sleep(0.05)
         process.send_signal(number)
         assert (process.wait(60), process.stderr.read()) == (128 + number, b"")
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_signal_does_not_wait_for_a_stranded_thread():
+    program = """
+import signal, threading
+from laya_jax.cli import __main__, app
+app.run = lambda: (threading.Timer(600, print).start(), signal.raise_signal(signal.SIGTERM))
+__main__.main()
+"""
+    assert subprocess.run([sys.executable, "-c", program], cwd=ROOT, timeout=120).returncode == 143
