@@ -55,7 +55,7 @@ def test_it_learns_and_reports_on_what_it_saved(train, base, rows, tmp_path):
 def test_partial_tuning_learns_new_names_and_leaves_the_rest_alone(train, rows, tmp_path, tune):
     base = train(out=tmp_path / "base").out
     renamed = [row | {"label": {"a": "b", "b": "c", "c": "a"}[row["label"]]} for row in rows]
-    settings = train.keywords | {"tune": tune, "lora_rank": 2, "holdout": 0}
+    settings = train.keywords | {"tune": tune, "lora_rank": 2, "holdout": 0, "epochs": 10}
     result = laya_jax.train(base, renamed, out=tmp_path / "out", **settings)
     moved = {name for name in changed(base, result.out) if name.startswith("encoder")}
     assert result.epoch_losses[-1] < 0.5 * result.epoch_losses[0]
