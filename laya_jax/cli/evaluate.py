@@ -153,14 +153,16 @@ def _deliver(
 ) -> None:
     if logits_file:
         result.logits.save(logits_file)
-    if report_file:
-        result.save(report_file)
     comparison = None
-    if isinstance(baseline, Report):
-        comparison = compare(baseline, result, seed=result.config["seed"])
-        baseline = baseline.overall
-        if report_file and report_file.suffix.lower() != ".json":
-            save_page(report_file, comparison, result)  # The report alone is safe by now.
+    try:
+        if isinstance(baseline, Report):
+            comparison = compare(baseline, result, seed=result.config["seed"])
+            baseline = baseline.overall
+    finally:  # Runs that cannot be compared should not cost the report.
+        if report_file and comparison and report_file.suffix.lower() != ".json":
+            save_page(report_file, comparison, result)
+        elif report_file:
+            result.save(report_file)
     failures = list(gate.failures(result.overall, baseline))
     if as_json:
         paired = {"comparison": comparison.to_json()} if comparison else {}

@@ -17,9 +17,9 @@ def equal_width_bins(confidence: Array, bins: int = BINS) -> Rows:
     return np.searchsorted(np.linspace(0, 1, bins + 1)[1:-1], confidence)
 
 
-def equal_mass_bins(confidence: Array, bins: int = BINS) -> Rows:
-    """Equal confidences share a bin."""
-    return np.searchsorted(np.quantile(confidence, np.linspace(0, 1, bins + 1)[1:-1]), confidence)
+def equal_mass_edges(confidence: Array, bins: int) -> Array:
+    """The inner edges. Equal confidences share a bin."""
+    return np.quantile(confidence, np.linspace(0, 1, bins + 1)[1:-1])
 
 
 def equal_width(sample: Resampling, confidence: Array, correct: Array) -> Estimate:
@@ -28,7 +28,8 @@ def equal_width(sample: Resampling, confidence: Array, correct: Array) -> Estima
 
 
 def equal_mass(sample: Resampling, confidence: Array, correct: Array) -> Estimate:
-    gaps = _gaps(sample, confidence - correct, equal_mass_bins(confidence), BINS)
+    bins = np.searchsorted(equal_mass_edges(confidence, BINS), confidence)
+    gaps = _gaps(sample, confidence - correct, bins, BINS)
     return _total(gaps, len(correct))
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from laya_jax.metrics.bootstrap import Array, Estimate, Resampling, rate_estimate, ratio
+from laya_jax.metrics.calibration_error import equal_mass_edges
 from laya_jax.metrics.selective import Ranking
 
 _ROWS_TO_A_POINT, _MOST_POINTS = 20, 15
@@ -31,7 +32,7 @@ def reliability(sample: Resampling, confidence: Array, correct: Array) -> Curve:
     """Accuracy against mean confidence, in bins of about equal mass."""
     size = int(np.clip(len(correct) // _ROWS_TO_A_POINT, 2, _MOST_POINTS))
     # Bins narrower than a step are joined, or a sure model's points would pile up in the corner.
-    edges = np.quantile(confidence, np.linspace(0, 1, size + 1)[1:-1])
+    edges = equal_mass_edges(confidence, size)
     bins = np.searchsorted(np.floor(edges / _STEP).clip(max=1 / _STEP - 1) * _STEP, confidence)
     counts = sample.sums(1, bins, size)
     accuracy = ratio(sample.sums(correct, bins, size), counts)

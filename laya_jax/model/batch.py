@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from laya_jax.kernels.mosaic import WGMMA_ROWS
 from laya_jax.prompt.prompts import Ids
 from laya_jax.prompt.rows import Row
 
@@ -33,9 +34,9 @@ def view(buffer: Any, length: int, options: int) -> Batch:
     return Batch._make([*fields, buffer[:, edge : edge + options], buffer[:, edge + options :]])
 
 
-def unpacked(rows: Sequence[Row], multiple: int = 64) -> Batch:
-    """One row to a line, padded to a multiple of `multiple` tokens."""
-    length = -(-max(map(len, rows), default=1) // multiple) * multiple
+def unpacked(rows: Sequence[Row]) -> Batch:
+    """One row to a line, padded to a multiple of 64 tokens, as the kernels need."""
+    length = -(-max(map(len, rows), default=1) // WGMMA_ROWS) * WGMMA_ROWS
     options = max((len(row.prompt.markers) for row in rows), default=1)
     buffer = np.empty((len(rows), buffer_width(length, options, 1)), np.int32)
     return fill(buffer, [[row] for row in rows], length, options)

@@ -46,6 +46,14 @@ def test_evaluate_refit_compare_and_predict(run, here, checkpoints):
     assert json.loads(out)["answers"]["part"]["prediction_set"]
 
 
+def test_runs_that_cannot_be_compared_still_leave_the_report(run, here):
+    Logits.from_logits([[1, 0]] * 3, [0] * 3, question_ids="other").save("other.npz")
+    paired = ["--baseline", "other.npz", "--report", "r.html"]
+    code, _, err = run("eval", FIXTURES / "formats/logits_v1.npz", *paired)
+    assert (code, "share no row" in err) == (2, True)
+    assert "<title>Evaluation" in (here / "r.html").read_text()
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
