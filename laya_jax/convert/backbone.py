@@ -45,7 +45,13 @@ def from_backbone(
         source = expanded(backbone)
         wanted = [layout.ENCODER_CONFIG, layout.SAFETENSORS, *layout.TOKENIZER_FILES]
         if not source.is_dir():
-            source = hub.download(backbone, wanted, revision=revision, token=None)
+            source = hub.download(
+                backbone,
+                wanted,
+                revision=revision,
+                token=None,
+                is_whole=lambda it: all((it / name).is_file() for name in wanted[:3]),
+            )
         if missing := [name for name in wanted[:3] if not (source / name).is_file()]:
             raise CheckpointError(backbone, [f"{name} is missing" for name in missing])
 

@@ -1,11 +1,13 @@
 """From a folder, hub id or alias to a folder on this machine."""
 
+import contextlib
 import dataclasses
 import hashlib
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
@@ -18,6 +20,7 @@ from laya_jax.errors import (
     HubError,
     brief,
     suggestion,
+    warn,
 )
 from laya_jax.files import StrPath, expanded, parse_json
 
@@ -74,7 +77,13 @@ def locate(
     prefix = f"{subfolder.strip('/')}/" if subfolder else ""
     patterns = [prefix + pattern for pattern in layout.DOWNLOADS]
     try:
-        snapshot = download(name, patterns, revision=_pinned(name, revision), token=token)
+        snapshot = download(
+            name,
+            patterns,
+            revision=_pinned(name, revision),
+            token=token,
+            is_whole=lambda folder: _holds_checkpoint(folder / prefix),
+        )
     except HubError as error:
         hint = ". The small bundled model, 'demo', needs no download" * (name == DEFAULT_REPO)
         raise HubError(f"{error}{hint}") from None
@@ -92,18 +101,38 @@ def is_hub_id(source: StrPath) -> bool:
 
 
 def download(
-    repo: str, patterns: Sequence[str], *, revision: str | None, token: str | bool | None
+    repo: str,
+    patterns: Sequence[str],
+    *,
+    revision: str | None,
+    token: str | bool | None,
+    is_whole: Callable[[Path], bool] | None = None,
 ) -> Path:
-    """The folder that holds a repository's matching files. Offline, the cache answers."""
+    """The folder that holds a repository's matching files. Offline, the cache answers.
+
+    The hub library moves a branch to its new commit before that commit's files have arrived, and
+    for all of a repository's checkpoints at once. So where the latest commit's folder fails
+    `is_whole`, or else lacks the first pattern's file, an earlier one of the cache takes its place.
+    """
+    is_whole = is_whole or (lambda folder: (folder / patterns[0]).is_file())
+    latest, trouble = None, ""
     try:
-        return Path(
-            huggingface_hub.snapshot_download(
-                repo, allow_patterns=list(patterns), revision=revision, token=token
-            )
-        )
+        latest = _snapshot(repo, patterns, revision=revision, token=token)
+        if is_whole(latest):
+            return latest
     # Besides the hub's own errors, those of whichever HTTP client it uses can come through.
     except Exception as error:
-        raise HubError(f"cannot download {repo}: {_explain(error, revision)}") from None
+        trouble = _explain(error, revision)
+    cached = next(filter(is_whole, _cached_commits(repo, patterns)), None)
+    if cached and revision in (None, "main"):
+        warn(
+            f"the latest files of {repo} cannot be had, so the cached commit {cached.name} is used"
+        )
+        return cached
+    if latest:
+        return latest
+    hint = f". The cache does hold revision={cached.name!r}" if cached else ""
+    raise HubError(f"cannot download {repo}: {trouble}{hint}")
 
 
 def verify_digests(folder: Path, expected: Mapping[str, str] | None) -> None:
@@ -128,6 +157,26 @@ def verify_digests(folder: Path, expected: Mapping[str, str] | None) -> None:
             problems.append(f"{name} has SHA-256 {found}, not the expected {wanted}")
     if problems:
         raise CheckpointError(folder, problems)
+
+
+def _holds_checkpoint(folder: Path) -> bool:
+    has_weights = any((folder / name).is_file() for name in (layout.SAFETENSORS, layout.MANIFEST))
+    return has_weights and (folder / layout.SETTINGS).is_file()
+
+
+def _cached_commits(repo: str, patterns: Sequence[str]) -> Iterator[Path]:
+    """Newest first, leaving out other branches' heads, and those known to lack a matching file."""
+    storage = Path(huggingface_hub.constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
+    refs = {ref: ref.read_text() for ref in storage.glob("refs/**/*") if ref.is_file()}
+    others = set(refs.values()) - {refs.get(storage / "refs/main")}
+    for folder in sorted(storage.glob("snapshots/*"), key=lambda it: -it.stat().st_mtime_ns):
+        with contextlib.suppress(Exception):
+            if folder.name not in others:
+                yield _snapshot(repo, patterns, revision=folder.name, local_files_only=True)
+
+
+def _snapshot(repo: str, patterns: Sequence[str], **options: Any) -> Path:
+    return Path(huggingface_hub.snapshot_download(repo, allow_patterns=list(patterns), **options))
 
 
 def _existing(folder: Path, name: str) -> Path:

@@ -24,9 +24,13 @@ class Handler(http.server.BaseHTTPRequestHandler):
             return self.reply(b"{}", 404, {"X-Error-Code": "RevisionNotFound"})
         if "/resolve/" in path:
             name = path.split("/resolve/")[1].split("/", 1)[1]
+            if name in server.failing:
+                return self.reply(b"{}", 400)
             server.fetched.add(name)
             content = server.files[name]
-            return self.reply(content, 200, {"ETag": digest(content), "X-Repo-Commit": COMMIT})
+            return self.reply(
+                content, 200, {"ETag": digest(content), "X-Repo-Commit": server.commit}
+            )
         if "/tree/" in path:
             entries = [
                 {"type": "file", "path": name, "size": len(content), "oid": digest(content)}
@@ -35,7 +39,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
             return self.reply(json.dumps(entries).encode())
         siblings = [{"rfilename": name} for name in server.files]
         return self.reply(
-            json.dumps({"id": hub.DEFAULT_REPO, "sha": COMMIT, "siblings": siblings}).encode()
+            json.dumps(
+                {"id": hub.DEFAULT_REPO, "sha": server.commit, "siblings": siblings}
+            ).encode()
         )
 
     do_HEAD = do_GET
@@ -60,6 +66,7 @@ def digest(content):
 def server(checkpoints, tmp_path, monkeypatch):
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.files, server.fetched, server.token = {"assets/logo.png": b"png"}, set(), None
+    server.commit, server.failing = COMMIT, ()
     for prefix, variant in (
         ("", "english-sequential"),
         ("multilingual/", "multilingual-sequential"),
@@ -111,6 +118,23 @@ def test_the_cache_answers_offline_and_a_miss_says_what_to_do(server, monkeypatc
         with pytest.raises(laya_jax.LayaError, match="not in the cache") as caught:
             hub.locate(uncached)
         assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize("update", ["another checkpoint", "a failed one"])
+def test_a_cached_checkpoint_outlives_a_new_commit(server, monkeypatch, update):
+    cached, server.commit = hub.locate("english"), "b" * 40
+    if update == "another checkpoint":
+        assert hub.locate("multilingual").revision == server.commit
+    else:
+        server.files["model.safetensors"] += b" "
+        server.failing = ["model.safetensors"]
+        with pytest.warns(laya_jax.LayaWarning, match=f"cached commit {COMMIT}"):
+            assert hub.locate("english") == cached
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.warns(laya_jax.LayaWarning, match=f"cached commit {COMMIT}"):
+        assert hub.locate("english") == cached
+    with pytest.raises(laya_jax.LayaError, match="not in the cache"):  # A pin takes no other.
+        hub.locate("english", revision="c" * 40)
 
 
 @pytest.mark.parametrize("status", [401, 403, 404])
