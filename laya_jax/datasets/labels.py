@@ -2,20 +2,17 @@
 
 import collections
 import math
-import re
-import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
+from laya_jax.datasets.scales import Scale
+from laya_jax.datasets.spelling import NUMBER, as_number, spelling_key
 from laya_jax.errors import brief, nearest
 from laya_jax.prompt.questions import Label, Question
 from laya_jax.prompt.states import plain_scalar
 
 Target = int | tuple[float, ...]  # An option's index, or a probability for each. Declared order.
 
-_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", re.ASCII)
 _SIDES = (("false", "no", "n", "f", "0"), ("true", "yes", "y", "t", "1"))
 _AMBIGUOUS = -1
 
@@ -26,27 +23,25 @@ class LabelReader:
     def __init__(self, question: Question) -> None:
         self.question = question
         self._exact = {str(label): index for index, label in enumerate(question.labels)}
-        self.ratings = _ratings(question.legend)
+        self.scale, counts = Scale(question.legend), collections.Counter(question.legend)
+        self._levels = {
+            level: index for index, level in enumerate(question.legend) if counts[level] == 1
+        }
         self._loose: dict[str, int] = {}
         for index, spellings in enumerate(_spellings(question)):
             for key in map(spelling_key, spellings):
                 is_taken = self._loose.get(key, index) != index
                 self._loose[key] = _AMBIGUOUS if is_taken else index
 
-    def read(self, label: Any, *, by_rating: bool = False) -> Target:
-        """With `by_rating`, a score whose levels are numbers takes those, and not positions."""
-        if by_rating and self.ratings and (rating := as_number(plain_scalar(label))) is not None:
-            low, high = self.ratings[0], self.ratings[-1]
-            if not low <= rating <= high:
-                raise ValueError(
-                    f"its levels run from {low:g} to {high:g}, so it cannot be {rating:g}"
-                )
-            return self._level(float(np.interp(rating, self.ratings, range(len(self.ratings)))))
+    def read(self, label: Any, *, by_level: bool = False) -> Target:
+        """With `by_level`, a number means a level of the score's `scale`, and not a position."""
+        if by_level and not isinstance(label, Mapping):
+            return self._by_level(plain_scalar(label))
         if type(label) is str and label in self._exact:
             return self._exact[label]
         label = plain_scalar(label)
         if isinstance(label, Mapping):
-            return self._distribution(label.get("probabilities", label))
+            return self._distribution(label.get("probabilities", label), by_level)
         if not isinstance(label, Label):
             raise ValueError(f"a label must be one string, number or bool, not {brief(label)}")
         if self.question.type == "score" and (level := as_number(label)) is not None:
@@ -61,10 +56,17 @@ class LabelReader:
         return int(number) if 0 <= number < len(self._exact) else None
 
     def has_numbers(self) -> bool:
-        return any(map(_NUMBER.fullmatch, self._loose))
+        return any(map(NUMBER.fullmatch, self._loose))
+
+    def _by_level(self, label: Any) -> Target:
+        if isinstance(label, Label) and (place := self.scale.place_of(label)) is not None:
+            return self._level(float(place))
+        if as_number(label) is not None:
+            raise ValueError(self.scale.refusal(label))
+        return self.read(label)
 
     def _option(self, label: Label) -> int:
-        index = self._exact.get(str(label))
+        index = self._exact.get(str(label), self._levels.get(str(label)))
         if index is None:
             index = self._loose.get(spelling_key(label))
         names = list(self.question.legend or self._exact)
@@ -88,7 +90,7 @@ class LabelReader:
             return int(level)
         return tuple(max(0.0, 1 - abs(level - index)) for index in range(count))
 
-    def _distribution(self, shares: Any) -> Target:
+    def _distribution(self, shares: Any, by_level: bool) -> Target:
         if not isinstance(shares, Mapping):
             raise ValueError(f"'probabilities' must be a dict by option, not {brief(shares)}")
         # As upstream has it, a noul's unstated side counts a half.
@@ -99,7 +101,14 @@ class LabelReader:
             number = as_number(plain_scalar(share))
             if number is None or not 0 <= number < math.inf:
                 raise ValueError(f"the probability of {brief(label)} cannot be {brief(share)}")
-            weights[self._option(plain_scalar(label))] = number
+            option = (
+                self.read(label, by_level=True) if by_level else self._option(plain_scalar(label))
+            )
+            if not isinstance(option, int):
+                raise ValueError(
+                    f"{brief(label)} lies between two levels, so it has no probability"
+                )
+            weights[option] = number
         total = sum(weights)
         if not (shares and 0 < total < math.inf):
             raise ValueError(f"its probabilities {brief(shares)} give no option any weight")
@@ -114,32 +123,6 @@ def classes_of(labels: Iterable[Label]) -> dict[Label, list[Label]]:
         spellings[spelling_key(label)].append(label)
     ordered = sorted(spellings, key=lambda key: (as_number(key) or 0, key))
     return {spellings[key][0]: spellings[key] for key in ordered}
-
-
-def spelling_key(label: Label) -> str:
-    """A label without the case, spacing and decimal zeros that people and spreadsheets vary."""
-    text = unicodedata.normalize("NFKC", str(label)).casefold().replace("_", " ")
-    return re.sub(r"^(-?\d+)[.,]00?$", r"\1", " ".join(text.split()))
-
-
-def as_number(value: object) -> float | None:
-    if isinstance(value, str):
-        text = value.strip().lower()
-        return float(text.replace(",", ".")) if _NUMBER.fullmatch(text) else None
-    if isinstance(value, bool) or not isinstance(value, int | float):
-        return None
-    return float(value) if isinstance(value, float) or value.bit_length() < 1000 else math.inf
-
-
-def is_blank(value: object) -> bool:
-    return value is None or (isinstance(value, str) and not value.strip())
-
-
-def _ratings(legend: Sequence[str]) -> list[float]:
-    """Levels such as 1 to 5, whose numbers are not their positions; otherwise none."""
-    numbers = [number for number in map(as_number, legend) if number is not None]
-    is_scale = len(numbers) == len(legend) and numbers == sorted(set(numbers))
-    return numbers if is_scale and numbers != list(range(len(legend))) else []
 
 
 def _spellings(question: Question) -> Sequence[Sequence[Label]]:

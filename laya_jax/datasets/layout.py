@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from laya_jax.datasets import columns
-from laya_jax.datasets.labels import is_blank
+from laya_jax.datasets.spelling import is_blank
 from laya_jax.errors import DataError, brief
 from laya_jax.files import parse_json
 

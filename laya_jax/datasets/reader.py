@@ -10,16 +10,19 @@ from typing import Any, NamedTuple
 from laya_jax.datasets import columns
 from laya_jax.datasets.examples import Dataset, Example
 from laya_jax.datasets.inputs import read_questions
-from laya_jax.datasets.labels import LabelReader, Target, as_number, classes_of, is_blank
+from laya_jax.datasets.labels import LabelReader, Target, classes_of
 from laya_jax.datasets.layout import Layout, find_layout, nested
+from laya_jax.datasets.scales import Scale
 from laya_jax.datasets.sources import Data, name_of, open_records
-from laya_jax.errors import DataError, LayaError, brief, nearest, suggestion, warn
+from laya_jax.datasets.spelling import as_number, is_blank
+from laya_jax.errors import DataError, LayaError, QuestionError, brief, nearest, suggestion, warn
 from laya_jax.files import StrPath
 from laya_jax.prompt.questions import Label, Questions, parse_questions
 from laya_jax.prompt.states import State, parse_state, plain_scalar
 
 LABEL_QUESTION, LABEL_INSTRUCTIONS = "label", "Which label fits the text best?"
 _MOST_CHECKED_FOR_TYPOS = 50
+_ScaleKey = tuple[str, tuple[str, ...], bool]  # A score's id and levels, and whether it is keyed.
 
 
 def read_dataset(
@@ -43,12 +46,14 @@ def read_dataset(
     name = name_of(data)
     reader = _Reader(questions, text_column, label_column)
     rows = (reader.row(*item) for item in open_records(data, columns.TEXT.keys(text_column)))
-    # A row without questions has to wait until all the labels are known.
-    read = [reader.example(row) if row.asked else row for row in rows]
+    # A row without questions, or with numbers for levels, waits until all the labels are known.
+    read = [reader.example(row) if row.asked and not row.asked.scales else row for row in rows]
     if not read:
         raise DataError(f"{name} holds no examples")
-    if waiting := [row for row in read if isinstance(row, _Row)]:
-        reader.ask_for_the_label(waiting, name)
+    waiting = [row for row in read if isinstance(row, _Row)]
+    reader.settle_scales(waiting)
+    if unasked := [row for row in waiting if not row.asked]:
+        reader.ask_for_the_label(unasked, name)
     examples = [reader.example(row) if isinstance(row, _Row) else row for row in read]
     if blank := sum(not example.state.text.strip() for example in examples):
         reader.remarks[f"{blank:,} of the texts are empty"] = None
@@ -71,6 +76,12 @@ class _Asked:
     def __init__(self, questions: Any) -> None:
         self.given, self.questions = questions, parse_questions(questions)
         self.readers = {str(question.id): LabelReader(question) for question in self.questions}
+        if len(self.readers) < len(self.questions):
+            raise QuestionError(
+                f"two of the ids {brief(list(questions))} are written alike, so a label could be "
+                "for either"
+            )
+        self.scales = {name: it for name, it in self.readers.items() if it.scale.is_ambiguous}
 
 
 class _Reader:
@@ -83,6 +94,7 @@ class _Reader:
         self._asked: dict[str, _Asked] = {}
         self._blanks: collections.Counter[str] = collections.Counter()
         self._by_position: dict[str, bool] = {}
+        self._by_level: dict[_ScaleKey, bool] = {}
         self.remarks: dict[str, None] = {}
         self.in_use: dict[int, _Asked] = {}
 
@@ -105,6 +117,19 @@ class _Reader:
                 self.remarks[doubt] = None
         layout = self._layouts[shape]
         return _Row(place, record, layout, asked, layout.labels(record, place))
+
+    def settle_scales(self, rows: Sequence[_Row]) -> None:
+        """Decide, for each score whose levels are numbers, what all its labels mean."""
+        labels = collections.defaultdict(list)
+        for row in rows:
+            for name, reader in row.asked.scales.items() if row.asked else ():
+                if not is_blank(label := row.labels.get(name, row.labels.get(""))):
+                    labels[name, reader.question.legend, row.layout.is_keyed].append(label)
+        for key, given in labels.items():
+            name, legend, is_keyed = key
+            self._by_level[key] = Scale(legend).means_levels(given, is_keyed=is_keyed)
+            meaning = "the levels' own numbers" if self._by_level[key] else "positions from 0"
+            self.remarks[f"the labels of {brief(name)} are read as {meaning}"] = None
 
     def ask_for_the_label(self, rows: Sequence[_Row], name: str) -> None:
         labels = [plain_scalar(row.labels.get("")) for row in rows]
@@ -190,11 +215,9 @@ class _Reader:
             self._by_position[name] = (
                 reader.position(label) is not None and not reader.has_numbers()
             )
-        if reader.ratings:  # Upstream's own form counts levels from 0, whatever they are called.
-            meaning = "positions from 0" if is_keyed else "the levels' own numbers"
-            self.remarks[f"the labels of {brief(name)} are read as {meaning}"] = None
         if not self._by_position[name]:
-            return reader.read(label, by_rating=not is_keyed)
+            by_level = self._by_level.get((name, reader.question.legend, is_keyed), False)
+            return reader.read(label, by_level=by_level)
         if (position := reader.position(label)) is None:
             raise ValueError(
                 f"earlier labels are positions from 0 to {len(reader.question.labels) - 1}, "

@@ -231,3 +231,45 @@ def test_other_ways_to_misread(tmp_path):
     assert "read from 'state', not ['description']" in read_dataset(regions).notes[0]
     with pytest.raises(DataError, match=r"data\[3\]: the text is None"):
         read_dataset([*RECORDS, {"text": math.nan, "label": "food"}])
+
+
+@pytest.mark.parametrize(
+    ("levels", "labels", "expected"),
+    [
+        (["3", "2", "1", "0"], ["3", 0, "1", 2.5], [0, 3, 2, (0.5, 0.5, 0, 0)]),
+        (["1", "2", "3", "4+"], [1, "2", "3.0", "4+"], [0, 1, 2, 3]),
+        (["1", "2", "3", "4+"], [1, 1.5], [0, (0.5, 0.5, 0, 0)]),
+        (
+            ["1", "2", "3", "4+"],
+            [{"1": 1}, {"2": 0.5, "4+": 0.5}],
+            [(1, 0, 0, 0), (0, 0.5, 0, 0.5)],
+        ),
+        (["0", "500", "1,000", "2,000"], ["1,000", "500", 2000, 0], [2, 1, 3, 0]),
+        (["0", "500", "1.000", "2.000"], ["1.000", "500"], [2, 1]),
+        (["none", "2", "1"], ["None", 1, 2], [0, 2, 1]),
+        # These can only be positions.
+        (["1", "2", "3", "4+"], [1, 0, 3], [1, 0, 3]),
+        (["0", "500", "1,000", "2,000"], [0, 1, 3], [0, 1, 3]),
+    ],
+)
+def test_a_label_that_is_a_levels_text_means_that_level(levels, labels, expected):
+    asked = {"q": {"type": "score", "instructions": "How many?", "criteria": levels}}
+    dataset = read_dataset([{"text": "a", "q": label} for label in labels], asked)
+    assert [it.targets[0] for it in dataset.examples] == expected
+    assert ("positions" in dataset.notes[0]) == (labels == expected)
+
+
+def test_levels_and_positions_do_not_mix():
+    asked = {"type": "score", "instructions": "How many?", "criteria": ["1", "2", "3", "4+"]}
+    assert (target(asked, 1), target(asked, "1")) == (1, 0)  # Upstream's numbers are positions.
+    with pytest.raises(DataError, match=r"data\[2\].*all levels or all positions"):
+        read_dataset([{"text": "a", "q": label} for label in ("1", "4+", "0")], {"q": asked})
+    with pytest.raises(DataError, match="run from 1 to 3"):
+        read_dataset(
+            [{"text": "a", "q": n} for n in (1, 0)], {"q": asked | {"criteria": [1, 2, 3]}}
+        )
+
+
+def test_ids_that_are_written_alike_are_refused():
+    with pytest.raises(ValueError, match="written alike"):
+        read_dataset([{"text": "a", "1": "yes"}], dict.fromkeys([1, "1"], QUESTIONS["safe"]))
