@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -15,15 +14,16 @@ from laya_jax.calibration import file as calibration_file
 from laya_jax.calibration import records as upstream_fits
 from laya_jax.calibration.abstention import MinConfidence, parse_thresholds
 from laya_jax.calibration.fit import CalibrationSource, resolve_calibration
+from laya_jax.calibration.provenance import Provenance, TrainingRows
 from laya_jax.calibration.rules import Bins, Calibration, Rule, rule_for
 from laya_jax.convert import hub
 from laya_jax.convert.checkpoint import Checkpoint, read_checkpoint
 from laya_jax.decoding import decode
 from laya_jax.engine import Engine
-from laya_jax.errors import ArgumentError, brief, require_count
+from laya_jax.errors import ArgumentError, brief, require_count, warn
 from laya_jax.files import StrPath
 from laya_jax.kernels.backend import Backend, Kernels
-from laya_jax.logits.origin import Source
+from laya_jax.logits.origin import Source, Wording
 from laya_jax.logits.scored import key_of, tabulate
 from laya_jax.logits.table import Logits
 from laya_jax.model.batch import Batch, unpacked
@@ -36,6 +36,7 @@ from laya_jax.requests import Request, each_request, until_failure
 from laya_jax.results import Result
 from laya_jax.runtime.buckets import Bucket
 from laya_jax.runtime.devices import Device, Devices, choose_placement
+from laya_jax.runtime.disk_cache import private_folder
 from laya_jax.runtime.stats import Stats
 from laya_jax.strategies import long, schemas
 from laya_jax.strategies.embedding import embed
@@ -86,6 +87,8 @@ class Agent:
         cache_dir: StrPath | None = None,
     ) -> None:
         placement = choose_placement(device, devices)
+        if cache_dir is not None:
+            private_folder(cache_dir)  # A refusal should not wait for a download.
         if isinstance(checkpoint := model_id_or_path, Checkpoint):
             place = hub.Location(checkpoint.folder, checkpoint.folder.name, None, None)
         else:
@@ -100,7 +103,8 @@ class Agent:
         self.device = placement.devices[0]
         served = parse_temperatures(self.cfg, f"checkpoint {place.name}")
         self._given_languages = parse_languages(lang_temperatures, served)
-        self._install(Calibration(served, languages=self._given_languages))
+        known = Provenance(fitted_on=TrainingRows.of(self.cfg).calibrated_on)
+        self._install(Calibration(served, languages=self._given_languages, provenance=known))
         if calibration is not None:
             self.load_calibration(calibration)
 
@@ -260,7 +264,9 @@ class Agent:
 
     def load_calibration(self, path: CalibrationSource) -> None:
         """Serve a calibration file, ours or upstream's, or what `calibrate` returned."""
-        loaded = resolve_calibration(path, self.source)
+        loaded = resolve_calibration(path)
+        if mismatch := loaded.provenance.mismatch(self._identity):
+            warn(mismatch)
         languages = {**self._given_languages, **loaded.languages}
         self._install(dataclasses.replace(loaded, languages=languages))
 
@@ -296,11 +302,8 @@ class Agent:
     @property
     def source(self) -> Source:
         """The checkpoint's identity and calibration, as saved logits record them."""
-        # Edited weights match no digest, not even that of an earlier edit.
-        digest = f"edited-{secrets.token_hex(4)}" if self.is_edited else self._engine.digest
-        config = {key: value for key, value in self.cfg.items() if key not in TABLES}
         served = calibration_file.to_json(self.calibration)
-        return Source(self.model_id, self.subfolder, self.revision, digest, config, served)
+        return dataclasses.replace(self._identity, calibration=served)
 
     @property
     def model(self) -> DecisionModel:
@@ -313,8 +316,8 @@ class Agent:
 
     @property
     def is_edited(self) -> bool:
-        """Whether the weights are no longer those that were loaded."""
-        return self._engine.runner.is_edited
+        """Whether the weights, or the layers, are no longer those that were loaded."""
+        return self._engine.runner.edit_id is not None
 
     @property
     def backend(self) -> Backend:
@@ -346,7 +349,17 @@ class Agent:
             raise ArgumentError("this agent's `with` block has ended; load it again")
         return self._open_engine
 
+    @property
+    def _identity(self) -> Source:
+        edit = self._engine.runner.edit_id
+        digest = f"edited-{edit}" if edit else self._engine.digest
+        config = {key: value for key, value in self.cfg.items() if key not in TABLES}
+        return Source(self.model_id, self.subfolder, self.revision, digest, config)
+
     def _install(self, calibration: Calibration) -> None:
+        if not calibration.provenance.fitted_for.model:
+            known = calibration.provenance._replace(fitted_for=self._identity)
+            calibration = dataclasses.replace(calibration, provenance=known)
         self._calibration = calibration
         self.temperature = list(calibration.temperatures.by_type)
         self.temperature_by_options = dict(calibration.temperatures.by_options)
@@ -362,7 +375,10 @@ class Agent:
     ) -> _Plan:
         thresholds = None if min_confidence is None else parse_thresholds(min_confidence)
         asked, served = self._engine.prepare(questions, max_len, head_max_len), self.calibration
-        rules = [rule_for(served, key_of(each), lang, thresholds) for each in asked.questions]
+        rules = [
+            rule_for(served, key_of(each), lang, Wording.of(each), thresholds)
+            for each in asked.questions
+        ]
         return _Plan(asked, rules)
 
     def _answer(

@@ -2,9 +2,9 @@
 
 import itertools
 import math
-import os
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import jax.numpy as jnp
 from flax import nnx
@@ -25,7 +25,7 @@ from laya_jax.files import StrPath
 from laya_jax.kernels.backend import Kernels, choose_backend
 from laya_jax.logits.scored import Scored
 from laya_jax.model.network import DecisionModel
-from laya_jax.prompt.prompts import MAX_LEN, Budget, HeadMaxLen, widened
+from laya_jax.prompt.prompts import MAX_LEN, Budget, HeadMaxLen, fitted, is_auto
 from laya_jax.prompt.questions import Question, Questions, parse_questions
 from laya_jax.prompt.rows import Asked, RowBuilder
 from laya_jax.prompt.states import State
@@ -48,10 +48,8 @@ class Engine:
     ) -> None:
         if token_budget is not None:
             token_budget = require_count("token_budget", token_budget)
-        if not isinstance(cache_dir, str | os.PathLike | None):
-            raise ArgumentError(f"cache_dir must be a folder's path, not {brief(cache_dir)}")
         config, device = checkpoint.config, placement.devices[0]
-        self.budget, self.digest = checkpoint.budget, checkpoint.digest()
+        self.budget = checkpoint.budget
         self.builder = RowBuilder(checkpoint.tokenizer, config.option_layout)
         head_dims = {config.head_dim, config.width // config.decision_heads}
         backend = choose_backend(
@@ -65,15 +63,20 @@ class Engine:
             len(placement.devices),
         )
         no_room = f"{device} has no memory for the weights; free some, or pass device='cpu'"
-        with when_out_of_memory(lambda: DeviceMemoryError(no_room)):
+        with ThreadPoolExecutor(1) as pool, when_out_of_memory(lambda: DeviceMemoryError(no_room)):
+            digest = pool.submit(checkpoint.digest)  # Beside the upload, so that it adds no wait.
             model = build_model(config, checkpoint.weights.tensors, backend, device)
             self.runner = Runner(model, placement, ladder, cache_dir)
+        self.digest = digest.result()
 
     def prepare(self, questions: Questions, max_len: int | None, head_max_len: HeadMaxLen) -> Asked:
-        if not isinstance(head_max_len, str) or head_max_len != "auto":
-            return self.builder.prepare(questions, self.budget.override(max_len, head_max_len))
-        wide = widened(self.budget, parse_questions(questions), self.builder.tokenizer)
-        return self.builder.prepare(questions, wide.override(max_len, None))
+        asked = parse_questions(questions) if is_auto(head_max_len) else ()
+        return self.builder.prepare(questions, self.budget_for(asked, max_len, head_max_len))
+
+    def budget_for(
+        self, questions: Sequence[Question], max_len: int | None, head_max_len: HeadMaxLen
+    ) -> Budget:
+        return fitted(self.budget, questions, self.builder.tokenizer, max_len, head_max_len)
 
     def score(
         self, work: Iterable[tuple[State, Asked]], most_rows: int | None = None
@@ -110,13 +113,16 @@ class Engine:
 
 
 def prompted(
-    builder: RowBuilder, examples: Sequence[Example], budget: Budget
+    builder: RowBuilder,
+    examples: Sequence[Example],
+    budget_for: Callable[[Sequence[Question]], Budget],
 ) -> list[tuple[State, Asked]]:
     """Tokenise all questions first, so that one which cannot fit is refused before any row runs."""
     known: dict[int, Asked] = {}  # Examples share their tuple of questions wherever they can.
     for example in examples:
         if id(example.questions) not in known:
             try:
+                budget = budget_for(example.questions)
                 prompts = tuple(builder.prompt(question, budget) for question in example.questions)
             except QuestionError as error:
                 raise QuestionError(f"{example.place}: {error}") from None

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from laya_jax.errors import ArgumentError, brief, suggestion, warn
+from laya_jax.errors import ArgumentError, brief, nearest, suggestion, warn
 from laya_jax.prompt.questions import QUESTION_TYPES, QuestionType
 
 LOWEST, HIGHEST = 0.5, 5.0
@@ -14,6 +14,7 @@ _SIZES = {"2": 2, "3-5": 5, "6-10": 10, "11+": math.inf}
 OPTION_BUCKETS = tuple(f"{kind}:{size}" for kind in QUESTION_TYPES for size in _SIZES)
 _TYPE_OF = {bucket: index // len(_SIZES) for index, bucket in enumerate(OPTION_BUCKETS)}
 TABLES = ("temperature", "temperature_by_options")
+_LANGUAGE_CODE = re.compile("[a-z]{0,3}|posix")
 
 
 def option_bucket(kind: QuestionType, option_count: int) -> str:
@@ -107,6 +108,19 @@ def primary_language(tag: object) -> str:
     if not isinstance(tag, str):
         raise ArgumentError(f"a language must be a code such as 'de', not {brief(tag)}")
     return re.split("[-_]", tag.strip())[0].lower()
+
+
+def doubt_about_language(tag: str) -> str | None:
+    """In words, if it is not shaped like a code or a locale's name."""
+    if _LANGUAGE_CODE.fullmatch(language := primary_language(tag).partition(".")[0]):
+        return None
+    hint = " (did you mean 'en'?)" * is_misspelt_english(language)
+    return f"{brief(tag)} is not a language code such as 'de' or 'pt-BR'{hint}"
+
+
+def is_misspelt_english(tag: str) -> bool:
+    language = primary_language(tag)
+    return len(language) > 3 and language != "english" and bool(nearest(language, ["english"], 0.8))
 
 
 def _as_number(raw: Any) -> float:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import json
 import random
 import resource
@@ -18,7 +19,7 @@ from laya_jax.strategies.fields import fields_of
 from tests.support.http_cases import GOOD
 from tests.support.schemas import Repair
 from tests.support.standins import FIXTURES, ROOT
-from tests.support.tables import labelled_rows
+from tests.support.tables import assert_same_table, labelled_rows, simulated
 from tests.test_formats import ROWS, SETTINGS
 
 FORMATS = FIXTURES / "formats"
@@ -80,12 +81,44 @@ def test_a_full_disk_leaves_checkpoints_and_training_state(small_folder, tmp_pat
     before, checkpoint = contents(tmp_path), read_checkpoint(small_folder)
     with full_disk(60_000):
         checkpoint.save(tmp_path / "copy")
+    with full_disk(60_000):
+        checkpoint.save(tmp_path / "copy", "flax")
     for room, seconds in ((1000, 0), (60_000, 300)):
         with full_disk(room):
             laya_jax.train(
                 small_folder, ROWS, out=out, overwrite=True, save_seconds=seconds, **SETTINGS
             )
     assert contents(tmp_path) == before
+
+
+def test_a_training_state_with_zeroed_bytes_is_refused(small_folder, tmp_path):
+    def interrupt(done, total, loss):
+        raise KeyboardInterrupt
+
+    train = functools.partial(laya_jax.train, small_folder, ROWS, out=tmp_path / "out", **SETTINGS)
+    with pytest.raises(KeyboardInterrupt):
+        train(progress=interrupt)
+    file = tmp_path / "out.unfinished/state.safetensors"
+    file.write_bytes(file.read_bytes()[:-4196] + bytes(4096) + file.read_bytes()[-100:])
+    with pytest.raises(laya_jax.DataError, match="damaged"):
+        train()
+
+
+def test_saved_logits_with_a_changed_byte_are_read_whole_or_refused(tmp_path):
+    table = simulated(1000)  # So that reading an array's header does not reach its checksum.
+    table.save(tmp_path / "a.npz")
+    data = (tmp_path / "a.npz").read_bytes()
+    header = data.index(b"NUMPY", data.index(b"values.npy"))
+    rng, refused = random.Random(0), 0
+    for place in [*range(header, header + 80), *rng.sample(range(len(data)), 60)]:
+        (tmp_path / "a.npz").write_bytes(
+            data[:place] + rng.choice([b"(", b"3", b"'"]) + data[place + 1 :]
+        )
+        try:
+            assert_same_table(Logits.load(tmp_path / "a.npz"), table)
+        except laya_jax.DataError:
+            refused += 1
+    assert refused > 100
 
 
 def mangled(value, rng):
@@ -111,7 +144,7 @@ def read_request(path):
 
 
 def apply_calibration(path):
-    return laya_jax.load_calibration(path).apply(Logits.load(FORMATS / "logits_v1.npz"))
+    return Report.of(Logits.load(FORMATS / "logits_v2.npz")[:3], path, draws=0)
 
 
 OUTPUTS = [
@@ -134,6 +167,7 @@ READERS = {
     ),
     "outputs": (OUTPUTS, lambda path: Report.of(labelled_logits(path), draws=0)),
     "calibration": (FORMATS / "calibration_v1.json", apply_calibration),
+    "calibration 2": (FORMATS / "calibration_v2.json", apply_calibration),
     "report": (FORMATS / "report_v1.json", lambda path: Report.load(path)._repr_html_()),
     "schema": (Repair.model_json_schema(), lambda path: fields_of(json.loads(path.read_text()))),
     "request": (GOOD | {"min_confidence": {"default": 0.5}, "max_len": 64}, read_request),

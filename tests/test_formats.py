@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 import laya_jax
 from laya_jax import DataError, Logits, Report
-from tests.support.standins import FIXTURES
+from tests.support.standins import FIXTURES, edit_json
 
 FORMATS = FIXTURES / "formats"
 ROWS = [
@@ -26,6 +26,47 @@ def test_logits_version_1():
     again = Report.of(logits, draws=0)
     assert again.overall == pytest.approx(saved.overall)
     assert again.slices["tag"]["road"] == pytest.approx(saved.slices["tag"]["road"])
+
+
+def test_logits_version_2():
+    logits, old = (Logits.load(FORMATS / f"logits_v{version}.npz") for version in (2, 1))
+    np.testing.assert_allclose(logits.values, old.values, atol=1e-4)
+    assert (logits.wordings[0].instructions, logits.wordings[1].options[0]) == (
+        "Which?",
+        "level 0: new",
+    )
+    assert set(old.wordings) == {None}
+
+
+def test_calibration_version_2():
+    calibration = laya_jax.load_calibration(FORMATS / "calibration_v2.json")
+    assert all(calibration.provenance)  # The fixture uses every part that this version added.
+    (applied,) = Report.of(FORMATS / "logits_v2.npz", calibration, draws=0).config["calibrations"]
+    assert (applied["reached"]["scalings by question"], applied["fitted_share"]) == (180, 1)
+
+
+def test_the_rows_that_a_checkpoint_was_trained_on_version_1(folder):
+    edit_json(
+        folder / "rl_agent_config.json",
+        **json.loads((FORMATS / "training_rows_v1.json").read_text()),
+    )
+    notes = laya_jax.evaluate(laya_jax.load(folder, dtype="float32"), ROWS, draws=0).notes
+    assert any("trained on about 100%" in note for note in notes)
+
+
+@pytest.mark.filterwarnings("error:.*another checkpoint")
+def test_files_with_the_short_digest_are_still_their_models(small_folder):
+    old = Logits.load(FORMATS / "logits_v1.npz")
+    agent = laya_jax.load(small_folder, calibration=FORMATS / "calibration_v1.json")
+    assert agent.source.weights != old.sources[0].weights
+    agent.load_calibration(laya_jax.calibrate(old, "type"))
+    Report.of(old, FORMATS / "calibration_v2.json", draws=0)
+    assert (
+        laya_jax.calibrate(
+            Logits.concatenate([old, Logits.load(FORMATS / "logits_v2.npz")]), "none"
+        ).n
+        == 360
+    )
 
 
 def test_report_version_1():
@@ -49,7 +90,9 @@ def unfinished(tmp_path):
     )
 
 
-def test_training_state_version_1(small_folder, unfinished, tmp_path):
+@pytest.mark.parametrize("version", [1, 2])
+def test_training_state(small_folder, unfinished, tmp_path, version):
+    shutil.copy(FORMATS / f"training_state_v{version}.safetensors", unfinished)
     resumed = laya_jax.train(small_folder, ROWS, out=tmp_path / "out", device="cpu", **SETTINGS)
     unbroken = json.loads((FORMATS / "train_report_v1.json").read_text())
     assert "resumed after update 6" in resumed.notes
@@ -61,7 +104,7 @@ def test_newer_versions_are_refused(small_folder, unfinished, tmp_path):
     (tmp_path / "r.json").write_text('{"format": "laya-jax-report", "version": 2}')
     with pytest.raises(DataError, match=r"version 2.*upgrade"):
         Report.load(tmp_path / "r.json")
-    header = json.dumps({"format": "laya-jax-training-state", "version": 2})
+    header = json.dumps({"format": "laya-jax-training-state", "version": 3})
     save_file(load_file(unfinished), unfinished, {"laya_jax": header})
-    with pytest.raises(DataError, match=r"version 2.*upgrade"):
+    with pytest.raises(DataError, match=r"version 3.*upgrade"):
         laya_jax.train(small_folder, ROWS, out=tmp_path / "out", device="cpu", **SETTINGS)

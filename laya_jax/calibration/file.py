@@ -1,58 +1,70 @@
 """Upstream's calibration file. What it has no place for goes under a key that it ignores."""
 
+import dataclasses
 import math
 from collections.abc import Mapping
 from typing import Any
 
 from laya_jax.atomic import write_json
 from laya_jax.calibration.abstention import parse_thresholds
+from laya_jax.calibration.provenance import OWN_KEY, Provenance, Wordings
 from laya_jax.calibration.rules import Bins, Calibration, Scaling
-from laya_jax.errors import DataError, brief, warn
+from laya_jax.errors import DataError, brief
 from laya_jax.files import StrPath, read_json, require_format, require_version
-from laya_jax.logits.origin import QuestionKey, Source
+from laya_jax.logits.origin import QuestionKey, Source, Wording
+from laya_jax.logits.sketch import Sketch
 from laya_jax.logits.table import Logits
 from laya_jax.metrics.outcomes import Predictions
 from laya_jax.temperatures import parse_languages, parse_temperatures
 
 UPSTREAM_VERSION = 2
-OWN_KEY, FORMAT, VERSION = "laya_jax", "laya-jax-calibration", 1
+FORMAT, VERSION = "laya-jax-calibration", 2
 
 
 def save_calibration(path: StrPath, calibration: Calibration, source: Source) -> None:
     tables = to_json(calibration)
-    own = tables.pop(OWN_KEY) | {"weights": source.weights}
-    write_json(path, {"version": UPSTREAM_VERSION, **tables, **_identity(source), OWN_KEY: own})
+    own = tables.pop(OWN_KEY)
+    own |= {"weights": own["weights"] or source.weights, "file": None}
+    identity = {
+        "model_id_or_path": source.model,
+        "subfolder": source.subfolder,
+        "config": source.config,
+    }
+    write_json(path, {"version": UPSTREAM_VERSION, **tables, **identity, OWN_KEY: own})
 
 
 def load_calibration(path: StrPath) -> Calibration:
     """Read a calibration file of ours or of upstream's."""
-    return from_json(read_json(path), str(path))
-
-
-def load_for(path: StrPath, meant_for: Source) -> Calibration:
-    """Like `load_calibration`, warning if the file was fitted for another checkpoint."""
-    document = read_json(path)
-    calibration = from_json(document, str(path))
-    if meant_for.model and not _is_for(document, meant_for):
-        fitted = Source(document.get("model_id_or_path"), document.get("subfolder"))
-        warn(
-            f"{path} was fitted for another checkpoint, {brief(fitted.name)}, or other weights; "
-            f"it is applied to {brief(meant_for.name)} all the same"
-        )
-    return calibration
+    calibration = from_json(read_json(path), str(path))
+    return dataclasses.replace(
+        calibration, provenance=calibration.provenance._replace(file=str(path))
+    )
 
 
 def to_json(calibration: Calibration) -> dict[str, Any]:
+    provenance = calibration.provenance
     own = {
         "format": FORMAT,
         "version": VERSION,
         "lang_temperatures": {code: it.to_tables() for code, it in calibration.languages.items()},
         "questions": [
-            key._asdict() | scaling._asdict() for key, scaling in calibration.questions.items()
+            key._asdict() | scaling._asdict() | _wordings_to_json(provenance.scaled.get(key))
+            for key, scaling in calibration.questions.items()
         ],
         "min_confidence": dict(calibration.min_confidence),
         "set_floors": dict(calibration.set_floors),
         "promised_for": sorted(calibration.promised_for, key=str),
+        "promised_wordings": [
+            {"id": name} | _wordings_to_json(it) for name, it in provenance.promised.items()
+        ],
+        "method": provenance.method,
+        "file": provenance.file,
+        "model": provenance.fitted_for.weights and provenance.fitted_for.name,
+        "weights": provenance.fitted_for.weights,
+        "fitted_buckets": None if provenance.buckets is None else sorted(provenance.buckets),
+        "fitted_on": provenance.fitted_on.encode(),
+        "fitted_on_is_complete": provenance.is_complete,
+        "promised_on": provenance.promised_on.encode(),
     }
     binning = {"binning_map": dict(calibration.binning)} if calibration.binning else {}
     return calibration.temperatures.to_tables() | binning | {OWN_KEY: own}
@@ -77,9 +89,10 @@ def from_json(document: Any, name: str) -> Calibration:
             parse_languages(own.get("lang_temperatures"), temperatures),
             dict(map(_scaling, own.get("questions", ()))),
             promised_for=frozenset(own.get("promised_for", ())),
+            provenance=_provenance(document, own),
             **thresholds,
         )
-    except (ValueError, TypeError, KeyError) as error:
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise DataError(f"{name} is not a valid calibration file: {error}") from None
 
 
@@ -110,7 +123,7 @@ def served_predictions(logits: Logits) -> Predictions:
 
 
 def _scaling(entry: Mapping[str, Any]) -> tuple[QuestionKey, Scaling]:
-    key = QuestionKey(entry["id"], entry["type"], tuple(entry["options"]))
+    key = _key(entry)
     scaling = Scaling(tuple(entry["scale"]), tuple(entry["bias"]))
     if not all(_are_finite(part) and len(part) == len(key.options) for part in scaling):
         raise ValueError(f"question {brief(key.id)} needs a scale and a bias for each option")
@@ -124,16 +137,34 @@ def _are_finite(values: Any) -> bool:
     )
 
 
-def _is_for(document: Mapping[str, Any], source: Source) -> bool:
-    if weights := document.get(OWN_KEY, {}).get("weights"):
-        return weights == source.weights
-    differs = any(document.get(key) != value for key, value in _identity(source).items())
-    return document.get("model_id_or_path") is None or not differs
+def _key(entry: Mapping[str, Any]) -> QuestionKey:
+    return QuestionKey(entry["id"], entry["type"], tuple(entry["options"]))
 
 
-def _identity(source: Source) -> dict[str, Any]:
-    return {
-        "model_id_or_path": source.model,
-        "subfolder": source.subfolder,
-        "config": source.config,
-    }
+def _provenance(document: Mapping[str, Any], own: Mapping[str, Any]) -> Provenance:
+    """Version 1 has only the checkpoint's identity."""
+    buckets = own.get("fitted_buckets")
+    return Provenance(
+        method=own.get("method"),
+        file=own.get("file"),
+        fitted_for=Source(
+            own.get("model") or document.get("model_id_or_path"),
+            None if own.get("model") else document.get("subfolder"),
+            weights=own.get("weights"),
+            config=document.get("config"),
+        ),
+        buckets=None if buckets is None else frozenset(buckets),
+        fitted_on=Sketch.decode(own.get("fitted_on", "")),
+        is_complete=bool(own.get("fitted_on_is_complete")),
+        promised_on=Sketch.decode(own.get("promised_on", "")),
+        scaled={_key(entry): _wordings(entry) for entry in own.get("questions", ())},
+        promised={entry["id"]: _wordings(entry) for entry in own.get("promised_wordings", ())},
+    )
+
+
+def _wordings(entry: Mapping[str, Any]) -> Wordings:
+    return frozenset(map(Wording.from_json, entry.get("wordings", ())))
+
+
+def _wordings_to_json(wordings: Wordings | None) -> dict[str, Any]:
+    return {"wordings": [wording.to_json() for wording in sorted(wordings or ())]}

@@ -129,9 +129,9 @@ class Fit(Shown):
 CalibrationSource = Fit | Calibration | StrPath
 
 
-def resolve_calibration(given: CalibrationSource, meant_for: Source) -> Calibration:
+def resolve_calibration(given: CalibrationSource) -> Calibration:
     if isinstance(given, str | os.PathLike):
-        return file.load_for(given, meant_for)
+        return file.load_calibration(given)
     if not isinstance(given, Fit | Calibration):
         raise ArgumentError(
             f"a calibration is a path or what calibrate returns, not {brief(given)}"

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from laya_jax.calibration.provenance import wordings_by
 from laya_jax.calibration.rules import Calibration, Scaling
 from laya_jax.calibration.scaling import fit_groups
 from laya_jax.calibration.stale import changed_buckets, without_fits_on
@@ -123,8 +124,12 @@ class Fitter:
         return Level(groups, fit_groups(self.slopes, groups, self.sample, priors, width))
 
     def _scaled(self, scalings: list[dict[QuestionKey, Scaling]]) -> list[Calibration]:
+        known, wordings = self.served.provenance, wordings_by(self.logits, lambda key: key)
+        provenance = known._replace(
+            scaled={**known.scaled, **{key: wordings[key] for key in scalings[0]}}
+        )
         return [
-            dataclasses.replace(base, questions={**base.questions, **fitted})
+            dataclasses.replace(base, questions={**base.questions, **fitted}, provenance=provenance)
             for base, fitted in zip(self.by_bucket(), scalings, strict=True)
         ]
 

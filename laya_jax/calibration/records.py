@@ -14,8 +14,9 @@ import numpy as np
 from laya_jax.calibration.abstention import ABSTAIN_ALWAYS
 from laya_jax.calibration.binning import fit_maps
 from laya_jax.calibration.file import parse_binning
+from laya_jax.calibration.reuse import recording_fit
 from laya_jax.calibration.rules import Bins, Calibration
-from laya_jax.calibration.scaling import fit_groups, tabulate_slopes
+from laya_jax.calibration.scaling import FLAT_PRIOR, fit_groups, tabulate_slopes
 from laya_jax.calibration.stale import changed_buckets, dropped_from, without_fits_on
 from laya_jax.errors import ArgumentError, DataError, brief, require_count, warn
 from laya_jax.logits.arrays import naming_rows
@@ -31,7 +32,6 @@ Records = Logits | Iterable[Sequence[Any]]
 
 _LEAST_TYPE_ROWS, _LEAST_BUCKET_ROWS = 10, 2000
 _FOLDS = 5
-_FLAT_PRIOR = 100.0  # So wide that it decides only where the data say nothing.
 
 
 def fit_temperatures(records: Records, compute_ece: bool = False, seed: int = 0) -> dict[str, Any]:
@@ -45,27 +45,38 @@ def fit_temperatures(records: Records, compute_ece: bool = False, seed: int = 0)
 def refit_temperatures(
     old: Calibration, records: Records, compute_ece: bool, seed: int
 ) -> tuple[Calibration, dict[str, Any]]:
-    result = _fit_temperatures(records, old.temperatures, compute_ece, seed)
+    table = _table(records)
+    result = _fit_temperatures(table, old.temperatures, compute_ece, seed)
     fitted = parse_temperatures(result, "the fit")
     stale = changed_buckets(old, fitted)
     questions = {key: it for key, it in old.questions.items() if key.bucket not in stale}
-    return _updated(old, stale, temperatures=fitted, questions=questions), result
+    return _updated(
+        old, table, "temperature", stale, temperatures=fitted, questions=questions
+    ), result
 
 
 def refit_binning(
     old: Calibration, records: Records, min_bucket_n: int
 ) -> tuple[Calibration, dict[str, Bins]]:
     by_type, by_options = old.temperatures.by_type, old.temperatures.by_options
-    fitted = fit_binning_map(records, by_type, by_options, min_bucket_n=min_bucket_n)
+    table = _table(records)
+    fitted = fit_binning_map(table, by_type, by_options, min_bucket_n=min_bucket_n)
     # The map is fitted on temperatures alone, so a question's own scaling would not suit it.
     questions = {key: it for key, it in old.questions.items() if key.bucket not in fitted}
+    binning = {**old.binning, **fitted}
     return _updated(
-        old, set(fitted), binning={**old.binning, **fitted}, questions=questions
+        old, table, "histogram", set(fitted), binning=binning, questions=questions
     ), fitted
 
 
-def _updated(old: Calibration, stale_buckets: set[str], **changes: Any) -> Calibration:
+def _updated(
+    old: Calibration, table: Logits, method: str, stale_buckets: set[str], **changes: Any
+) -> Calibration:
     new = dataclasses.replace(without_fits_on(old, stale_buckets), **changes)
+    new = recording_fit(new, old, table, method)
+    if new.binning != old.binning and not all(source.weights for source in table.sources.values):
+        # Bare records have no texts, by which later logits of the same rows would be known.
+        new = dataclasses.replace(new, provenance=new.provenance._replace(is_complete=False))
     for note in dropped_from(new, old):
         warn(note)
     return new
@@ -84,7 +95,7 @@ def _fit_temperatures(
         buckets.groups(_LEAST_BUCKET_ROWS),
     ):
         if groups:
-            fitted |= fit_groups(slopes, groups, sample, dict.fromkeys(groups, 1.0), _FLAT_PRIOR)
+            fitted |= fit_groups(slopes, groups, sample, dict.fromkeys(groups, 1.0), FLAT_PRIOR)
 
     def temperatures(way: int) -> Temperatures:
         new = {name: float(np.clip(each[way], LOWEST, HIGHEST)) for name, each in fitted.items()}
@@ -177,7 +188,7 @@ def fit_abstention_thresholds(
 
 def _table(records: Records) -> Logits:
     if isinstance(records, Logits):
-        return labelled_logits(records)
+        return labelled_logits(records) if len(records) else records
     kinds, logits, targets = [], [], []
     for index, record in enumerate(records):
         try:

@@ -5,13 +5,17 @@ import typing
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from laya_jax.calibration import file, guarantees
 from laya_jax.calibration.abstention import ABSTAIN_ALWAYS
 from laya_jax.calibration.binning import BINS
 from laya_jax.calibration.fit import Fit, Scores
 from laya_jax.calibration.methods import LEAST_ROWS, Fitter, Level
-from laya_jax.calibration.scaling import tabulate_slopes
-from laya_jax.calibration.selection import LEAST_STATES, Method, Selection, brier
+from laya_jax.calibration.reuse import Baseline, baseline_for, recording_fit, recording_promise
+from laya_jax.calibration.rules import Calibration
+from laya_jax.calibration.scaling import FLAT_PRIOR, fit_groups, tabulate_slopes
+from laya_jax.calibration.selection import LEAST_STATES, Candidate, Method, Selection, brier
 from laya_jax.calibration.stale import dropped_from
 from laya_jax.errors import (
     ArgumentError,
@@ -22,12 +26,13 @@ from laya_jax.errors import (
     suggestion,
 )
 from laya_jax.files import StrPath
-from laya_jax.logits.origin import QuestionKey, Source
+from laya_jax.logits.origin import QuestionKey, Source, same_weights
 from laya_jax.logits.reading import labelled_logits
 from laya_jax.logits.table import Logits
 from laya_jax.metrics import bootstrap, calibration_error, diagrams
 from laya_jax.metrics.bootstrap import Resampling
 from laya_jax.metrics.outcomes import Outcomes
+from laya_jax.metrics.pseudo import PseudoStates
 from laya_jax.metrics.summary import Figure, figure_of
 from laya_jax.temperatures import HIGHEST, LOWEST
 
@@ -73,21 +78,18 @@ def calibrate(
 
     table = reserved = labelled_logits(logits)
     source = _only_source(table)
-    if not (target_error or coverage):
-        return _cross_validated(table, source, method, folds, portable, seed)
+    promises = bool(target_error or coverage)
+    baseline = baseline_for(table, source, refits=method != "none", promises=promises)
+    if not promises:
+        return _cross_validated(table, source, baseline, method, folds, portable, seed)
     # A guarantee holds only on rows that the probabilities were not fitted to.
     if target_error or method != "none":
         table, reserved = guarantees.halves(table, seed)
-    fit = _cross_validated(table, source, method, folds, portable, seed)
+    fit = _cross_validated(table, source, baseline, method, folds, portable, seed)
     if reserved is not table:
         note = f"half of the examples ({len(reserved):,} rows) are kept back for the guarantees"
         fit = dataclasses.replace(fit, notes=(note, *fit.notes))
-    ids = frozenset(key.id for key in reserved.questions.values if key.id is not None)
-    # Where most rows have an id of their own, ids say nothing about what is asked.
-    ids = ids | fit.calibration.promised_for if 2 * len(ids) <= len(reserved) else frozenset()
-    fit = dataclasses.replace(
-        fit, calibration=dataclasses.replace(fit.calibration, promised_for=ids)
-    )
+    fit = dataclasses.replace(fit, calibration=recording_promise(fit.calibration, reserved))
     if target_error:
         fit = _with_abstention(fit, table, reserved, target_error, certainty, seed)
     return _with_sets(fit, reserved, coverage, seed) if coverage else fit
@@ -95,28 +97,40 @@ def calibrate(
 
 def _only_source(table: Logits) -> Source:
     sources = table.sources.values
-    if len({repr((source.weights, source.config, source.calibration)) for source in sources}) > 1:
+    first = max(sources, key=lambda source: len(source.weights or ""))
+    if not all(
+        same_weights(first.weights, source.weights)
+        and (first.config, file.served_by(first)) == (source.config, file.served_by(source))
+        for source in sources
+    ):
         raise DataError(
             f"these logits come from several checkpoints, {[source.name for source in sources]}; "
             "calibrate one at a time, with logits.where(model=...)"
         )
-    return sources[0]
+    return first
 
 
 def _cross_validated(
-    table: Logits, source: Source, method: Method, folds: int, portable: bool, seed: int
+    table: Logits,
+    source: Source,
+    baseline: Baseline,
+    method: Method,
+    folds: int,
+    portable: bool,
+    seed: int,
 ) -> Fit:
-    served = file.served_by(source)
+    served = baseline.calibration
     fitter = Fitter(
         table, served, tabulate_slopes(table), Resampling.folds(table.states, folds, seed)
     )
-    selection = Selection(fitter)
-    chosen, before = selection.choose(method, portable), selection.tried[0]
     sample = Resampling.bootstrap(table.states, seed=seed)
-    candidates = {tried.name: _scores(tried.held_out, sample) for tried in selection.tried}
+    pseudo = PseudoStates(sample, seed)
+    selection = Selection(fitter, pseudo)
+    chosen, before = selection.choose(method, portable), selection.tried[0]
+    candidates = {tried.name: _scores(tried, pseudo.resampling) for tried in selection.tried}
     level = _LEVELS.get(chosen.name.partition("+")[0])
     fit = Fit(
-        calibration=chosen.calibrations[0],
+        calibration=recording_fit(chosen.calibrations[0], served, table, chosen.name),
         source=source,
         method=chosen.name,
         n=len(table),
@@ -133,10 +147,11 @@ def _cross_validated(
         prediction_sets={},
         notes=(),
     )
-    return dataclasses.replace(fit, notes=tuple(_notes(fit, fitter, level)))
+    return dataclasses.replace(fit, notes=(*baseline.notes, *_notes(fit, fitter, level)))
 
 
-def _scores(outcomes: Outcomes, sample: Resampling) -> Scores:
+def _scores(tried: Candidate, sample: Resampling) -> Scores:
+    outcomes = Outcomes._make(map(np.concatenate, zip(tried.held_out, tried.pseudo, strict=True)))
     found: dict[str, Any] = {
         "ece": calibration_error.equal_width(sample, outcomes.confidence, outcomes.correct),
         "nll": bootstrap.mean(sample, outcomes.nll),
@@ -148,16 +163,28 @@ def _scores(outcomes: Outcomes, sample: Resampling) -> Scores:
 
 
 def _temperatures(fitter: Fitter, level_name: str, seed: int) -> dict[str, Figure]:
-    """The same fit again over bootstrap draws, for its intervals."""
-    if len(getattr(fitter, level_name).groups) > _MOST_LISTED:
+    """What is served, with an interval from each group's own rows, neither shrunk nor clamped."""
+    table, level = fitter.logits, getattr(fitter, level_name)
+    if len(level.groups) > _MOST_LISTED:
         return {}
-    draws = Resampling.bootstrap(
-        fitter.logits.states, _TEMPERATURE_DRAWS, seed, _TEMPERATURE_BLOCKS
+    pseudo = PseudoStates(
+        Resampling.bootstrap(table.states, _TEMPERATURE_DRAWS, seed, _TEMPERATURE_BLOCKS), seed
     )
-    level: Level = getattr(Fitter(fitter.logits, fitter.served, fitter.slopes, draws), level_name)
-    return {
-        _group_name(name): figure_of(bootstrap.estimate(level.of(name), len(rows)))
+    copies, _ = pseudo.copies(table, Calibration().apply(table))
+    groups = {
+        name: np.concatenate([rows, len(table) + np.flatnonzero(np.isin(pseudo.rows, rows))])
         for name, rows in level.groups.items()
+    }
+    slopes = np.hstack([fitter.slopes, tabulate_slopes(copies)])
+    draws = fit_groups(slopes, groups, pseudo.resampling, dict.fromkeys(groups, 1.0), FLAT_PRIOR)
+    return {
+        _group_name(name): figure_of(
+            bootstrap.estimate(
+                np.concatenate([level.of(name)[:1], draws[name][1:]]),
+                *pseudo.resampling.take(rows).sizes(),
+            )
+        )
+        for name, rows in groups.items()
     }
 
 
@@ -171,6 +198,8 @@ def _notes(fit: Fit, fitter: Fitter, level_name: str | None) -> Iterator[str]:
     states = int(fitter.logits.states.max()) + 1
     if states < LEAST_STATES:
         yield f"{states} distinct states are too few to choose or judge a calibration"
+        if fit.after.intervals["nll"] is None:
+            yield f"most intervals are left out, since they need {bootstrap.MIN_STATES} states"
     elif states < _AMPLE_STATES:
         yield (
             f"{states} distinct states are too few to measure ECE well, since noise alone raises "
@@ -191,7 +220,7 @@ def _notes(fit: Fit, fitter: Fitter, level_name: str | None) -> Iterator[str]:
             "a map's errors cancel when its folds are pooled, which flatters its ECE; it was "
             "judged by brier, which is not affected"
         )
-    yield from dropped_from(fit.calibration, fitter.served)
+    yield from dropped_from(fit.calibration, file.served_by(fit.source))
     if not fit.calibration.is_portable:
         yield (
             "upstream cannot apply this method, so the PyTorch laya package would use only this "

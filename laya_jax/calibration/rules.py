@@ -3,18 +3,20 @@
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
 from laya_jax.calibration.abstention import Thresholds
+from laya_jax.calibration.provenance import Provenance, is_reworded
 from laya_jax.errors import brief, warn
-from laya_jax.logits.origin import QuestionKey
+from laya_jax.logits.column import Column
+from laya_jax.logits.origin import QuestionKey, Wording
 from laya_jax.logits.table import Logits
 from laya_jax.metrics.bootstrap import Array
 from laya_jax.metrics.outcomes import Predictions
 from laya_jax.prompt.questions import QuestionId
-from laya_jax.temperatures import Temperatures, primary_language
+from laya_jax.temperatures import Temperatures, doubt_about_language, primary_language
 
 
 class Bins(TypedDict):
@@ -52,11 +54,11 @@ class Calibration:
     min_confidence: Mapping[str, float] = dataclasses.field(default_factory=dict)
     set_floors: Mapping[str, float] = dataclasses.field(default_factory=dict)
     promised_for: frozenset[QuestionId] = frozenset()  # Whom those two were fitted on, if known.
+    provenance: Provenance = dataclasses.field(default=Provenance(), compare=False, repr=False)
 
     def apply(self, logits: Logits) -> Predictions:
         """What an agent with this calibration would say for each row."""
-        rules = logits.questions.zip(logits.languages)
-        found = {pair: rule_for(self, *pair) for pair in rules.values}
+        rules, found = _rules_for(self, logits)
         groups = [
             (found[pair], rows)
             for pair, rows in (rules.groups() if self.questions or self.binning else {}).items()
@@ -93,11 +95,14 @@ def rule_for(
     calibration: Calibration,
     question: QuestionKey,
     language: str | None = None,
+    wording: Wording | None = None,
     thresholds: Thresholds | None = None,
 ) -> Rule:
     """`thresholds`, which a caller may give, take the place of the calibration's own."""
     bucket = question.bucket
     own = calibration.languages.get(primary_language(language)) if language else None
+    if language and calibration.languages and not own and (doubt := doubt_about_language(language)):
+        warn(f"{doubt}, so no language's own temperatures are applied")
     bins = None if own else calibration.binning.get(bucket)  # As upstream has it.
     scaling = calibration.questions.get(question)
     if scaling is None and calibration.questions and question.id in calibration._scaled_ids:
@@ -105,11 +110,22 @@ def rule_for(
             f"question {brief(question.id)} was calibrated with other options, or in another "
             "order, so its own scaling is not applied"
         )
+    if scaling and is_reworded(wording, calibration.provenance.scaled.get(question)):
+        scaling = None
+        warn(
+            f"question {brief(question.id)} was calibrated in another wording (its instructions, "
+            "descriptions or option_order), so its own scaling is not applied"
+        )
     is_promised = bucket in calibration.set_floors or (
         bucket in calibration.min_confidence and not thresholds
     )
     if is_promised and calibration.promised_for and question.id not in calibration.promised_for:
         warn(f"the guarantees were not fitted on {brief(question.id)}, and do not cover it")
+    elif is_promised and is_reworded(wording, calibration.provenance.promised.get(question.id)):
+        warn(
+            f"the guarantees were fitted on another wording of {brief(question.id)}, and do not "
+            "cover this one"
+        )
     return Rule(
         (own or calibration.temperatures).at(bucket),
         scaling,
@@ -117,6 +133,38 @@ def rule_for(
         thresholds.at(bucket) if thresholds else calibration.min_confidence.get(bucket),
         calibration.set_floors.get(bucket),
     )
+
+
+def rows_reached(calibration: Calibration, logits: Logits) -> dict[str, int]:
+    """For each part that a calibration has, the number of rows that it applies to."""
+    asked, rules = _rules_for(calibration, logits)
+    fitted = calibration.provenance.buckets
+
+    def parts(key: tuple[QuestionKey, str | None, Wording | None]) -> list[bool]:
+        (question, language, _), rule = key, rules[key]
+        by_language = bool(language) and primary_language(language) in calibration.languages
+        by_bucket = not by_language and (fitted is None or question.bucket in fitted)
+        own = (rule.scaling, rule.bins, rule.min_confidence, rule.set_floor)
+        tempered = (it and not rule.scaling for it in (by_bucket, by_language))
+        return [*tempered, *(it is not None for it in own)]
+
+    present = {
+        "temperatures": fitted is None or fitted,
+        "temperatures by language": calibration.languages,
+        "scalings by question": calibration.questions,
+        "confidence maps": calibration.binning,
+        "abstention thresholds": calibration.min_confidence,
+        "prediction sets": calibration.set_floors,
+    }
+    counts = zip(present, asked.array(parts, bool).sum(0).tolist(), strict=True)
+    return {part: count for part, count in counts if present[part]}
+
+
+def _rules_for(calibration: Calibration, logits: Logits) -> tuple[Column[Any], dict[Any, Rule]]:
+    """What each row's rule depends on, and the rule for each of those."""
+    pairs = logits.questions.zip(logits.languages).zip(logits.wordings)
+    asked = pairs.map(lambda pair: (*pair[0], pair[1]))
+    return asked, {key: rule_for(calibration, *key) for key in asked.values}
 
 
 def bin_of(confidence: Array, bins: int) -> np.ndarray:

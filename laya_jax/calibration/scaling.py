@@ -21,6 +21,7 @@ from laya_jax.metrics.bootstrap import Array, Resampling
 Name = TypeVar("Name", bound=Hashable)
 
 LOG_GRID = np.linspace(np.log(0.05), np.log(50), 49, dtype=np.float32)
+FLAT_PRIOR = 100.0  # A width at which the prior decides only where the data say nothing.
 _CHUNK_ROWS = 1024
 
 

@@ -13,7 +13,8 @@ from laya_jax.calibration.rules import Calibration
 from laya_jax.calibration.stale import without_fits_on
 from laya_jax.errors import DataError
 from laya_jax.metrics.bootstrap import Array
-from laya_jax.metrics.outcomes import Outcomes
+from laya_jax.metrics.outcomes import Outcomes, Predictions
+from laya_jax.metrics.pseudo import PseudoStates
 
 Method = Literal[
     "auto", "none", "temperature", "type", "bucket", "language", "question", "bias", "vector",
@@ -40,13 +41,14 @@ class Candidate(NamedTuple):
     calibrations: list[Calibration]  # Fitted on all rows, then without each fold.
     held_out: Outcomes
     top_probability: Array  # Held out too, and before any rounding.
+    pseudo: Outcomes  # Of the pseudo-observations, for intervals.
 
 
 class Selection:
     """`fitter` must weight the rows by folds."""
 
-    def __init__(self, fitter: Fitter) -> None:
-        self.fitter, self.tried = fitter, list[Candidate]()
+    def __init__(self, fitter: Fitter, pseudo: PseudoStates) -> None:
+        self.fitter, self._pseudo, self.tried = fitter, pseudo, list[Candidate]()
         blocks = fitter.sample.block
         self._folds = [np.flatnonzero(blocks == fold) for fold in range(blocks.max() + 1)]
         self._tables = [fitter.logits.take(rows) for rows in self._folds]
@@ -80,13 +82,15 @@ class Selection:
         return best
 
     def _try(self, name: str, calibrations: list[Calibration]) -> Candidate:
-        parts = []
-        for table, calibration in zip(self._tables, calibrations[1:], strict=True):
-            predictions = calibration.apply(table)
-            parts.append((*Outcomes.of(table, predictions), predictions.probabilities.max(1)))
-        order = np.argsort(np.concatenate(self._folds))
-        *outcomes, top = (np.concatenate(field)[order] for field in zip(*parts, strict=True))
-        self.tried.append(Candidate(name, calibrations, Outcomes(*outcomes), top))
+        logits, folds = self.fitter.logits, zip(self._folds, self._tables, strict=True)
+        parts = [
+            (rows, calibration.apply(table))
+            for (rows, table), calibration in zip(folds, calibrations[1:], strict=True)
+        ]
+        predictions = Predictions.assemble(logits.values.shape, parts)
+        outcomes, top = Outcomes.of(logits, predictions), predictions.probabilities.max(1)
+        pseudo = Outcomes.of(*self._pseudo.copies(logits, predictions))
+        self.tried.append(Candidate(name, calibrations, outcomes, top, pseudo))
         return self.tried[-1]
 
     def _mapped(self, kind: MapKind, base: Candidate) -> Candidate:

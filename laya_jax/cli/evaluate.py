@@ -1,6 +1,7 @@
 """`laya-jax eval`."""
 
 import dataclasses
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,11 +17,11 @@ from laya_jax.errors import ArgumentError, DataError, brief
 from laya_jax.evaluation import run
 from laya_jax.evaluation.comparison import compare
 from laya_jax.evaluation.gate import Gate
-from laya_jax.evaluation.report import Report
+from laya_jax.evaluation.report import WRITERS, Report
 from laya_jax.files import read_json
 from laya_jax.logits.reading import holds_logits, labelled_logits
 from laya_jax.logits.table import Logits
-from laya_jax.prompt.prompts import Budget
+from laya_jax.prompt.prompts import require_budgets
 
 _gate, _spread = options.in_panel("Gate"), options.in_panel("Several processes")
 Pairs = list[str] | None
@@ -91,7 +92,10 @@ def evaluate(
     max_len: options.MaxLen = None,
     head_max_len: options.HeadMaxLen = None,
     save_logits: Annotated[Path | None, typer.Option(help="Keep the logits, as .npz.")] = None,
-    report: Annotated[Path | None, typer.Option(help="Write a .html page or .json.")] = None,
+    report: Annotated[
+        Path | None,
+        typer.Option(help="Write a .html page, or .json, .md, .tex, .csv, .tsv or .txt."),
+    ] = None,
     as_json: options.AsJson = False,
     min_confidence: Annotated[
         float | None, typer.Option(help="Give coverage and selective risk at this threshold.")
@@ -107,12 +111,22 @@ def evaluate(
     """Measure a model on labelled data. If it is killed, the same command resumes."""
     # Whatever can be checked without the model is, since it may take a while to fetch.
     gate, baseline = limits.gate(), limits.read_baseline()
-    Budget().override(max_len, head_max_len)
+    require_budgets(max_len, head_max_len)
     parse_thresholds(min_confidence or 0)
     inputs = [file, questions, loading.own_questions, loading.calibration, limits.baseline]
     options.check_outputs([save_logits, report], inputs)
-    options.check_report(report, ".html", ".htm", ".json")
+    options.check_report(report, ".html", ".htm", *WRITERS)
     settings: dict[str, Any] = {"min_confidence": min_confidence, "seed": seed}
+    failures: list[str] = []
+
+    def deliver(result: Report) -> None:
+        if spread.process_id == 0:
+            old = (
+                Report.of(baseline, draws=0, **settings)
+                if isinstance(baseline, Logits)
+                else baseline
+            )
+            failures.extend(_deliver(result, save_logits, report, as_json, gate, old))
 
     if holds_logits(file):
         names_model = loading.route or loading.model != options.ModelOptions().model
@@ -120,15 +134,21 @@ def evaluate(
             raise ArgumentError(
                 f"{file} holds logits; for another model or question, give the texts"
             )
-        result = Report.of(file, loading.calibration, config={"data": str(file)}, **settings)
+        deliver(Report.of(file, loading.calibration, config={"data": str(file)}, **settings))
     else:
         if not questions and (questions := loading.own_questions):
             terminal.say("asking", f"the model's own questions, {questions}")
         dataset = read_dataset(file, questions, text_column=text_column, label_column=label_column)
         spread.join()
         agent, cache = loading.load(), loading.cache_folder
-        with terminal.counter("Evaluating") as progress:
-            result = run.evaluate(
+        bar = terminal.progress_bar(wanted=True)
+
+        def finish(result: Report) -> None:
+            bar.stop()
+            deliver(result)
+
+        with terminal.counter("Evaluating", bar) as progress:
+            run.evaluate(
                 agent,
                 dataset,
                 max_len=max_len,
@@ -136,11 +156,13 @@ def evaluate(
                 option_orders=option_orders,
                 work_dir=cache and cache / "runs",
                 progress=progress,
+                deliver=finish,
                 **settings,
             )
-    if spread.process_id == 0:
-        old = Report.of(baseline, draws=0, **settings) if isinstance(baseline, Logits) else baseline
-        _deliver(result, save_logits, report, as_json, gate, old)
+    for failure in failures:
+        terminal.say("failed", failure, "bold red")
+    if failures:
+        raise typer.Exit(1)
 
 
 def _deliver(
@@ -150,7 +172,8 @@ def _deliver(
     as_json: bool,
     gate: Gate,
     baseline: Report | dict[str, float] | None,
-) -> None:
+) -> list[str]:
+    """Write and print the results, and return the gate's failures."""
     if logits_file:
         result.logits.save(logits_file)
     comparison = None
@@ -159,7 +182,7 @@ def _deliver(
             comparison = compare(baseline, result, seed=result.config["seed"])
             baseline = baseline.overall
     finally:  # Runs that cannot be compared should not cost the report.
-        if report_file and comparison and report_file.suffix.lower() != ".json":
+        if report_file and comparison and report_file.suffix.lower() not in WRITERS:
             save_page(report_file, comparison, result)
         elif report_file:
             result.save(report_file)
@@ -169,11 +192,9 @@ def _deliver(
         terminal.print_json(result.to_json() | paired | {"failures": failures})
     else:
         terminal.show(result, *filter(None, [comparison]))
+    sys.stdout.flush()  # It may be a file on a full disk too.
     terminal.say_saved([logits_file, report_file])
-    for failure in failures:
-        terminal.say("failed", failure, "bold red")
-    if failures:
-        raise typer.Exit(1)
+    return failures
 
 
 def _limits(pairs: Pairs, **named: float | None) -> dict[str, float]:

@@ -43,7 +43,14 @@ LabelledQuestions = Annotated[
 TextColumn = Annotated[str | None, _data("The column or field with the text.")]
 LabelColumn = Annotated[str | None, _data("The column or field with the label.")]
 MaxLen = Annotated[int | None, _data("Tokens allowed to a row.")]
-HeadMaxLen = Annotated[int | None, _data("Tokens allowed to a question.")]
+HeadMaxLen = Annotated[
+    Any,
+    _data(
+        "Tokens allowed to a question, or auto for as many as it needs.",
+        parser=lambda text: text if text == "auto" else int(text),
+        metavar="INTEGER|auto",
+    ),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of tables.")]
 Seed = Annotated[int, typer.Option(help="Fixes every random draw.", min=0)]
 

@@ -24,7 +24,7 @@ from laya_jax.cli.bursts import bursts
 from laya_jax.datasets.inputs import Input, InputFormat, read_inputs, read_questions
 from laya_jax.errors import ArgumentError, DataError
 from laya_jax.files import decode_lines, read_lines
-from laya_jax.prompt.prompts import Budget
+from laya_jax.prompt.prompts import require_budgets
 from laya_jax.prompt.states import parse_state
 from laya_jax.results import Result
 
@@ -68,7 +68,7 @@ def predict(
             f"name a JSON file with --questions; {loading.model} is not a folder that has its own"
         )
     asked = read_questions(questions)
-    Budget().override(max_len, head_max_len)
+    require_budgets(max_len, head_max_len)
     parse_thresholds(min_confidence or 0)
     output = None if output == Path("-") else output
     if output and output.suffix.lower() in (".xlsx", ".xls", ".parquet"):

@@ -31,6 +31,7 @@ def serve(
     """Answer over HTTP. If LAYA_API_KEY is set, requests must bear it."""
     uvicorn, _ = (require_extra(module, "serve") for module in ("uvicorn", "starlette"))
     from laya_jax.server.app import create_app
+    from laya_jax.server.connections import HeaderDeadline
 
     api_key = os.environ.get("LAYA_API_KEY") or None
     with _bound(host, port) as listener:  # Now, so that a taken port does not wait for a warm-up.
@@ -49,7 +50,11 @@ def serve(
         sys.setswitchinterval(0.0005)
         gc.freeze()
         config = uvicorn.Config(
-            app, log_level="warning", ws="none", timeout_graceful_shutdown=_DRAIN_SECONDS
+            app,
+            http=HeaderDeadline,
+            log_level="warning",
+            ws="none",
+            timeout_graceful_shutdown=_DRAIN_SECONDS,
         )
         server = uvicorn.Server(config)
         # Uvicorn raises the signal again once it has drained.

@@ -13,6 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from laya_jax.datasets.inputs import Input
+from laya_jax.display.markup import inert
 from laya_jax.display.text import printable
 from laya_jax.prompt.states import parse_state, to_json
 from laya_jax.results import Answer, Result
@@ -42,13 +43,13 @@ def write_csv(answered: Answered, out: IO[str], delimiter: str) -> None:
             ("row", index + 1),
             *((name, _kept_cell(value)) for name, value in kept.items()),
         ]
-        given.append(("text", _inert(parse_state(state).text)))
+        given.append(("text", inert(parse_state(state).text)))
         made = list(_result_cells(result))
         if index == 0:
             titles = _distinct([title for title, _ in made], "_", taken=[])
             titles[:0] = _distinct([title for title, _ in given], "input_", taken=titles)
-            writer.writerow(map(_inert, titles))
-        writer.writerow([*(value for _, value in given), *(_inert(value) for _, value in made)])
+            writer.writerow(map(inert, titles))
+        writer.writerow([*(value for _, value in given), *(inert(value) for _, value in made)])
 
 
 def _result_cells(result: Result) -> Iterator[tuple[str, object]]:
@@ -124,7 +125,7 @@ def _widest(answer: Answer) -> int:
 def _kept_cell(value: object) -> object:
     if isinstance(value, str) and _NEGATIVE_AMOUNT.fullmatch(value):
         return value
-    return to_json(value) if isinstance(value, dict | list) else _inert(value)
+    return to_json(value) if isinstance(value, dict | list) else inert(value)
 
 
 def _value(answer: Answer) -> object:
@@ -145,9 +146,3 @@ def _label(answer: Answer) -> str:
 def _in_words(answer: Answer) -> str:
     label = _label(answer)
     return f"{answer['score']:.2f} ({label})" if answer["type"] == "score" else label
-
-
-def _inert(value: object) -> object:
-    """Keep a spreadsheet from running text as a formula."""
-    risky = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{value}" if risky else value

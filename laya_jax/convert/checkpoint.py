@@ -8,6 +8,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+import xxhash
+
 from laya_jax.atomic import atomic_folder, write_json
 from laya_jax.convert import configs, formats, hub, layout
 from laya_jax.convert.formats import Weights
@@ -37,14 +39,20 @@ class Checkpoint:
     files: dict[str, Path]  # Everything but the weights, by its place in the folder.
 
     def digest(self) -> str:
-        """Of the shape, the tokenizer and a sample of each tensor. A forger could match it."""
-        shape = tuple(getattr(self.config, name) for name in _DIGESTED)
-        digest = hashlib.blake2b(repr(shape).encode(), digest_size=8)
-        digest.update(self.files[f"{layout.TOKENIZER}/{layout.TOKENIZER_FILES[0]}"].read_bytes())
+        """Of every byte of the model and the tokenizer. It guards against mistakes, not forgery.
+
+        The part before the "+" samples each tensor, and is all that files of version 1 hold.
+        """
+        shape = repr(tuple(getattr(self.config, name) for name in _DIGESTED)).encode()
+        vocabulary = self.files[f"{layout.TOKENIZER}/{layout.TOKENIZER_FILES[0]}"].read_bytes()
+        special = self.tokenizer.cls_id, self.tokenizer.sep_id, self.tokenizer.mask_id
+        sampled = hashlib.blake2b(shape + vocabulary, digest_size=8)
+        whole = xxhash.xxh3_128(shape + vocabulary + repr(special).encode())
         for _, tensor in sorted(self.weights.tensors.items()):
             flat = tensor.reshape(-1)
-            digest.update(flat[:: flat.size // 251 | 1].astype("float32").tobytes())
-        return digest.hexdigest()
+            sampled.update(flat[:: flat.size // 251 | 1].astype("float32").tobytes())
+        whole.update(formats.checksum(self.weights.tensors).encode())
+        return f"{sampled.hexdigest()}+{whole.hexdigest()}"
 
     def save(self, destination: StrPath, to: Format = "laya") -> None:
         """Write a self-contained checkpoint to a new folder."""

@@ -1,13 +1,17 @@
 """The two ways of storing weights: Laya's safetensors file, and Orbax under Flax names."""
 
+import os
 import re
 import shutil
+import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors
 import safetensors.numpy
+import xxhash
 from flax import traverse_util
 
 from laya_jax.atomic import write_json
@@ -18,12 +22,24 @@ from laya_jax.files import read_json, require_format
 from laya_jax.model.config import ModelConfig
 
 FLAX_FORMAT = "laya-jax-flax"
-FLAX_VERSION = 1
+FLAX_VERSION = 2
+# Orbax reads a path's brackets as a pattern, and TensorStore its backslashes as slashes.
+_MISREAD = re.compile(r"[][\\]")
 
 
 class Weights(NamedTuple):
     tensors: Tensors  # By Laya name, in the types that they are stored in.
     metadata: dict[str, str] | None = None  # The free-form part of a safetensors header.
+
+
+def checksum(tensors: Mapping[str, Any]) -> str:
+    """Of the tensors' names, types, shapes and bytes, at about the speed of reading memory."""
+    digest = xxhash.xxh3_128()
+    for name in sorted(tensors):
+        tensor = np.asarray(tensors[name], order="C")
+        digest.update(repr((name, tensor.dtype.name, tensor.shape)).encode())
+        digest.update(tensor.reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()
 
 
 def read_laya(folder: Path) -> Weights:
@@ -64,13 +80,17 @@ def read_flax(folder: Path, config: ModelConfig) -> Weights:
         with _checkpointer() as checkpointer:
             tree = checkpointer.restore((folder / layout.PARAMS).resolve())
     except Exception as error:  # Orbax and TensorStore raise many types.
-        cause = re.split(r"\n| \[", str(error))[0][:200]
-        raise CheckpointError(
-            folder, [f"{layout.PARAMS}/ is missing or damaged ({cause})"]
-        ) from None
+        problem = f"{layout.PARAMS}/ is missing or damaged ({_cause(error)})"
+        raise CheckpointError(folder, [problem]) from None
     names = {_flax_name(slot.path): name for name, slot in inventory(config).items()}
     stored = traverse_util.flatten_dict(tree, sep="/")
     tensors = {names.get(path, path): np.asarray(value) for path, value in stored.items()}
+    if manifest.get("checksum") not in (None, checksum(tensors)):
+        problem = (
+            f"{layout.PARAMS}/ is damaged: its tensors do not match the checksum in "
+            f"{layout.MANIFEST}. If you changed them on purpose, set that to null"
+        )
+        raise CheckpointError(folder, [problem])
     return Weights(tensors, manifest.get("safetensors_metadata"))
 
 
@@ -78,15 +98,38 @@ def write_flax(folder: Path, weights: Weights, config: ModelConfig) -> None:
     flat = {
         _flax_name(slot.path): weights.tensors[name] for name, slot in inventory(config).items()
     }
-    with _checkpointer() as checkpointer:
-        checkpointer.save(folder / layout.PARAMS, traverse_util.unflatten_dict(flat, sep="/"))
+    params = folder / layout.PARAMS
+    with tempfile.TemporaryDirectory() as scratch:
+        draft = Path(scratch, layout.PARAMS) if _MISREAD.search(params.as_posix()) else params
+        try:
+            with _checkpointer() as checkpointer:
+                checkpointer.save(draft, traverse_util.unflatten_dict(flat, sep="/"))
+        except ValueError as error:  # Which is how TensorStore reports a failed write.
+            if code := re.search(r"os_error_code='(\d+)'", str(error)):
+                raise OSError(int(code[1]), os.strerror(int(code[1])), str(params)) from None
+            raise OSError(f"cannot write the weights: {_cause(error)}") from None
+        if draft != params:
+            shutil.move(draft, params)
     # Orbax writes the absolute path into this marker, and checkpoints get published.
-    for marker in (folder / layout.PARAMS).glob("commit_success.txt"):
+    for marker in params.glob("commit_success.txt"):
         marker.write_text("")
-    write_json(
-        folder / layout.MANIFEST,
-        {"format": FLAX_FORMAT, "version": FLAX_VERSION, "safetensors_metadata": weights.metadata},
-    )
+    manifest = {
+        "format": FLAX_FORMAT,
+        "version": FLAX_VERSION,
+        "checksum": checksum(weights.tensors),
+    }
+    write_json(folder / layout.MANIFEST, manifest | {"safetensors_metadata": weights.metadata})
+    try:
+        read_flax(folder, config)
+    except CheckpointError as error:
+        cause = error.problems[0]
+        raise OSError(
+            f"Orbax cannot read back what it wrote; try a plainer path: {cause}"
+        ) from None
+
+
+def _cause(error: Exception) -> str:
+    return re.split(r"\n| \[", str(error))[0][:200]
 
 
 def _read_manifest(folder: Path) -> dict[str, Any]:

@@ -49,11 +49,11 @@ def _table(table: Table) -> rich.table.Table:
         justify: rich.console.JustifyMethod = "left" if index < table.labels else "right"
         shown.add_column(_text(title), justify=justify, overflow="fold")
     for row in table.rows:
-        shown.add_row(*(_text(_cell(cell)) for cell in row))
+        shown.add_row(*(_text(cell_text(cell)) for cell in row))
     return shown
 
 
-def _cell(cell: str | Figure) -> str:
+def cell_text(cell: str | Figure) -> str:
     if isinstance(cell, str):
         return cell
     return number(cell.value) + ("" if cell.low is None else f" ({interval(cell.low, cell.high)})")

@@ -15,7 +15,7 @@ class ChunkStore:
 
     def __init__(self, work_dir: StrPath, fingerprint: str) -> None:
         self._folder = expanded(work_dir) / fingerprint
-        self._is_writable = True
+        self.is_whole = True  # Until a chunk cannot be written.
 
     def finished(self, numbers: Iterable[int]) -> dict[int, Logits]:
         tables = {}
@@ -26,10 +26,10 @@ class ChunkStore:
 
     def keep(self, number: int, table: Logits) -> None:
         try:
-            if self._is_writable:
+            if self.is_whole:
                 table.save(self._file(number))
         except OSError as error:
-            self._is_writable = False
+            self.is_whole = False
             warn(f"cannot write to {self._folder} ({error.strerror}); this run could not resume")
 
     def discard(self, numbers: Iterable[int]) -> None:

@@ -1,7 +1,6 @@
 """`compare`: two runs on the same rows, with intervals on their differences."""
 
 import dataclasses
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,17 +9,21 @@ from laya_jax.calibration.file import served_predictions
 from laya_jax.display.blocks import Document, Notes, Table, interval, number
 from laya_jax.display.shown import Shown
 from laya_jax.errors import DataError, brief, require_count
+from laya_jax.evaluation.provenance import calibration_notes, in_sample_notes, provenance_of
 from laya_jax.evaluation.report import Report
 from laya_jax.files import StrPath
 from laya_jax.logits.column import Rows
 from laya_jax.logits.reading import labelled_logits
 from laya_jax.logits.table import Logits
-from laya_jax.metrics.bootstrap import DRAWS, Array, Estimate, Resampling, estimate
+from laya_jax.metrics.bootstrap import DRAWS, Resampling, missing_intervals
 from laya_jax.metrics.classes import Classes
 from laya_jax.metrics.outcomes import Outcomes, Predictions, is_type, subset
+from laya_jax.metrics.paired import difference, with_agresti_min
+from laya_jax.metrics.pseudo import PseudoStates
 from laya_jax.metrics.summary import estimates
 
 Run = Report | Logits | StrPath
+_ROLES = ("baseline", "candidate")
 
 
 class Difference(NamedTuple):
@@ -77,32 +80,42 @@ def compare(baseline: Run, candidate: Run, *, draws: int = DRAWS, seed: int = 0)
     sample = Resampling.bootstrap(
         old[0].states, require_count("draws", draws, 0), require_count("seed", seed, 0)
     )
-    before, after = (estimates(table, p, sample, Classes(table)) for table, p in (old, new))
-    gained, differences = Outcomes.of(*new).correct - Outcomes.of(*old).correct, {}
-    for name in (name for name in before if name in after):
-        change = estimate(after[name].draws - before[name].draws, len(old[0]))
+    pseudo = PseudoStates(sample, seed)
+    before, after = (
+        estimates(pseudo.added_to(table, predictions), Classes(table))
+        for table, predictions in (old, new)
+    )
+    gained = Outcomes.of(*new).correct - Outcomes.of(*old).correct
+    changes = {
+        name: difference(before[name], after[name], is_bounded=name != "nll")
+        for name in before
+        if name in after
+    }
+    for name in changes:
         if name.endswith("accuracy"):
             kind = name.removesuffix("accuracy").rstrip("_")
-            change = _widened(change, gained[is_type(old[0], kind)] if kind else gained)
-        values = before[name].value, after[name].value, change.value
-        differences[name] = Difference(*values, *(change.interval or (None, None)))
+            own = gained[is_type(old[0], kind)] if kind else gained
+            changes[name] = with_agresti_min(changes[name], own)
+    differences = {
+        name: Difference(
+            before[name].value, after[name].value, it.value, *(it.interval or (None, None))
+        )
+        for name, it in changes.items()
+    }
     notes = [
         f"left out {len(table) - len(gained):,} rows that only the {name} has"
-        for name, (table, _) in zip(("baseline", "candidate"), runs, strict=True)
+        for name, (table, _) in zip(_ROLES, runs, strict=True)
         if len(table) > len(gained)
     ]
+    for name, run, (table, _) in zip(_ROLES, (baseline, candidate), runs, strict=True):
+        about = run.config if isinstance(run, Report) else provenance_of(table, None)
+        said = (*calibration_notes(about), *in_sample_notes(about))
+        notes += (f"in the {name}, {note}" for note in said)
+    asked = old[0].questions.zip(old[0].wordings.zip(new[0].wordings)).values
+    if reworded := {key.id: None for key, pair in asked if all(pair) and pair[0] != pair[1]}:
+        notes.append(f"the two runs word these questions differently: {brief(list(reworded))}")
     counts = int((gained > 0).sum()), int((gained < 0).sum())
-    return Comparison(len(gained), *counts, differences, tuple(notes))
-
-
-def _widened(change: Estimate, gained: Array) -> Estimate:
-    """Never narrower than Agresti and Min's: resampling four gains finds no loss."""
-    if change.interval is None:
-        return change
-    size, net = len(gained) + 2, float(gained.sum())
-    half = 1.96 * math.sqrt(np.abs(gained).sum() + 1 - net**2 / size)
-    low, high = change.interval
-    return change._replace(interval=(min(low, (net - half) / size), max(high, (net + half) / size)))
+    return Comparison(len(gained), *counts, differences, (*notes, *missing_intervals(changes)))
 
 
 def _run(run: Run) -> tuple[Logits, Predictions]:

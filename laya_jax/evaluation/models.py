@@ -10,6 +10,7 @@ from laya_jax.errors import ArgumentError, DataError, warn
 from laya_jax.logits.origin import Source
 from laya_jax.logits.scored import Scored
 from laya_jax.routing.router import Router, by_model
+from laya_jax.version import __version__
 
 Output = tuple[Source, list[Scored]]
 
@@ -27,8 +28,9 @@ def identity(model: Agent | Router, examples: Sequence[Example]) -> list[object]
     """All about the models that would change their logits, so that a resumed run mixes none."""
     names = sorted({str(example.model) for example in examples})
     agents = map(model.load, names) if isinstance(model, Router) else [model]
-    found = ((agent.source, agent.backend.dtype) for agent in agents)
-    return [(source.weights, source.config, source.calibration, dtype) for source, dtype in found]
+    found = ((agent.source, agent.backend.kernels, agent.backend.dtype) for agent in agents)
+    models = [(it.weights, it.config, it.calibration, *backend) for it, *backend in found]
+    return [__version__, *models]
 
 
 def outputs(
@@ -37,7 +39,7 @@ def outputs(
     """In order. A router finishes each chunk before it begins the next."""
     if isinstance(model, Agent):
         source, engine = model.source, engine_of(model)
-        work = prompted(engine.builder, examples, engine.budget.override(*budgets))
+        work = prompted(engine.builder, examples, lambda asked: engine.budget_for(asked, *budgets))
         yield from ((source, rows) for rows in engine.score(work))
         return
     for start in range(0, len(examples), chunk_size):

@@ -23,6 +23,12 @@ def require_agreement(fingerprint: Callable[[], str]) -> None:
         )
 
 
+def all_succeeded(has_succeeded: bool) -> bool:
+    if jax.process_count() == 1:
+        return has_succeeded
+    return bool(multihost_utils.process_allgather(np.array(has_succeeded)).all())
+
+
 def gather(tables: Mapping[int, Logits], chunks: int) -> list[Logits]:
     """Every process's chunks, in order."""
     mine = [tables[number] for number in share_of(chunks)]

@@ -2,20 +2,23 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from laya_jax.atomic import write_json
+from laya_jax.atomic import atomic_file
 from laya_jax.calibration import file as calibration_file
 from laya_jax.calibration.abstention import MinConfidence, parse_thresholds
 from laya_jax.calibration.fit import CalibrationSource, resolve_calibration
-from laya_jax.display import blocks
+from laya_jax.calibration.rules import Calibration
+from laya_jax.display import blocks, markup
 from laya_jax.display.blocks import Block, Document, Matrix, Notes, Table, interval, number
 from laya_jax.display.shown import Shown
-from laya_jax.errors import ArgumentError, DataError, brief, require_count, suggestion
+from laya_jax.errors import ArgumentError, DataError, brief, require_count, suggestion, warn
+from laya_jax.evaluation.provenance import calibration_notes, in_sample_notes, provenance_of
 from laya_jax.evaluation.slices import MOST_SLICES, TITLES, slices_of
 from laya_jax.files import StrPath, read_json, require_format
 from laya_jax.logits.reading import labelled_logits
@@ -26,11 +29,14 @@ from laya_jax.metrics.classes import Classes, Confusion
 from laya_jax.metrics.diagrams import Curve
 from laya_jax.metrics.outcomes import Outcomes, Predictions, subset
 from laya_jax.metrics.summary import Figure, judged_rows, summarise
-from laya_jax.version import __version__
 
 FORMAT, VERSION = "laya-jax-report", 1
 Figures = dict[str, Figure]
 _MOST_DRAWN_CLASSES, _MOST_CUTS = 20, 5
+_UNWRITABLE = (
+    *(".pdf", ".png", ".jpg", ".svg", ".docx", ".xlsx", ".xls", ".parquet"),
+    *(".npz", ".pkl", ".jsonl", ".yaml", ".yml", ".xml", ".rst", ".gz", ".zip"),
+)
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
@@ -61,34 +67,42 @@ class Report(Shown):
         """From labelled logits, under the calibration that was served or under another."""
         table = labelled_logits(logits)
         draws, seed = require_count("draws", draws, 0), require_count("seed", seed, 0)
-        predictions = _predictions(table, calibration, min_confidence)
-        figures = summarise(table, predictions, draws, seed)
-        known = {np.arange(len(table)).tobytes(): figures}  # Dimensions often cut alike.
+        given = None if calibration is None else resolve_calibration(calibration)
+        predictions, about = _predictions(table, given, min_confidence), provenance_of(table, given)
+        doubts = [] if given is None else list(_doubts(given, table, about))
+        for doubt in doubts:
+            warn(doubt)
+        notes = (*notes, *calibration_notes(about), *doubts, *in_sample_notes(about))
+        figures, caveats = summary = summarise(table, predictions, draws, seed)
+        known = {np.arange(len(table)).tobytes(): summary}  # Dimensions often cut alike.
 
         def figures_of(rows: np.ndarray) -> Figures:
             if (key := rows.tobytes()) not in known:
                 known[key] = summarise(*subset(table, predictions, rows), draws, seed)
-            return known[key]
+            return known[key].figures
 
         slices, outcomes = slices_of(table), Outcomes.of(table, predictions)
+        slice_figures = {
+            dimension: {
+                name: figures_of(rows)
+                for name, rows in itertools.islice(groups.items(), MOST_SLICES)
+            }
+            for dimension, groups in slices.items()
+            if groups
+        }
+        if not caveats and any(it.notes for it in known.values()):
+            caveats = ("some slices lack intervals, having too few states in all or for an option",)
         rows = judged_rows(table)
         sample = Resampling.bootstrap(table.states[rows], draws, seed)
         judged = sample, outcomes.confidence[rows], outcomes.correct[rows]
         return cls(
-            config={**(config or {}), **_provenance(table), "draws": draws, "seed": seed},
+            config={**(config or {}), **about, "draws": draws, "seed": seed},
             figures=figures,
-            slice_figures={
-                dimension: {
-                    name: figures_of(rows)
-                    for name, rows in itertools.islice(groups.items(), MOST_SLICES)
-                }
-                for dimension, groups in slices.items()
-                if groups
-            },
+            slice_figures=slice_figures,
             reliability=diagrams.reliability(*judged),
             risk_coverage=diagrams.risk_coverage(*judged),
             confusions=Classes(table).confusions(outcomes.predicted),
-            notes=(*notes, *_notes(table, figures, slices)),
+            notes=(*notes, *_notes(table, figures, slices), *caveats),
             _run=(table, predictions),
         )
 
@@ -139,9 +153,10 @@ class Report(Shown):
         }
 
     def save(self, path: StrPath) -> None:
-        """Write JSON if the name ends in .json, and otherwise one self-contained HTML page."""
-        if Path(path).suffix.lower() == ".json":
-            write_json(path, self.to_json())
+        """Write JSON, Markdown, LaTeX, CSV, TSV or plain text, as the name ends; otherwise HTML."""
+        if text_of := _writer_for(path):
+            with atomic_file(path, binary=True) as file:
+                file.write(text_of(self).encode(errors="backslashreplace"))
         else:
             self.save_html(path)
 
@@ -214,6 +229,31 @@ class Report(Shown):
                 yield Matrix(f"Confusion: {question}", matrix)
 
 
+def _figure_rows(report: Report) -> Iterator[Iterable[object]]:
+    yield ["dimension", "slice", "metric", *Figure._fields]
+    for dimension, groups in {"overall": {"": report.figures}, **report.slice_figures}.items():
+        for name, figures in groups.items():
+            yield from ([dimension, name, metric, *figure] for metric, figure in figures.items())
+
+
+WRITERS: dict[str, Callable[[Report], str]] = {
+    ".json": lambda report: json.dumps(report.to_json(), indent=2, ensure_ascii=False) + "\n",
+    ".md": lambda report: markup.markdown(report._document()),
+    ".tex": lambda report: markup.latex(report._document()),
+    ".csv": lambda report: markup.delimited(_figure_rows(report), ","),
+    ".tsv": lambda report: markup.delimited(_figure_rows(report), "\t"),
+    ".txt": lambda report: f"{report}\n",
+}
+
+
+def _writer_for(path: StrPath) -> Callable[[Report], str] | None:
+    """None for HTML, which also serves a name whose ending is no format's, such as `run-0.5`."""
+    suffix = Path(path).suffix.lower()
+    if suffix in _UNWRITABLE:
+        raise ArgumentError(f"cannot write a report as {suffix}; use .html, {', '.join(WRITERS)}")
+    return WRITERS.get(suffix)
+
+
 def _slice_table(title: str, groups: Mapping[str, Figures]) -> Table:
     rows: list[list[str | Figure]] = []
     for name, figures in groups.items():
@@ -223,28 +263,34 @@ def _slice_table(title: str, groups: Mapping[str, Figures]) -> Table:
 
 
 def _predictions(
-    table: Logits, calibration: CalibrationSource | None, min_confidence: MinConfidence | None
+    table: Logits, calibration: Calibration | None, min_confidence: MinConfidence | None
 ) -> Predictions:
     if calibration is None:
         predictions = calibration_file.served_predictions(table)
     else:
-        predictions = resolve_calibration(calibration, table.sources[0]).apply(table)
+        predictions = calibration.apply(table)
     if min_confidence is None:
         return predictions
     thresholds = table.buckets.array(parse_thresholds(min_confidence).at)
     return predictions._replace(min_confidence=thresholds)
 
 
-def _provenance(table: Logits) -> dict[str, Any]:
-    return {
-        "models": [
-            {"name": source.name, "revision": source.revision, "weights": source.weights}
-            for source in table.sources.values
-        ],
-        "states": int(table.states.max()) + 1,
-        "truncated": int(table.truncated.sum()),
-        "laya_jax": __version__,
-    }
+def _doubts(given: Calibration, table: Logits, about: Mapping[str, Any]) -> Iterator[str]:
+    """Signs that a calibration was meant for other logits than these."""
+    yield from filter(None, dict.fromkeys(map(given.provenance.mismatch, table.sources.values)))
+    (applied,) = about["calibrations"]
+    reached = applied["reached"]
+    # A temperature gives way to anything more particular, so it is idle only if all else is.
+    idle = [
+        part
+        for part, rows in reached.items()
+        if not rows and (part != "temperatures" or not any(reached.values()))
+    ]
+    if idle:
+        yield (
+            f"the calibration's {' and '.join(idle)} apply to none of these rows, being fitted on "
+            "other questions, option counts or languages"
+        )
 
 
 def _notes(

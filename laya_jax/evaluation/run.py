@@ -14,7 +14,7 @@ from laya_jax.calibration.abstention import MinConfidence, parse_thresholds
 from laya_jax.datasets.examples import Dataset, Example, digest_examples
 from laya_jax.datasets.reader import read_dataset
 from laya_jax.datasets.sources import Data
-from laya_jax.errors import InputTypeError, require_count
+from laya_jax.errors import InputTypeError, require_count, warn
 from laya_jax.evaluation import models, processes
 from laya_jax.evaluation.chunks import ChunkStore
 from laya_jax.evaluation.models import Output
@@ -24,6 +24,7 @@ from laya_jax.logits.column import Column
 from laya_jax.logits.scored import tabulate
 from laya_jax.logits.table import Logits
 from laya_jax.metrics.bootstrap import DRAWS
+from laya_jax.prompt.prompts import HeadMaxLen, require_budgets
 from laya_jax.prompt.questions import Question, Questions
 from laya_jax.routing.router import Router
 
@@ -41,7 +42,7 @@ def evaluate(
     text_column: str | None = None,
     label_column: str | None = None,
     max_len: int | None = None,
-    head_max_len: int | None = None,
+    head_max_len: HeadMaxLen = None,
     min_confidence: MinConfidence | None = None,
     option_orders: int = 0,
     work_dir: StrPath | None = None,
@@ -49,6 +50,7 @@ def evaluate(
     draws: int = DRAWS,
     seed: int = 0,
     progress: Progress | None = None,
+    deliver: Callable[[Report], object] | None = None,
 ) -> Report:
     """Run a model once over labelled data. The report's `logits` serve all later analysis.
 
@@ -61,12 +63,15 @@ def evaluate(
         work_dir: Keeps each finished chunk of `chunk_size` examples until the run ends, so that
             the same call resumes after a kill.
         draws: Bootstrap draws for the intervals; 0 for none.
+        deliver: Is called with the report while `work_dir` still holds the chunks. If it raises,
+            as saving to a full disk does, they stay, and the same call needs no model time.
     """
     if not isinstance(agent, Agent | Router):
         raise InputTypeError(f"evaluate takes a loaded model first, not {type(agent).__name__}")
     for name, count in (("option_orders", option_orders), ("draws", draws), ("seed", seed)):
         require_count(name, count, 0)
     require_count("chunk_size", chunk_size)
+    require_budgets(max_len, head_max_len)
     if min_confidence is not None:
         parse_thresholds(min_confidence)
     dataset = read_dataset(data, questions, text_column=text_column, label_column=label_column)
@@ -83,8 +88,16 @@ def evaluate(
     report = Report.of(
         logits, min_confidence=min_confidence, draws=draws, seed=seed, config=config, notes=notes
     )
-    if store:
-        store.discard(processes.share_of(len(job.chunks)))
+    is_delivered = False
+    try:
+        if deliver:
+            deliver(report)
+        is_delivered = True
+    finally:
+        if processes.all_succeeded(is_delivered) and store:
+            store.discard(processes.share_of(len(job.chunks)))
+        elif store and store.is_whole:
+            warn(f"the answers are kept in {work_dir}; the same run again will reuse them")
     return report
 
 
@@ -93,7 +106,7 @@ class _Job:
     model: Agent | Router
     examples: Sequence[Example]
     max_len: int | None
-    head_max_len: int | None
+    head_max_len: HeadMaxLen
     option_orders: int
     chunk_size: int
     seed: int

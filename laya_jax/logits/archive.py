@@ -1,9 +1,9 @@
 """The logits file: a NumPy .npz of arrays, with a JSON header for the values of the columns."""
 
 import dataclasses
+import io
 import json
 import zipfile
-import zlib
 from collections.abc import Mapping
 from typing import IO, Any
 
@@ -12,9 +12,9 @@ import numpy as np
 from laya_jax.errors import DataError
 from laya_jax.files import require_format
 from laya_jax.logits.column import Column
-from laya_jax.logits.origin import QuestionKey, Source
+from laya_jax.logits.origin import QuestionKey, Source, Wording
 
-FORMAT, VERSION = "laya-jax-logits", 1
+FORMAT, VERSION = "laya-jax-logits", 2
 MAGIC = b"PK\x03\x04"
 ARRAYS = ("values", "targets", "action", "state_index", "state_digest", "truncated", "flips")
 # Each column, with how to read one of its values back from JSON.
@@ -24,11 +24,8 @@ COLUMNS: dict[str, Any] = {
     "languages": lambda language: language,
     "tags": tuple,
     "sources": lambda fields: Source(**fields),
+    "wordings": lambda fields: fields and Wording(fields[0], *map(tuple, fields[1:])),
 }
-_DAMAGE = (
-    *(zipfile.BadZipFile, zlib.error, EOFError, OSError),
-    *(ValueError, TypeError, LookupError, RuntimeError),
-)
 
 
 def write(fields: Mapping[str, Any], file: IO[bytes]) -> None:
@@ -47,16 +44,24 @@ def write(fields: Mapping[str, Any], file: IO[bytes]) -> None:
 
 def read(file: IO[bytes], name: str) -> dict[str, Any]:
     try:
-        with np.lib.npyio.NpzFile(file, allow_pickle=False) as stored:
-            header = json.loads(stored["header"].tobytes()) if "header" in stored else {}
+        with zipfile.ZipFile(file) as zipped:
+            has_header = "header.npy" in zipped.namelist()
+            header = json.loads(_array(zipped, "header").tobytes()) if has_header else {}
             require_format(header, FORMAT, VERSION, name)
-            fields: dict[str, Any] = {key: stored[key] for key in ARRAYS}
+            fields: dict[str, Any] = {key: _array(zipped, key) for key in ARRAYS}
             for key, value_of in COLUMNS.items():
-                fields[key] = Column(stored[key].astype(np.intp), tuple(map(value_of, header[key])))
+                if key != "wordings" or header["version"] > 1:
+                    codes = _array(zipped, key).astype(np.intp)
+                    fields[key] = Column(codes, tuple(map(value_of, header[key])))
         if len({len(field) for field in fields.values()}) > 1:
             raise ValueError("its arrays differ in length")
-    except DataError:
+    except (DataError, MemoryError):
         raise
-    except _DAMAGE as error:
+    except Exception as error:  # `zipfile` and NumPy raise many types.
         raise DataError(f"{name} is damaged, or is not saved logits ({error})") from None
     return fields
+
+
+def _array(zipped: zipfile.ZipFile, name: str) -> np.ndarray:
+    # Only reading a member to its end checks its CRC, which must come before its shape is believed.
+    return np.lib.format.read_array(io.BytesIO(zipped.read(f"{name}.npy")), allow_pickle=False)

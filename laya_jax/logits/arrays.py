@@ -8,13 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from laya_jax.errors import DataError, brief
-from laya_jax.prompt.questions import MAX_OPTIONS
+from laya_jax.prompt.questions import MAX_OPTIONS, NO_OPTION
 
 Floats = NDArray[np.float32]
 
 UNLABELLED = -1
 _LARGEST_LOGIT = 1e15  # Its square still fits float32.
 _LEAST_ROUNDED = 1e-4
+_PADDING = (-np.inf, NO_OPTION, -9984.0)  # The last is the second in bfloat16.
 
 
 class RowError(DataError):
@@ -61,9 +62,11 @@ def padded(rows: Any, fill: float, what: str) -> tuple[Floats, NDArray[np.intp]]
     return table, widths
 
 
-def checked_logits(rows: Any) -> tuple[Floats, NDArray[np.intp]]:
-    """Trailing -inf is padding."""
+def checked_logits(rows: Any, named: int = 0) -> tuple[Floats, NDArray[np.intp]]:
+    """Trailing -inf is padding, and so is the model's own, beyond the `named` options."""
     values, _ = padded(rows, -np.inf, "logits")
+    unnamed = values[:, named:][:, ::-1]
+    unnamed[np.logical_and.accumulate(np.isin(unnamed, _PADDING), axis=1)] = -np.inf
     used = values != -np.inf
     widths = used.sum(1)
     expected = np.arange(values.shape[1]) < np.maximum(widths, 1)[:, None]

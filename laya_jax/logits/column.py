@@ -52,6 +52,8 @@ class Column(Generic[Value]):
 
     def zip(self, other: "Column[Other]") -> "Column[tuple[Value, Other]]":
         size = len(other.values)
+        if size == 1:  # The usual case, which needs no sort.
+            return Column(self.codes, tuple((value, other.values[0]) for value in self.values))
         used, codes = np.unique(self.codes * size + other.codes, return_inverse=True)
         pairs = ((self.values[code // size], other.values[code % size]) for code in used.tolist())
         return Column(codes, tuple(pairs))

@@ -5,13 +5,20 @@ import hashlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from laya_jax.prompt.questions import Label, QuestionId, QuestionType
+from laya_jax.prompt.questions import Label, Question, QuestionId, QuestionType
 from laya_jax.temperatures import option_bucket
 
 
 def digest_of(text: object) -> int:
     data = str(text).encode(errors="surrogatepass")
     return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest())
+
+
+def same_weights(first: str | None, second: str | None) -> bool:
+    """Files of version 1 hold only a digest's first part, and are matched by that."""
+    if not (isinstance(first, str) and isinstance(second, str)):
+        return first == second
+    return first == second or first.startswith(f"{second}+") or second.startswith(f"{first}+")
 
 
 class QuestionKey(NamedTuple):
@@ -22,6 +29,25 @@ class QuestionKey(NamedTuple):
     @property
     def bucket(self) -> str:
         return option_bucket(self.type, len(self.options))
+
+
+class Wording(NamedTuple):
+    """All that the model reads of a question."""
+
+    instructions: str
+    options: tuple[str, ...]  # With their descriptions, in declared order.
+    order: tuple[int, ...]  # The option that is shown in each slot.
+
+    @classmethod
+    def of(cls, question: Question) -> "Wording":
+        return cls(question.instructions, question.options, question.order)
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> "Wording":
+        return cls(fields["instructions"], tuple(fields["options"]), tuple(fields["order"]))
+
+    def to_json(self) -> dict[str, Any]:
+        return self._asdict() | {"options": list(self.options), "order": list(self.order)}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from laya_jax.logits.column import Column
-from laya_jax.logits.origin import QuestionKey, Source, digest_of
+from laya_jax.logits.origin import QuestionKey, Source, Wording, digest_of
 from laya_jax.logits.table import Logits
 from laya_jax.prompt.questions import Question
 from laya_jax.prompt.rows import Row
@@ -60,4 +60,5 @@ def tabulate(states: Iterable[tuple[State, Sequence[Scored]]], source: Source) -
         languages=Column.filled(None, count),
         tags=Column.filled((), count),
         sources=Column.filled(source, count),
+        wordings=Column.of_objects(questions, Wording.of),
     )

@@ -16,12 +16,13 @@ from laya_jax.files import StrPath, expanded
 from laya_jax.logits import archive, arrays
 from laya_jax.logits.arrays import UNLABELLED, Floats
 from laya_jax.logits.column import Column, Rows
-from laya_jax.logits.origin import QuestionKey, Source, digest_of
+from laya_jax.logits.origin import QuestionKey, Source, Wording, digest_of
 from laya_jax.prompt.questions import QUESTION_TYPES, Label, QuestionId, QuestionType
 from laya_jax.prompt.states import plain_scalar
 
 # What pads each array where tables of different widths meet.
 _PADDING = {"values": -np.inf, "targets": 0.0, "action": -np.inf}
+_UNKNOWN: Column[Wording | None] = Column.of([])
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -44,6 +45,11 @@ class Logits:
     languages: Column[str | None]
     tags: Column[tuple[str, ...]]
     sources: Column[Source]
+    wordings: Column[Wording | None] = _UNKNOWN  # None where it was not recorded.
+
+    def __post_init__(self) -> None:
+        if self.wordings is _UNKNOWN:
+            object.__setattr__(self, "wordings", Column.filled(None, len(self)))
 
     @classmethod
     def from_logits(
@@ -60,15 +66,17 @@ class Logits:
     ) -> "Logits":
         """A table of any model's logits: an array [N, K], or rows of different lengths.
 
+        At a row's end, -inf and the -1e4 of `DecisionModel`'s unused slots are padding.
+
         Args:
             labels: For each row, an option's index (-1 for none) or a distribution.
             question_ids, types, languages: One value for all rows, or one for each.
             options: The options' names, if all rows have the same.
             states: For each row, an id shared by the rows about one text.
         """
-        values, widths = arrays.checked_logits(values)
-        count = len(values)
         names = None if options is None else tuple(map(plain_scalar, options))
+        values, widths = arrays.checked_logits(values, len(names or ()))
+        count = len(values)
         if names is not None:
             if not all(isinstance(name, Label) for name in names):
                 raise DataError(f"options must be strings, numbers or bools, not {brief(names)}")

@@ -6,25 +6,34 @@ blocks, and each block is summed once, so that a thousand draws are one small ma
 
 import functools
 import math
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import ndtr, stdtrit
 
 from laya_jax.logits.column import Rows
 
 Array = NDArray[np.float64]
+Mask = NDArray[np.bool_]
 
 DRAWS = 1000
-TAIL = 0.025  # On each side of a 95% interval.
+MIN_STATES = 10  # For an interval on anything but a share.
+_TAIL = 0.025  # On each side of a 95% interval.
 _Z = 1.96
 _MOST_BLOCKS = 500
+_MOST_NAMED = 4
 
 
 class Estimate(NamedTuple):
     draws: Array  # The value on the data, then on each resample.
     n: int
-    interval: tuple[float, float] | None  # None with a single state.
+    states: int
+    interval: tuple[float, float] | None = None
+    caveat: str | None = None  # Why there is no interval, though there were draws.
+    # For a biased estimate: in each resample, the least and the most that its error can be.
+    errors: tuple[Array, Array] | None = None
 
     @property
     def value(self) -> float:
@@ -32,8 +41,9 @@ class Estimate(NamedTuple):
 
 
 class Resampling(NamedTuple):
-    """Ways of weighting blocks of states. The first weights each once."""
+    """Ways of weighting blocks of states. The first is the data as they are."""
 
+    state: Rows  # [N]
     block: Rows  # [N]
     weights: Array  # [ways, blocks]
 
@@ -42,20 +52,30 @@ class Resampling(NamedTuple):
         cls, states: Rows, draws: int = DRAWS, seed: int = 0, blocks: int = _MOST_BLOCKS
     ) -> "Resampling":
         block, count = _deal(states, blocks, seed)
-        return cls(block, _bootstrap_weights(count, draws if count > 1 else 0, seed))
+        return cls(states, block, _bootstrap_weights(count, draws, seed))
 
     @classmethod
     def folds(cls, states: Rows, folds: int, seed: int = 0) -> "Resampling":
         """Way 1 + i leaves out block i."""
         block, count = _deal(states, folds, seed)
-        return cls(block, np.vstack([np.ones(count), 1 - np.eye(count)]))
+        return cls(states, block, np.vstack([np.ones(count), 1 - np.eye(count)]))
 
     @classmethod
     def once(cls, rows: int) -> "Resampling":
-        return cls(np.zeros(rows, np.intp), np.ones((1, 1)))
+        return cls(np.arange(rows), np.zeros(rows, np.intp), np.ones((1, 1)))
+
+    @property
+    def observed(self) -> Mask:
+        """The rows of the data, as against pseudo-observations, which only resamples hold."""
+        return (self.weights[0] > 0)[self.block]
+
+    def sizes(self, rows: Any = True) -> tuple[int, int]:
+        """The number of observed rows under a mask, and of their states."""
+        states = self.state[self.observed & rows]
+        return len(states), int(np.count_nonzero(np.bincount(states)))
 
     def take(self, rows: Any) -> "Resampling":
-        return self._replace(block=self.block[rows])
+        return self._replace(state=self.state[rows], block=self.block[rows])
 
     def block_sums(self, values: Any, bins: Any = 0, size: int = 1) -> Array:
         """[blocks, size]: `values` summed within each block and bin."""
@@ -74,34 +94,72 @@ def ratio(numerator: Array, denominator: Array) -> Array:
     return np.divide(numerator, denominator, out=result, where=denominator > 0)
 
 
-def estimate(draws: Array, n: int) -> Estimate:
-    """With the percentile interval, stretched if need be to hold the value."""
-    resampled = draws[1:][np.isfinite(draws[1:])]
-    if n < 2 or not len(resampled):
-        return Estimate(draws, n, None)
-    low, high = np.quantile(resampled, [TAIL, 1 - TAIL])
-    return Estimate(draws, n, (float(min(low, draws[0])), float(max(high, draws[0]))))
-
-
-def rate_estimate(draws: Array, n: int) -> Estimate:
-    """Never narrower than Wilson's interval: resampling ten right answers finds no wrong one."""
-    found = estimate(draws, n)
-    if found.interval is None:
+def estimate(
+    draws: Array, n: int, states: int, errors: tuple[Array, Array] | None = None
+) -> Estimate:
+    """With the percentile interval, or that which the `errors` allow. It always holds the value."""
+    found = Estimate(draws, n, states, errors=errors)
+    kept = np.isfinite(draws[1:])
+    if not kept.any():
         return found
-    share, extra = min(1.0, found.value), _Z**2 / n
+    if states < MIN_STATES:
+        return found._replace(caveat=f"under {MIN_STATES} distinct states are too few to resample")
+    # Resamples of few states vary too little, so the tails move out as Student's t's do.
+    tail = ndtr(stdtrit(states - 1, _TAIL) * math.sqrt(states / (states - 1)))
+    lows, highs = (draws[0] - errors[1], draws[0] - errors[0]) if errors else (draws[1:],) * 2
+    low, high = np.quantile(lows[kept], tail), np.quantile(highs[kept], 1 - tail)
+    return found._replace(interval=(float(min(low, draws[0])), float(max(high, draws[0]))))
+
+
+def rate_estimate(draws: Array, n: int, states: int) -> Estimate:
+    """Never narrower than Wilson's interval, on as many rows as these are worth if independent."""
+    found, resampled = estimate(draws, n, states), draws[1:][np.isfinite(draws[1:])]
+    if not len(resampled):
+        return found
+    if states < 2:
+        return found._replace(caveat="all the rows are about one state")
+    share, spread = min(1.0, found.value), resampled.var()
+    is_measured = states >= MIN_STATES and spread > 1e-15
+    extra = _Z**2 / (np.clip(share * (1 - share) / spread, states, n) if is_measured else states)
     centre = (share + extra / 2) / (1 + extra)
     half = math.sqrt(extra * share * (1 - share) + extra**2 / 4) / (1 + extra)
-    low, high = min(found.interval[0], centre - half), max(found.interval[1], centre + half)
-    return found._replace(interval=(max(0.0, low), min(1.0, high)))
+    low, high = found.interval or (share, share)
+    wide = min(low, centre - half), max(high, centre + half)
+    return clipped(found._replace(interval=wide, caveat=None))
+
+
+def padded(found: Estimate) -> Estimate:
+    """Wider by what one state can do to a bounded metric, for events that no resample holds."""
+    if found.interval is None:
+        return found
+    low, high = found.interval
+    return found._replace(interval=(low - 1 / found.states, high + 1 / found.states))
+
+
+def clipped(found: Estimate) -> Estimate:
+    """For a metric that lies between 0 and 1."""
+    if found.interval is None:
+        return found
+    low, high = found.interval
+    return found._replace(interval=(max(0.0, float(low)), min(1.0, float(high))))
 
 
 def mean(sample: Resampling, values: Array, *, is_rate: bool = False) -> Estimate | None:
     """Over the rows that are not NaN, if there are any."""
     counted = ~np.isnan(values)
-    if not counted.any():
+    n, states = sample.sizes(counted)
+    if not n:
         return None
     draws = ratio(sample.sums(np.where(counted, values, 0)), sample.sums(counted))[:, 0]
-    return (rate_estimate if is_rate else estimate)(draws, int(counted.sum()))
+    return (rate_estimate if is_rate else estimate)(draws, n, states)
+
+
+def missing_intervals(estimates: Mapping[str, Estimate]) -> Iterator[str]:
+    """In words, which of these have no interval, and why."""
+    for caveat in dict.fromkeys(it.caveat for it in estimates.values() if it.caveat):
+        names = [name for name, it in estimates.items() if it.caveat == caveat]
+        listed = ", ".join(names) if len(names) <= _MOST_NAMED else "several figures"
+        yield f"no interval is given for {listed}: {caveat}"
 
 
 def _deal(states: Rows, most: int, seed: int) -> tuple[Rows, int]:

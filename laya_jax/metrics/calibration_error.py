@@ -5,11 +5,10 @@ import functools
 import numpy as np
 
 from laya_jax.logits.column import Rows
-from laya_jax.metrics.bootstrap import TAIL, Array, Estimate, Resampling, ratio
+from laya_jax.metrics.bootstrap import Array, Estimate, Resampling, clipped, estimate, padded, ratio
 
 BINS = 15
 _CELLS = 256  # The grid on which the smooth form is computed.
-_CLEAR_SIGN = 2.5  # Standard errors.
 
 
 def equal_width_bins(confidence: Array, bins: int = BINS) -> Rows:
@@ -24,13 +23,12 @@ def equal_mass_edges(confidence: Array, bins: int) -> Array:
 
 def equal_width(sample: Resampling, confidence: Array, correct: Array) -> Estimate:
     gaps = _gaps(sample, confidence - correct, equal_width_bins(confidence), BINS)
-    return _total(gaps, len(correct))
+    return _total(gaps, sample, shrinkage=1.5)  # Few of these bins hold many rows.
 
 
 def equal_mass(sample: Resampling, confidence: Array, correct: Array) -> Estimate:
-    bins = np.searchsorted(equal_mass_edges(confidence, BINS), confidence)
-    gaps = _gaps(sample, confidence - correct, bins, BINS)
-    return _total(gaps, len(correct))
+    bins = np.searchsorted(equal_mass_edges(confidence[sample.observed], BINS), confidence)
+    return _total(_gaps(sample, confidence - correct, bins, BINS), sample)
 
 
 def smooth(sample: Resampling, confidence: Array, correct: Array) -> Estimate:
@@ -47,29 +45,36 @@ def smooth(sample: Resampling, confidence: Array, correct: Array) -> Estimate:
         width = (low + high) / 2
         is_narrow = np.abs(smoothed(spectra[0], width)).sum() > width
         low, high = (width, high) if is_narrow else (low, width)
-    return _total(smoothed(spectra, high), len(correct))
+    return _total(smoothed(spectra, high), sample)
 
 
 def _gaps(sample: Resampling, residuals: Array, bins: Rows, size: int) -> Array:
     return ratio(sample.sums(residuals, bins, size), sample.sums(1))
 
 
-def _total(gaps: Array, n: int) -> Estimate:
-    """The sum of absolute gaps.
+def _total(gaps: Array, sample: Resampling, shrinkage: float = 2.0) -> Estimate:
+    """The sum of absolute gaps, with bounds on how much of it is noise.
 
-    Noise only ever adds to it, so percentiles of the draws would miss a small true error. The
-    bounds come from the noise itself, which counts in full wherever a gap's sign is in doubt.
+    Noise adds most where the true gap is nil, and the data cannot tell a nil gap from a small one.
+    So the largest error is found with each gap moved `shrinkage` standard errors toward zero, and
+    the least with the gaps as they are seen.
     """
-    draws = np.abs(gaps).sum(1)
-    noise = (gaps[1:] - gaps[0])[np.isfinite(draws[1:])]
-    if n < 2 or not len(noise):
-        return Estimate(draws, n, None)
-    outward = noise * np.sign(gaps[0])
-    is_clear = np.abs(gaps[0]) > _CLEAR_SIGN * noise.std(0)
-    excess = np.quantile(np.where(is_clear, outward, np.abs(noise)).sum(1), 1 - TAIL)
-    shortfall = np.quantile(-outward.sum(1), 1 - TAIL)
-    low, high = draws[0] - max(excess, 0), draws[0] + max(shortfall, 0)
-    return Estimate(draws, n, (max(0.0, float(low)), min(1.0, float(high))))
+    draws, noise = np.abs(gaps).sum(1), gaps[1:] - gaps[0]
+    if not np.isfinite(noise).any():
+        return estimate(draws, *sample.sizes())
+    sign, spread = np.where(gaps[0] < 0, -1, 1), np.nanstd(noise, 0)
+
+    def most(standard_errors: float) -> Array:
+        shrunk = sign * np.maximum(0, np.abs(gaps[0]) - standard_errors * spread)
+        return np.abs(shrunk - noise).sum(1) - np.abs(shrunk).sum()
+
+    linear = draws[0] + noise @ sign
+    debiased = linear - np.nanmean(draws[1:] - linear)
+    # The net gap counts an unseen mistake whichever way the gaps happen to point.
+    least = draws[0] - np.maximum(debiased, np.abs(gaps[1:].sum(1)))
+    # In a difference, the other run's bound has slack of its own. Alone, this one needs more.
+    alone = estimate(draws, *sample.sizes(), (least, most(2 * shrinkage)))
+    return clipped(padded(alone))._replace(errors=(least, most(shrinkage)))
 
 
 @functools.cache

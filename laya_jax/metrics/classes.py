@@ -6,10 +6,12 @@ import numpy as np
 
 from laya_jax.logits.column import Column, Rows
 from laya_jax.logits.table import Logits
-from laya_jax.metrics.bootstrap import Array, Estimate, Resampling, estimate, ratio
+from laya_jax.metrics.bootstrap import Array, Estimate, Resampling, clipped, estimate, ratio
 
 _MOST_CONFUSIONS, _MOST_CONFUSED_CLASSES = 20, 256
 _LEAST_ROWS_AMONG_MANY, _MOST_FAMILIES = 20, 200
+# Macro-F1 has no interval if classes with fewer states make up more of its average.
+_MIN_CLASS_STATES, _MAX_RARE_WEIGHT = 5, 0.05
 
 
 class Confusion(NamedTuple):
@@ -55,9 +57,10 @@ class Classes:
         self._families = Column.of(family for family, _ in numbers)
         self._true = self._of(logits.labels)
 
-    def macro_f1(self, sample: Resampling, predicted: Rows) -> Estimate:
+    def macro_f1(self, logits: Logits, predicted: Rows, sample: Resampling) -> Estimate:
         """Over the classes that occur or are answered, then averaged over the questions."""
-        used, (true, given) = _renumbered(self._true, self._of(predicted))
+        codes = logits.questions.codes
+        used, (true, given) = _renumbered(*self._table[codes, [logits.labels, predicted]])
         hits = sample.sums(true == given, true, len(used))
         sizes = sample.sums(1, true, len(used)) + sample.sums(1, given, len(used))
         scores = np.nan_to_num(ratio(2 * hits, sizes))
@@ -68,10 +71,8 @@ class Classes:
             ]
         )
         draws = ratio(np.nansum(means, 0), np.isfinite(means).sum(0))
-        # A resample has fewer distinct rows for each class, which lowers F1. Take that shift out.
-        if len(draws) > 1:
-            draws[1:] = np.clip(draws[1:] + draws[0] - np.nanmean(draws[1:]), 0, 1)
-        return estimate(draws, len(true))
+        found = estimate(draws, *sample.sizes())
+        return self._debiased(found, sample, used[true]) if found.interval else found
 
     def frequencies(self) -> Array:
         """[N, K]: how often each of a row's options is the label, as probabilities."""
@@ -95,6 +96,26 @@ class Classes:
                 )
                 found[family] = Confusion([self._names[n] for n in members], counts.tolist())
         return found
+
+    def _debiased(self, f1: Estimate, sample: Resampling, true: Rows) -> Estimate:
+        """Few rows in a class lower F1. Resampling shows by how much, unless they are very few."""
+        size, families = len(self._names), self._families
+        labelled = np.unique((sample.state * size + true)[sample.observed]) % size
+        states = np.bincount(labelled, minlength=size)
+        weights = 1 / (np.bincount(families.codes)[families.codes] * len(families.values))
+        is_rare = states < _MIN_CLASS_STATES
+        if weights[is_rare].sum() > _MAX_RARE_WEIGHT:
+            caveat = (
+                f"some options are the label of under {_MIN_CLASS_STATES} states, which biases it "
+                "by an amount that these rows cannot show"
+            )
+            return f1._replace(interval=None, caveat=caveat)
+        noise = f1.draws[1:] - np.nanmean(f1.draws[1:])
+        bias = max(0.0, f1.value - np.nanmean(f1.draws[1:]))
+        # A small class may never have been answered rightly, or wrongly, by chance alone.
+        unseen = (weights / np.maximum(states, _MIN_CLASS_STATES)).max() / 2
+        errors = -noise - bias - unseen, -noise + unseen
+        return clipped(estimate(f1.draws, f1.n, f1.states, errors))
 
     def _of(self, options: Rows) -> Rows:
         return self._table[self._logits.questions.codes, options]

@@ -30,15 +30,16 @@ class Curve(NamedTuple):
 
 def reliability(sample: Resampling, confidence: Array, correct: Array) -> Curve:
     """Accuracy against mean confidence, in bins of about equal mass."""
-    size = int(np.clip(len(correct) // _ROWS_TO_A_POINT, 2, _MOST_POINTS))
+    observed = confidence[sample.observed]
+    size = int(np.clip(len(observed) // _ROWS_TO_A_POINT, 2, _MOST_POINTS))
     # Bins narrower than a step are joined, or a sure model's points would pile up in the corner.
-    edges = equal_mass_edges(confidence, size)
+    edges = equal_mass_edges(observed, size)
     bins = np.searchsorted(np.floor(edges / _STEP).clip(max=1 / _STEP - 1) * _STEP, confidence)
     counts = sample.sums(1, bins, size)
     accuracy = ratio(sample.sums(correct, bins, size), counts)
     centres = ratio(sample.sums(confidence, bins, size), counts)[0]
     return Curve.through(
-        (centres[index], rate_estimate(accuracy[:, index], int(counts[0, index])))
+        (centres[index], rate_estimate(accuracy[:, index], *sample.sizes(bins == index)))
         for index in np.flatnonzero(counts[0])
     )
 
@@ -48,5 +49,5 @@ def risk_coverage(sample: Resampling, confidence: Array, correct: Array) -> Curv
     ranking = Ranking(sample, confidence, correct)
     cuts = {cut.n: cut for cut in map(ranking.accuracy_at, np.arange(1, 26) / 25)}
     return Curve.through(
-        (n / ranking.n, rate_estimate(1 - cut.draws, n)) for n, cut in cuts.items()
+        (n / ranking.n, rate_estimate(1 - cut.draws, n, cut.states)) for n, cut in cuts.items()
     )

@@ -53,9 +53,7 @@ class Outcomes(NamedTuple):
     @classmethod
     def of(cls, logits: Logits, predictions: Predictions) -> "Outcomes":
         p = predictions.probabilities
-        predicted = p.argmax(1)
-        if (noul := is_type(logits, "noul")).any():
-            predicted[noul] = np.round(p[noul, 1], PLACES) >= 0.5
+        predicted = answers(logits, p)
         rows, options = np.nonzero(logits.targets)
         losses = -logits.targets[rows, options] * np.log(np.maximum(p[rows, options], 1e-300))
         return cls(
@@ -64,6 +62,14 @@ class Outcomes(NamedTuple):
             np.round(predictions.confidence, PLACES),
             np.bincount(rows, losses, len(p)).astype(float),
         )
+
+
+def answers(logits: Logits, probabilities: Array) -> Rows:
+    """Each row's most probable option. A noul that rounds to one half is true, as in `predict`."""
+    predicted = probabilities.argmax(1)
+    if (noul := is_type(logits, "noul")).any():
+        predicted[noul] = np.round(probabilities[noul, 1], PLACES) >= 0.5
+    return predicted
 
 
 def subset(logits: Logits, predictions: Predictions, rows: Any) -> tuple[Logits, Predictions]:

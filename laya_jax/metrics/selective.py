@@ -21,13 +21,16 @@ class Ranking:
     """Running counts of answers and of errors, from the most confident down. Ties go together."""
 
     def __init__(self, sample: Resampling, confidence: Array, correct: Array) -> None:
-        _, level, counts = np.unique(-confidence, return_inverse=True, return_counts=True)
-        self.n = len(correct)
-        self._exact = counts.cumsum()[None], np.bincount(level, 1 - correct).cumsum()[None]
+        self._sample, self._confidence = sample, confidence
+        self.n, self._states = sample.sizes()
+        levels, level = np.unique(-confidence, return_inverse=True)
+        self._levels, counts = -levels, np.bincount(level, sample.observed).astype(np.intp)
+        errors = np.bincount(level, (1 - correct) * sample.observed)
+        self._exact = counts.cumsum()[None], errors.cumsum()[None]
         # Resamples use merged levels, and are then shifted by what the merging changed.
         size = min(len(counts), _RESAMPLED_LEVELS)
         if size < len(counts):
-            level = ((counts.cumsum() - counts) * size // self.n)[level]
+            level = ((counts.cumsum() - counts) * size // self.n).clip(max=size - 1)[level]
         self._resampled = tuple(sample.sums(x, level, size).cumsum(1) for x in (1, 1 - correct))
 
     def aurc(self) -> Estimate:
@@ -35,7 +38,7 @@ class Ranking:
             risks = errors / np.maximum(accepted, 1)
             return ratio((risks * np.diff(accepted, prepend=0)).sum(1), accepted[:, -1])
 
-        return estimate(self._draws(area), self.n)
+        return estimate(self._draws(area), self.n, self._states)
 
     def accuracy_at(self, coverage: float) -> Estimate:
         """Among the most confident `coverage` of the answers."""
@@ -48,8 +51,8 @@ class Ranking:
             at = np.arange(len(accepted)), cut(accepted)
             return 1 - ratio(errors[at], accepted[at])
 
-        accepted = self._exact[0]
-        return rate_estimate(self._draws(accuracy), int(accepted[0, cut(accepted)[0]]))
+        accepted = self._confidence >= self._levels[cut(self._exact[0])[0]]
+        return rate_estimate(self._draws(accuracy), *self._sample.sizes(accepted))
 
     def _draws(self, metric: Callable[..., Array]) -> Array:
         draws = metric(*self._resampled)

@@ -7,9 +7,19 @@ from numpy.typing import NDArray
 
 from laya_jax.logits.table import Logits
 from laya_jax.metrics import calibration_error
-from laya_jax.metrics.bootstrap import DRAWS, Array, Estimate, Resampling, mean
+from laya_jax.metrics.bootstrap import (
+    DRAWS,
+    Array,
+    Estimate,
+    Resampling,
+    clipped,
+    mean,
+    missing_intervals,
+    padded,
+)
 from laya_jax.metrics.classes import Classes
 from laya_jax.metrics.outcomes import Outcomes, Predictions, is_type, score_errors
+from laya_jax.metrics.pseudo import PseudoStates, Sample
 from laya_jax.metrics.selective import Ranking
 
 METRICS = (
@@ -32,6 +42,11 @@ class Figure(NamedTuple):
     majority: float | None = None
 
 
+class Summary(NamedTuple):
+    figures: dict[str, Figure]
+    notes: tuple[str, ...]  # Why intervals are missing.
+
+
 def figure_of(estimate: Estimate, *baselines: Estimate | None) -> Figure:
     others = [baseline and baseline.value for baseline in baselines]
     return Figure(estimate.value, estimate.n, *(estimate.interval or (None, None)), *others)
@@ -39,25 +54,26 @@ def figure_of(estimate: Estimate, *baselines: Estimate | None) -> Figure:
 
 def summarise(
     logits: Logits, predictions: Predictions, draws: int = DRAWS, seed: int = 0
-) -> dict[str, Figure]:
+) -> Summary:
     """The metrics that apply to these rows, all of which have labels."""
     classes = Classes(logits)
-    found = estimates(
-        logits, predictions, Resampling.bootstrap(logits.states, draws, seed), classes
-    )
+    resampling = Resampling.bootstrap(logits.states, draws, seed)
+    found = estimates(PseudoStates(resampling, seed).added_to(logits, predictions), classes)
     random, majority = _baselines(logits, classes, seed)
-    return {name: figure_of(it, random.get(name), majority.get(name)) for name, it in found.items()}
+    return Summary(
+        {name: figure_of(it, random.get(name), majority.get(name)) for name, it in found.items()},
+        tuple(missing_intervals(found)),
+    )
 
 
-def estimates(
-    logits: Logits, predictions: Predictions, sample: Resampling, classes: Classes
-) -> dict[str, Estimate]:
+def estimates(resampled: Sample, classes: Classes) -> dict[str, Estimate]:
+    logits, predictions, sample = resampled
     outcomes = Outcomes.of(logits, predictions)
     rows = judged_rows(logits)
     judged = sample.take(rows), outcomes.confidence[rows], outcomes.correct[rows]
-    ranking = Ranking(*judged)
+    ranking, confidence = Ranking(*judged), mean(sample, outcomes.confidence)
     found = _quality(logits, predictions.probabilities, outcomes, sample, classes) | {
-        "mean_confidence": mean(sample, outcomes.confidence),
+        "mean_confidence": confidence and clipped(padded(confidence)),
         "ece": calibration_error.equal_width(*judged),
         "ece_equal_mass": calibration_error.equal_mass(*judged),
         "ece_smooth": calibration_error.smooth(*judged),
@@ -95,7 +111,7 @@ def _quality(
             f"{kind}_accuracy": _rate(sample, outcomes.correct, is_type(logits, kind))
             for kind in ("choice", "noul", "score")
         },
-        "macro_f1": classes.macro_f1(sample, outcomes.predicted),
+        "macro_f1": classes.macro_f1(logits, outcomes.predicted, sample),
         "nll": mean(sample, outcomes.nll),
         "brier_multiclass": mean(sample, np.square(probabilities - logits.targets).sum(1)),
         "score_mae": mean(sample, absolute_error),

@@ -13,7 +13,6 @@ from laya_jax.kernels.residual import Residual, project_add
 from laya_jax.model.config import ModelConfig
 from laya_jax.model.layers import LayerNorm, Linear
 
-NO_OPTION = -1e4  # The logit of an unused option slot.
 _ACTION_WIDTH = 256
 
 

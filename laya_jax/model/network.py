@@ -15,8 +15,8 @@ from laya_jax.kernels.visibility import Visibility
 from laya_jax.model.batch import Batch
 from laya_jax.model.config import ModelConfig
 from laya_jax.model.encoder import Encoder
-from laya_jax.model.head import NO_OPTION, ActionHead, Dropout, HeadLayer, Scorer, take
-from laya_jax.prompt.questions import QUESTION_TYPES
+from laya_jax.model.head import ActionHead, Dropout, HeadLayer, Scorer, take
+from laya_jax.prompt.questions import NO_OPTION, QUESTION_TYPES
 
 
 class HiddenStates(NamedTuple):

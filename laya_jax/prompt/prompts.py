@@ -3,7 +3,7 @@
 import dataclasses
 import numbers
 from collections.abc import Iterator, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -68,6 +68,28 @@ class Prompt:
     distinct_options: int
     tokens_per_option: int | None  # Set if the budget shortened the options.
     losses: tuple[str, ...]  # What the budget cut, in words.
+
+
+def is_auto(head_max_len: object) -> bool:
+    return isinstance(head_max_len, str) and head_max_len == "auto"
+
+
+def require_budgets(max_len: int | None, head_max_len: Any) -> None:
+    """Check a caller's two budgets before there is a model to apply them to."""
+    Budget().override(max_len, None if is_auto(head_max_len) else head_max_len)
+
+
+def fitted(
+    usual: Budget,
+    questions: Sequence[Question],
+    tokenizer: Tokenizer,
+    max_len: int | None,
+    head_max_len: Any,
+) -> Budget:
+    """The usual budget with a caller's overrides. Only "auto" reads the questions."""
+    if is_auto(head_max_len):
+        return widened(usual, questions, tokenizer).override(max_len, None)
+    return usual.override(max_len, head_max_len)
 
 
 def widened(budget: Budget, questions: Sequence[Question], tokenizer: Tokenizer) -> Budget:

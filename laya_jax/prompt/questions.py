@@ -16,6 +16,7 @@ Label = str | int | float | bool
 
 QUESTION_TYPES: tuple[QuestionType, ...] = ("choice", "score", "noul")  # In type-id order.
 MAX_OPTIONS = 2048
+NO_OPTION = -1e4  # The logit that the model gives an unused option slot.
 MAX_QUESTION_CHARS = 1_000_000
 
 _KEYS = ("type", "instructions", "criteria", "labels", "option_order")
@@ -139,12 +140,18 @@ def parse_choices(
     _check_count(len(names), most)
     descriptions = criteria.values() if isinstance(criteria, Mapping) else [None] * len(names)
     options: dict[Label, str] = {}
+    written: set[str] = set()
     for index, (name, description) in enumerate(zip(names, descriptions, strict=True)):
         label = name if type(name) is str else plain_scalar(name)
         if not isinstance(label, Label):
             raise ValueError(f"label {index} must be a string, number or bool, not {brief(label)}")
         if label in options:
             raise ValueError(f"label {index}, {brief(label)}, equals an earlier label")
+        if (key := _text(label)) in written:
+            raise ValueError(
+                f"label {index}, {brief(label)}, would be the same JSON key as an earlier label"
+            )
+        written.add(key)
         options[label] = (
             str(label) if _is_empty(description) else f"{label!s}: {_text(description)}"
         )

@@ -96,6 +96,12 @@ class RowBuilder:
                     keep = max((prompt.room for prompt in prompts), default=0) + 1
                     ids, count = self.tokenizer.encode_end(state.text, keep, last=state.keeps_end)
                 for prompt in prompts:
+                    if state.is_other_conversation and count >= prompt.room:
+                        warn(
+                            "a state that looks like a conversation is too long and loses its end, "
+                            "where the newest turns are; pass the turns as a list, which keeps its "
+                            "end, or raise max_len"
+                        )
                     yield Row(prompt, self._tail(ids, prompt.room, state.keeps_end), count)
 
     def _tail(self, ids: list[int], room: int, keeps_end: bool) -> Ids:

@@ -10,18 +10,22 @@ from typing import Any
 
 import numpy as np
 
-from laya_jax.errors import InputTypeError, StateError
+from laya_jax.errors import InputTypeError, StateError, warn
 
 MAX_STATE_CHARS = 16_000_000
+_MISSING = {"NaN": "NaN", '"NaT"': "NaT"}  # By their JSON.
+_TURN_LISTS = ("messages", "conversation", "conversations", "turns", "history", "dialogue", "chat")
+_SPEAKER_KEYS = ("role", "speaker", "from")
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class State:
     text: str
     keeps_end: bool  # A list is taken for a conversation, whose newest turns matter most.
+    is_other_conversation: bool = False  # In another container, which keeps its start.
 
 
-def parse_state(state: object, name: str = "the state") -> State:
+def parse_state(state: object, name: str = "the state", *, warns: bool = True) -> State:
     """Check one state. `name` says where it came from, for errors."""
     if state is None:
         raise StateError(f"{name} is None; give text, a dict or a list")
@@ -33,7 +37,14 @@ def parse_state(state: object, name: str = "the state") -> State:
         raise StateError(f"{name} has {len(text):,} characters; the limit is {MAX_STATE_CHARS:,}")
     if problem := unicode_problem(text):
         raise StateError(f"{name} {problem}")
-    return State(text, keeps_end=isinstance(state, list))
+    if isinstance(state, str | list):
+        return State(text, keeps_end=isinstance(state, list))
+    if warns and text in _MISSING:
+        warn(
+            f"{name} is {_MISSING[text]}, as a data frame's empty cell is; the model reads that "
+            "word as the text, so the answers to any such state mean nothing"
+        )
+    return State(text, keeps_end=False, is_other_conversation=_holds_turns(state))
 
 
 def parse_states(states: Iterable[object]) -> Iterator[State]:
@@ -45,7 +56,15 @@ def parse_states(states: Iterable[object]) -> Iterator[State]:
             f"states must be a list or other sequence of states, not {type(states).__name__}; "
             "for a single state call predict(state, questions)"
         )
-    return (parse_state(state, f"states[{index}]") for index, state in enumerate(states))
+
+    def parsed() -> Iterator[State]:
+        has_warned = False
+        for index, state in enumerate(states):
+            checked = parse_state(state, f"states[{index}]", warns=not has_warned)
+            has_warned |= checked.text in _MISSING and not isinstance(state, str)
+            yield checked
+
+    return parsed()
 
 
 def unicode_problem(text: str) -> str | None:
@@ -87,6 +106,21 @@ def plain_scalar(value: Any) -> Any:
     if isinstance(value, decimal.Decimal):
         return int(value) if value.as_tuple().exponent == 0 else float(value)
     return value
+
+
+def _holds_turns(state: object, depth: int = 2) -> bool:
+    """Whether it is a sequence, or a dict with a list that is named or shaped like turns."""
+    if not isinstance(state, Mapping):
+        return isinstance(state, tuple | np.ndarray)
+    for key, value in state.items():
+        if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim):
+            first = next(iter(value), None)
+            has_speaker = isinstance(first, Mapping) and first.keys() & _SPEAKER_KEYS
+            if has_speaker or str(key).lower() in _TURN_LISTS:
+                return True
+        elif depth and isinstance(value, Mapping) and _holds_turns(value, depth - 1):
+            return True
+    return False
 
 
 def _plain(value: Any) -> Any:

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from laya_jax.errors import warn
 from laya_jax.routing.language import Detection
 from laya_jax.routing.shelf import ENGLISH, MULTILINGUAL
-from laya_jax.temperatures import primary_language
+from laya_jax.temperatures import doubt_about_language, primary_language
 
 LanguageHint = str | Callable[[Any], str | None] | None
 
@@ -43,13 +44,18 @@ def workflow_of(question_ids: Iterable[Any]) -> str | None:
     return _WORKFLOWS.get(frozenset(question_ids))
 
 
-def model_for_hint(hint: LanguageHint, state: object) -> str | None:
-    """None if the hint names no language, as the locale `C.UTF-8` does not."""
+def model_for_hint(argument: str, hint: LanguageHint, state: object) -> tuple[str, str] | None:
+    """The model, and why. None if the hint names no language, as the locale `C.UTF-8` does not."""
     code = hint(state) if callable(hint) else hint
     language = "" if code is None else primary_language(code).partition(".")[0]
-    if language in _EMPTY_CODES:
+    if code is None or language in _EMPTY_CODES:
         return None
-    return ENGLISH if language in _ENGLISH_CODES else MULTILINGUAL
+    if language in _ENGLISH_CODES:
+        return ENGLISH, f"{argument} names the language"
+    if doubt := doubt_about_language(code):
+        warn(reason := f"{argument}: {doubt}, and is taken for a language other than English")
+        return MULTILINGUAL, reason
+    return MULTILINGUAL, f"{argument} names the language"
 
 
 def model_for_detection(found: Detection, default: str) -> tuple[str, str]:

@@ -100,8 +100,8 @@ class Router:
             ("lang_guess", lang_guess),
             ("lang_guess", self.lang_guess),
         ):
-            if key := rules.model_for_hint(hint, state):
-                return self._decision(key, f"{argument} names the language", workflow)
+            if named := rules.model_for_hint(argument, hint, state):
+                return self._decision(*named, workflow)
         found = detect_language(state)
         return self._decision(*rules.model_for_detection(found, self.default), workflow, found)
 
@@ -168,10 +168,10 @@ class Router:
     ) -> Iterator[Result]:
         """The same questions about each state, in bounded memory. `settings` are `predict`'s."""
         parse_states(states)
+        given, checked = itertools.tee(states)
 
         def requests() -> Iterator[Request]:
-            for index, state in enumerate(states):
-                parse_state(state, f"states[{index}]")
+            for state, _ in zip(given, parse_states(checked), strict=True):
                 yield {"state": state, "questions": questions, **settings}
 
         def answered(good: Iterator[Request]) -> Iterator[Result]:

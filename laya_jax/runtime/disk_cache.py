@@ -9,15 +9,18 @@ import functools
 import hashlib
 import os
 import platform
+import stat
 import weakref
 from pathlib import Path
 
 import flax
 import jax
+import jaxlib
+import numpy as np
 from jax.experimental import serialize_executable
 
 from laya_jax.atomic import atomic_file
-from laya_jax.errors import warn
+from laya_jax.errors import ArgumentError, brief, warn
 from laya_jax.files import StrPath, expanded
 from laya_jax.runtime.buckets import Bucket
 from laya_jax.runtime.program import Program
@@ -25,6 +28,14 @@ from laya_jax.runtime.stats import Counters
 
 MOST_FILES = 128
 _SUFFIX = ".laya-step"
+_PACKAGE = Path(__file__).parents[1]
+# Those that change a compiled step, and that `jax_defaults` does not fix.
+_JAX_SETTINGS = (
+    "jax_default_matmul_precision",
+    "jax_disable_most_optimizations",
+    "jax_exec_time_optimization_effort",
+    "jax_memory_fitting_effort",
+)
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 # On a CPU, an executable that was loaded saves again without its machine code, silently.
 _LOADED: weakref.WeakSet[jax.stages.Compiled] = weakref.WeakSet()
@@ -35,7 +46,7 @@ class DiskCache:
 
     def __init__(self, folder: StrPath, program: Program, model: str, counters: Counters) -> None:
         """`model` must describe all that distinguishes the program from others of this package."""
-        self.folder = expanded(folder)
+        self.folder = private_folder(folder)
         self.program = program
         self._counters = counters
         device = program.placement.devices[0]
@@ -43,7 +54,9 @@ class DiskCache:
             model,
             [(weight.shape, weight.dtype.name) for weight in program.weight_types],
             [(item.device_kind, item.id) for item in program.placement.devices],
-            (jax.__version__, flax.__version__, device.client.platform_version, _source_digest()),
+            (jax.__version__, jaxlib.__version__, flax.__version__, np.__version__),
+            (device.client.platform_version, source_digest(_PACKAGE)),
+            [jax.config.values.get(name) for name in _JAX_SETTINGS],
             # A CPU executable uses the instructions of the machine that compiled it.
             platform.node() if device.platform == "cpu" else None,
             os.environ.get("XLA_FLAGS"),
@@ -57,7 +70,10 @@ class DiskCache:
             return None
         file = self._file(bucket)
         try:
-            stored = file.read_bytes()
+            with file.open("rb") as opened:
+                if _is_exposed(os.fstat(opened.fileno())):
+                    raise PermissionError("another user could have written it")
+                stored = opened.read()
             payload = stored[_CHECKSUM_BYTES:]
             if stored[:_CHECKSUM_BYTES] != _checksum(file, payload):
                 raise ValueError("the checksum differs")
@@ -86,9 +102,10 @@ class DiskCache:
         file = self._file(bucket)
         try:
             payload, _, _ = serialize_executable.serialize(executable)
-            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            private_folder(self.folder)
             with atomic_file(file, binary=True) as out:
                 out.write(_checksum(file, payload) + payload)
+            file.chmod(0o600)
         except Exception as error:
             self._counters.add(disk_errors=1)
             warn(f"compiled steps cannot be saved in {self.folder}: {type(error).__name__}")
@@ -106,11 +123,35 @@ def _checksum(file: Path, payload: bytes) -> bytes:
     return hashlib.sha256(file.name.encode() + payload).digest()
 
 
+def private_folder(path: StrPath) -> Path:
+    """Make the folder if need be. Its files are code, so nobody else may be able to write there."""
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentError(f"cache_dir must be a folder's path, not {brief(path)}")
+    folder = expanded(path)
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        status = folder.stat()
+    except OSError:  # Then nothing is kept, and `store` says so.
+        return folder
+    if _is_exposed(status):
+        raise ArgumentError(
+            f"other users can write to the cache folder {folder}, whose files are run as code; "
+            f"choose a folder of your own, or run: chmod go-w {folder}"
+        )
+    return folder
+
+
+def _is_exposed(status: os.stat_result) -> bool:
+    if os.name != "posix":  # Elsewhere, these fields say nothing about who may write.
+        return False
+    is_open = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    return bool(is_open) or status.st_uid not in (os.geteuid(), 0)
+
+
 @functools.cache
-def _source_digest() -> str:
+def source_digest(package: Path) -> str:
     """Covers edits that leave the version as it is, as in a checkout."""
-    package = Path(__file__).parent.parent
-    files = [
-        file for part in ("kernels", "model", "runtime") for file in package.glob(f"{part}/*.py")
-    ]
-    return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).hexdigest()
+    digest = hashlib.sha256()
+    for file in sorted(package.rglob("*.py")):
+        digest.update(f"{file.relative_to(package)}\0".encode() + file.read_bytes())
+    return digest.hexdigest()

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import operator
+import secrets
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
@@ -20,6 +21,7 @@ from laya_jax.model.network import DecisionModel
 from laya_jax.prompt.rows import Row
 from laya_jax.runtime import executables, packing
 from laya_jax.runtime.buckets import Bucket, Ladder
+from laya_jax.runtime.cancellation import stop_if_abandoned
 from laya_jax.runtime.devices import Placement
 from laya_jax.runtime.disk_cache import DiskCache
 from laya_jax.runtime.executables import Executables
@@ -52,6 +54,7 @@ class _Loaded(NamedTuple):
     values: list[jax.Array]
     weights: FlatWeights
     executables: Executables
+    id: str
 
 
 class _Flight(NamedTuple):
@@ -84,6 +87,7 @@ class Runner:
         self._lent = False
         self.set_model(model, cache_dir)
         self._original = [weakref.ref(value) for value in self._loaded.values]
+        self._original_structure = self._loaded.executables.program.structure
 
     def set_model(self, model: DecisionModel, cache_dir: StrPath | None = None) -> None:
         """`cache_dir` is for a model that its config describes fully, so not for an edited one."""
@@ -96,7 +100,7 @@ class Runner:
         variables = [variable for variable in variables if isinstance(variable, nnx.Variable)]
         steps = Executables(program, self.counters, disk, executables.SHARED)
         self.model = model
-        self._loaded = _Loaded(variables, _values(variables), weights, steps)
+        self._loaded = _Loaded(variables, _values(variables), weights, steps, secrets.token_hex(4))
 
     def lend_model(self) -> DecisionModel:
         """The model, for code that may edit it. From now on each call looks for edits."""
@@ -104,10 +108,13 @@ class Runner:
         return self.model
 
     @property
-    def is_edited(self) -> bool:
-        """Whether the weights are other than those that it started with."""
-        values = self._current().values
-        return list(map(id, values)) != [id(original()) for original in self._original]
+    def edit_id(self) -> str | None:
+        """None for the model that it started with; otherwise a name that each edit changes."""
+        loaded = self._current()
+        is_same = loaded.executables.program.structure == self._original_structure and list(
+            map(id, loaded.values)
+        ) == [id(original()) for original in self._original]
+        return None if is_same else loaded.id
 
     def warm_up(self, buckets: Sequence[Bucket]) -> None:
         """Compile the buckets side by side, and run each once, until one proves too large."""
@@ -136,6 +143,7 @@ class Runner:
         finished: dict[int, RowOutput] = {}
         due = 0
         while self._top_up(waiting, source) or flights:
+            stop_if_abandoned()
             try:
                 if waiting and len(flights) < _STEPS_IN_FLIGHT:
                     flights.append(self._launch(loaded, waiting, most_rows))

@@ -5,7 +5,7 @@ import hmac
 import json
 import logging
 import uuid
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from typing import Any
 
 from starlette.applications import Starlette
@@ -61,7 +61,7 @@ def create_app(
 class _Service:
     def __init__(self, models: Models, protocol: str, api_key: str | None, queue_size: int) -> None:
         self.models, self._protocol = models, PROTOCOLS[protocol]
-        self._bearer = api_key and f"Bearer {api_key}".encode(errors="surrogateescape")
+        self._bearer = api_key and api_key.encode(errors="surrogateescape")
         self._batcher, self._vacancies = Batcher(models.predict), queue_size
 
     def guarded(self, route: Callable[[Request], Awaitable[Response]]) -> Any:
@@ -95,7 +95,8 @@ class _Service:
         self._vacancies -= 1
         try:
             body = self._protocol.read(checks.parse_body(await _read_body(request)))
-            return await self._answer(body, is_batch=request.url.path.endswith("/batch"))
+            answer = self._answer(body, is_batch=request.url.path.endswith("/batch"))
+            return await _unless_hung_up(request, answer)
         finally:
             self._vacancies += 1
 
@@ -133,8 +134,27 @@ class _Service:
         raise RefusalError(422, detail, "questions")
 
     def _is_authorised(self, request: Request) -> bool:
-        given = request.headers.get("authorization", "").encode("latin-1")
+        scheme, _, token = request.headers.get("authorization", "").partition(" ")
+        given = token.lstrip(" ").encode("latin-1") if scheme.lower() == "bearer" else b""
         return not self._bearer or hmac.compare_digest(given, self._bearer)
+
+
+async def _unless_hung_up(request: Request, answer: Coroutine[Any, Any, Response]) -> Response:
+    """Cancel the answer if the client goes away. The body must have been read."""
+
+    async def hang_up() -> None:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+
+    answering, listening = tasks = asyncio.create_task(answer), asyncio.create_task(hang_up())
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        if not answering.done():
+            raise ClientDisconnect
+        return answering.result()
+    finally:
+        answering.cancel()
+        listening.cancel()
 
 
 async def _read_body(request: Request) -> bytes:
@@ -142,7 +162,7 @@ async def _read_body(request: Request) -> bytes:
     declared, body = request.headers.get("content-length", ""), bytearray()
     if declared.isdecimal() and int(declared) > checks.MOST_BYTES:
         raise RefusalError(413, too_large)
-    if request.headers.get("content-encoding", "identity") != "identity":
+    if request.headers.get("content-encoding", "identity").lower() != "identity":
         raise RefusalError(415, "send the body uncompressed")
     try:
         async with asyncio.timeout(BODY_SECONDS):

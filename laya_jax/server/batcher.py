@@ -9,15 +9,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 from laya_jax.requests import Request
 from laya_jax.results import Result
+from laya_jax.runtime.cancellation import AbandonedError, stopping_when
 
 _ROWS_IN_A_PASS = 512
 Outcome = list[Result] | Exception
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class _Job:
     requests: Sequence[Request]
     done: asyncio.Future[tuple[list[Result], float]]
+    is_abandoned: bool = False  # Unlike the future, the model's thread may read this.
 
     @property
     def rows(self) -> int:
@@ -34,12 +36,18 @@ class Batcher:
         self._thread = ThreadPoolExecutor(1, "laya-jax")
 
     async def submit(self, requests: Sequence[Request]) -> tuple[list[Result], float]:
-        """The results, and the seconds that their pass took."""
+        """The results, and the seconds that their pass took. Cancelling it stops the work."""
         job = _Job(requests, asyncio.get_running_loop().create_future())
         self._waiting.append(job)
         if self._worker is None or self._worker.done():
             self._worker = asyncio.create_task(self._work())
-        return await job.done
+        try:
+            return await job.done
+        except asyncio.CancelledError:
+            job.is_abandoned = True
+            if job in self._waiting:
+                self._waiting.remove(job)
+            raise
 
     async def _work(self) -> None:
         while self._waiting:
@@ -58,9 +66,20 @@ class Batcher:
                     job.done.set_result((outcome, time.perf_counter() - start))
 
     def _run(self, jobs: Sequence[_Job]) -> list[Outcome]:
-        """A pass that fails is halved until the failure is its own request's alone."""
+        """A pass that fails is halved until the failure is its own request's alone.
+
+        So is one that is stopped because most of its rows have been abandoned.
+        """
+        rows = {job: job.rows for job in jobs}
+
+        def is_abandoned() -> bool:
+            return 2 * sum(rows[job] for job in jobs if job.is_abandoned) > sum(rows.values())
+
         try:
-            results = iter(self._predict([request for job in jobs for request in job.requests]))
+            if is_abandoned():
+                raise AbandonedError
+            with stopping_when(is_abandoned):
+                results = iter(self._predict([request for job in jobs for request in job.requests]))
             return [[next(results) for _ in job.requests] for job in jobs]
         except Exception as error:
             if len(jobs) == 1:

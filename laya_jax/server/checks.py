@@ -10,6 +10,7 @@ from laya_jax.errors import LayaError, brief
 from laya_jax.prompt.prompts import MAX_LEN
 from laya_jax.prompt.questions import parse_questions
 from laya_jax.requests import refuse_misspelt
+from laya_jax.temperatures import is_misspelt_english
 
 MOST_BYTES = 2 * 1024 * 1024
 MOST_STATE_CHARS = 50_000
@@ -104,6 +105,8 @@ def settings_in(body: Mapping[str, Any], *, is_batch: bool) -> dict[str, Any]:
         require(key, is_count, f"an integer from 1 to {MAX_LEN}")
     for key in ("lang", "lang_guess", "task"):
         require(key, isinstance(given.get(key), str), "a string")
+    for key in given.keys() & {"lang", "lang_guess"}:
+        require(key, not is_misspelt_english(given[key]), "a language code, such as 'en'")
     if is_batch:  # These two are checked as upstream checks them, and have no effect.
         size = given.get("batch_size")
         require("batch_size", type(size) is int and size > 0, "a positive integer")

@@ -7,7 +7,7 @@ import typing
 from typing import Any, Literal
 
 from laya_jax.errors import ArgumentError, brief, require_count, suggestion
-from laya_jax.prompt.prompts import Budget, OptionLayout
+from laya_jax.prompt.prompts import HeadMaxLen, OptionLayout, require_budgets
 from laya_jax.prompt.states import plain_scalar
 
 Loss = Literal["rlcd", "soft-ce"]
@@ -40,7 +40,7 @@ class TrainConfig:
     min_options: int | None = None
     holdout: float = 0.1
     max_len: int | None = None
-    head_max_len: int | None = None
+    head_max_len: HeadMaxLen = None
     option_layout: OptionLayout | None = None
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     remat: bool = False
@@ -74,7 +74,7 @@ class TrainConfig:
                 self._require_below(name, math.inf)
         if self.min_options and self.min_options > (self.max_options or 0):
             raise ArgumentError("min_options needs a max_options that is at least as large")
-        Budget().override(self.max_len, self.head_max_len)
+        require_budgets(self.max_len, self.head_max_len)
 
     def _require_below(self, name: str, limit: float) -> None:
         value = getattr(self, name)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from laya_jax.model.head import NO_OPTION
+from laya_jax.prompt.questions import NO_OPTION
 
 NOISE_SAMPLES = 4
 _LOG_FLOOR = -9.21

@@ -5,7 +5,7 @@ import itertools
 import math
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +16,13 @@ from laya_jax.agent import Agent
 from laya_jax.atomic import atomic_folder, require_writable, write_json
 from laya_jax.calibration.fit import Fit
 from laya_jax.calibration.methods import LEAST_ROWS
+from laya_jax.calibration.provenance import TrainingRows
 from laya_jax.calibration.refit import calibrate
 from laya_jax.calibration.selection import LEAST_STATES
 from laya_jax.convert import layout
 from laya_jax.convert.checkpoint import Checkpoint
 from laya_jax.convert.formats import Weights
-from laya_jax.datasets.examples import Dataset, digest_examples
+from laya_jax.datasets.examples import Dataset, Example, digest_examples
 from laya_jax.datasets.reader import read_dataset
 from laya_jax.datasets.sources import Data
 from laya_jax.engine import prompted
@@ -29,6 +30,9 @@ from laya_jax.errors import ArgumentError, DataError, NonFiniteError, brief, war
 from laya_jax.evaluation.report import Report
 from laya_jax.evaluation.run import evaluate
 from laya_jax.files import StrPath
+from laya_jax.logits.origin import digest_of
+from laya_jax.logits.sketch import Sketch, text_hashes
+from laya_jax.prompt.prompts import fitted
 from laya_jax.prompt.questions import QUESTION_TYPES, Questions
 from laya_jax.prompt.rows import RowBuilder
 from laya_jax.prompt.states import to_json
@@ -88,12 +92,14 @@ def train(
 
     with tempfile.TemporaryDirectory() as scratch:
         start = resolve_start(model, training.examples, config, Path(scratch))
-        checkpoint = _configured(start.checkpoint, config)
+        checkpoint = _configured(start.checkpoint, config, [*training.examples, *held_out.examples])
         size = sum(tensor.size for tensor in checkpoint.weights.tensors.values())
         config = with_rates(config, size, from_scratch=start.kind == "scratch")
         tokenizer, option_layout = checkpoint.tokenizer, checkpoint.config.option_layout
         batches = Batches(training.examples, tokenizer, option_layout, checkpoint.budget, config)
-        prompted(RowBuilder(tokenizer, option_layout), held_out.examples, checkpoint.budget)
+        prompted(
+            RowBuilder(tokenizer, option_layout), held_out.examples, lambda _: checkpoint.budget
+        )
         notes = list(_notes(batches, held_out))
         for note in notes:
             warn(note)
@@ -110,10 +116,13 @@ def train(
         workspace.require_replaceable()  # Again, since hours may have passed.
         with atomic_folder(workspace.out, replace=overwrite) as folder:
             trained = dataclasses.replace(
-                checkpoint, weights=_halved(outcome.tensors), folder=Path(out)
+                checkpoint,
+                weights=_halved(outcome.tensors),
+                folder=Path(out),
+                settings=checkpoint.settings | _training_rows(checkpoint, batches).to_settings(),
             )
             report, fit = _write(trained, folder, held_out, placement, config.seed)
-            notes += _uncalibrated(batches, fit)
+            notes += _calibration_notes(batches, fit)
             result = Training(
                 out=Path(out),
                 base=start.name,
@@ -152,9 +161,15 @@ def _split(whole: Dataset, given: Dataset | None, config: TrainConfig) -> tuple[
     return Dataset(whole.name, kept, None), given or Dataset("the held-out rows", rest, None)
 
 
-def _configured(checkpoint: Checkpoint, config: TrainConfig) -> Checkpoint:
+def _configured(
+    checkpoint: Checkpoint, config: TrainConfig, examples: Sequence[Example]
+) -> Checkpoint:
     """With the run's budgets and layout, and without temperatures that training makes stale."""
-    budget = checkpoint.budget.override(config.max_len, config.head_max_len)
+    asked = {id(example.questions): example.questions for example in examples}
+    questions = list(itertools.chain.from_iterable(asked.values()))
+    budget = fitted(
+        checkpoint.budget, questions, checkpoint.tokenizer, config.max_len, config.head_max_len
+    )
     option_layout = config.option_layout or checkpoint.config.option_layout
     changes: dict[str, Any] = {
         "option_layout": option_layout,
@@ -169,6 +184,14 @@ def _configured(checkpoint: Checkpoint, config: TrainConfig) -> Checkpoint:
     )
 
 
+def _training_rows(start: Checkpoint, batches: Batches) -> TrainingRows:
+    """So that a report on these same rows can say that the model has seen them."""
+    digests = [digest_of(item.example.state.text) for item in batches.items]
+    types = [QUESTION_TYPES.index(item.question.type) for item in batches.items]
+    earlier = TrainingRows.of(start.settings).trained_on
+    return TrainingRows(earlier.union(Sketch.of(text_hashes(digests, types))))
+
+
 def _notes(batches: Batches, held_out: Dataset) -> Iterator[str]:
     yield from itertools.islice(batches.losses, 3)
     if batches.truncated:
@@ -179,13 +202,18 @@ def _notes(batches: Batches, held_out: Dataset) -> Iterator[str]:
         yield "nothing is held out, so the model is neither measured nor calibrated"
 
 
-def _uncalibrated(batches: Batches, fit: Fit | None) -> Iterator[str]:
+def _calibration_notes(batches: Batches, fit: Fit | None) -> Iterator[str]:
     if fit is None or fit.method == "none":
         yield (
             "all temperatures are now 1; the starting model's were fitted to other weights, "
             "and the held-out rows support no new ones"
         )
-    elif others := set(QUESTION_TYPES) - {item.question.type for item in batches.items}:
+        return
+    yield (
+        "the temperatures were fitted on the held-out rows, which flatters their nll and ece; "
+        "the calibration's own figures are cross-validated"
+    )
+    if others := set(QUESTION_TYPES) - {item.question.type for item in batches.items}:
         yield f"nothing was held out for {' or '.join(sorted(others))}, whose temperature is now 1"
 
 
@@ -218,6 +246,11 @@ def _write(
         fit = calibrate(logits, "temperature" if is_enough else "none", seed=seed)
         report = Report.of(logits, fit, seed=seed, config={"data": held_out.name})
         tables = fit.calibration.temperatures.to_tables()
-        trained = dataclasses.replace(trained, settings=trained.settings | tables)
+        seen = TrainingRows.of(trained.settings)._replace(
+            calibrated_on=fit.calibration.provenance.fitted_on
+        )
+        trained = dataclasses.replace(
+            trained, settings=trained.settings | tables | seen.to_settings()
+        )
     trained.write_into(folder)
     return report, fit

@@ -9,13 +9,13 @@ import tokenizers
 from flax import nnx
 from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
-from laya_jax.agent import Agent
+from laya_jax.agent import Agent, engine_of
 from laya_jax.convert import hub, layout, standin
 from laya_jax.convert.checkpoint import Checkpoint, read_checkpoint
 from laya_jax.convert.formats import Weights
 from laya_jax.convert.tensors import model_tensors
 from laya_jax.datasets.examples import Example
-from laya_jax.errors import CheckpointNotFoundError
+from laya_jax.errors import CheckpointError, CheckpointNotFoundError
 from laya_jax.files import StrPath
 from laya_jax.jax_defaults import jax_defaults
 from laya_jax.model.config import ModelConfig
@@ -37,6 +37,10 @@ def resolve_start(
     """A new model's files go in `scratch_folder`, and are the same on every call."""
     if isinstance(model, Agent):
         checkpoint = read_checkpoint(model.folder)
+        if checkpoint.digest() != engine_of(model).digest:
+            raise CheckpointError(
+                model.folder, ["its files have changed since this agent was loaded; load it again"]
+            )
         if model.is_edited:
             checkpoint = dataclasses.replace(
                 checkpoint, weights=Weights(model_tensors(model.model))

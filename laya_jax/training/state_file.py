@@ -10,13 +10,14 @@ import jax
 import safetensors
 
 from laya_jax.atomic import atomic_path
-from laya_jax.convert.formats import Weights, write_safetensors
-from laya_jax.errors import DataError
+from laya_jax.convert.formats import Weights, checksum, write_safetensors
+from laya_jax.errors import DataError, warn
 from laya_jax.files import require_format
+from laya_jax.logits.origin import same_weights
 from laya_jax.training.config import TrainConfig
 from laya_jax.training.step import TrainState
 
-FORMAT, VERSION = "laya-jax-training-state", 1
+FORMAT, VERSION = "laya-jax-training-state", 2
 _KEY = "laya_jax"
 # These change how the work is split, not what it is, so a run may resume with others.
 _INESSENTIAL = ("remat", "token_budget")
@@ -28,7 +29,7 @@ class Job(NamedTuple):
     settings: TrainConfig
 
     def differences(self, saved: Mapping[str, Any]) -> Iterator[str]:
-        if saved["model"] != self.model:
+        if not same_weights(saved["model"], self.model):
             yield "another model"
         if saved["data"] != self.data:
             yield "other data"
@@ -40,10 +41,11 @@ class Job(NamedTuple):
 
 
 def write_state(file: Path, state: TrainState, job: Job) -> None:
-    header = {"format": FORMAT, "version": VERSION, **job._asdict()}
+    tensors = jax.device_get(_by_name(state))
+    header = {"format": FORMAT, "version": VERSION, **job._asdict(), "checksum": checksum(tensors)}
     metadata = {_KEY: json.dumps(header, default=dataclasses.asdict)}
     with atomic_path(file) as draft:
-        write_safetensors(draft, Weights(_by_name(state), metadata))
+        write_safetensors(draft, Weights(tensors, metadata))
 
 
 def read_state(file: Path, like: TrainState, job: Job) -> TrainState:
@@ -54,9 +56,14 @@ def read_state(file: Path, like: TrainState, job: Job) -> TrainState:
             require_format(header, FORMAT, VERSION, file)
             if differences := ", ".join(job.differences(header)):
                 raise DataError(f"{file} is from a run with {differences}")
-            leaves = [stored.get_tensor(name) for name in _by_name(like)]
+            tensors = {name: stored.get_tensor(name) for name in _by_name(like)}
+        if header["version"] == 1:
+            warn(f"{file} is of version 1, which has no checksum, so damage to it would not show")
+        elif header["checksum"] != checksum(tensors):
+            raise DataError(f"{file} is damaged (its tensors do not match their checksum)")
     except (safetensors.SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
         raise DataError(f"{file} is damaged ({error})") from None
+    leaves = list(tensors.values())
     if [(a.shape, a.dtype) for a in leaves] != [(a.shape, a.dtype) for a in jax.tree.leaves(like)]:
         raise DataError(f"{file} is damaged (a tensor has the wrong shape or type)")
     return jax.tree.unflatten(jax.tree.structure(like), leaves)

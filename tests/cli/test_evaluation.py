@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 
@@ -81,3 +82,14 @@ def test_bad_input_is_refused_before_the_model_is_sought(run, here, arguments, m
     code, out, err = run(*arguments, *absent)
     assert (code, out) == (2, "")
     assert message in err
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+@pytest.mark.parametrize("flag", ["--save-logits", "--report"])
+def test_a_full_disk_does_not_cost_the_run(run, here, checkpoints, flag):
+    command = ["eval", "data.jsonl", "-m", checkpoints(), "--dtype", "float32", "--cache-dir", "c"]
+    code, _, err = run(*command, "--head-max-len", "auto", flag, "/dev/full")
+    assert (code, "No space left" in err) == (1, True)
+    code, out, _ = run(*command, "--head-max-len", "auto", flag, "saved", "--min-accuracy", "1")
+    assert (code, "resumed: 60 examples" in out) == (1, True)
+    assert not list((here / "c/runs").iterdir())

@@ -179,8 +179,9 @@ def test_the_flax_format_is_orbax_under_the_models_own_names(folder, tmp_path, a
     np.testing.assert_array_equal(stored, agent.model.encoder.layers[2].qkv.kernel[...])
 
 
-def test_a_stored_version_1_flax_checkpoint_opens_whole():
-    checkpoint = read_checkpoint(FIXTURES / "flax_v1")
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_flax_checkpoint_opens_whole(version):
+    checkpoint = read_checkpoint(FIXTURES / f"flax_v{version}")
     assert len(checkpoint.weights.tensors) == len(inventory(checkpoint.config))
     for name, tensor in checkpoint.weights.tensors.items():
         np.testing.assert_array_equal(tensor, standin._noise(name, tensor.shape).astype(np.float16))
@@ -193,3 +194,38 @@ def test_a_newer_or_damaged_flax_checkpoint_is_refused(tmp_path):
     assert "params/ is missing or damaged" in problems_of(folder)[0]
     edit_json(folder / "laya_jax.json", version=formats.FLAX_VERSION + 1)
     assert "upgrade laya-jax" in problems_of(folder)[0]
+
+
+@pytest.mark.parametrize("name", ["run[1]", "a[0]/b", "what?*"])
+def test_a_flax_checkpoint_opens_whatever_its_path_is_called(tmp_path, name):
+    original = read_checkpoint(FIXTURES / "flax_v1")
+    original.save(tmp_path / name, "flax")
+    assert read_checkpoint(tmp_path / name).digest() == original.digest()
+
+
+def test_a_path_that_orbax_cannot_read_back_is_refused(tmp_path):
+    with pytest.raises(OSError, match="plainer path"):
+        read_checkpoint(FIXTURES / "flax_v1").save(tmp_path / "a\\b", "flax")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_flax_checkpoint_with_zeroed_bytes_is_refused(small_folder, tmp_path):
+    read_checkpoint(small_folder).save(tmp_path / "flax", "flax")
+    largest = max((tmp_path / "flax/params").rglob("d/*"), key=lambda file: file.stat().st_size)
+    data = bytearray(largest.read_bytes())
+    data[len(data) // 2 : len(data) // 2 + 64] = bytes(64)
+    largest.write_bytes(data)
+    assert "damaged" in problems_of(tmp_path / "flax")[0]
+
+
+def test_the_digest_covers_each_value_and_special_token(folder):
+    digests = {read_checkpoint(folder).digest()}
+    tensors = load_file(folder / "model.safetensors")
+    for name in ("encoder.embeddings.tok_embeddings.weight", "head.layers.1.linear2.weight"):
+        tensors[name][5, 1] += 1
+        save_file(tensors, folder / "model.safetensors")
+        digests.add(read_checkpoint(folder).digest())
+    for role in ("sep_token", "cls_token", "mask_token"):
+        edit_json(folder / "tokenizer/tokenizer_config.json", **{role: "[PAD]"})
+        digests.add(read_checkpoint(folder).digest())
+    assert len(digests) == 6

@@ -1,3 +1,4 @@
+import csv
 import io
 import re
 from html.parser import HTMLParser
@@ -96,3 +97,24 @@ def test_runs_pair_by_their_states_ids_and_four_gains_are_not_clear():
     assert (comparison.fixed, comparison.broken) == (4, 0)
     assert not comparison.differences["accuracy"].is_clear
     assert Logits.concatenate([old, old]).states.max() == 399
+
+
+def test_each_name_gets_its_own_format(report, tmp_path):
+    def saved(name):
+        report.save(tmp_path / name)
+        return (tmp_path / name).read_text("utf-8-sig")
+
+    accuracy = report.figures["accuracy"]
+    markdown, latex = saved("r.md"), saved("r.TEX")
+    assert f"| accuracy | {accuracy.value:.3f} |" in markdown
+    assert r"\<script\>alert(1)\</script\>" in markdown
+    assert f"\naccuracy & {accuracy.value:.3f} &" in latex
+    assert (r"\$\textbackslash{}frac\$" in latex, r"macro\_f1" in latex) == (True, True)
+    assert "\x1b" not in markdown + latex + saved("r.txt")
+    first = next(csv.DictReader(io.StringIO(saved("r.csv"))))
+    assert (first["metric"], float(first["low"])) == ("accuracy", accuracy.low)
+    assert saved("run-0.5").startswith("<!doctype html>")
+    with pytest.raises(ArgumentError, match=r"cannot write a report as \.pdf"):
+        report.save(tmp_path / "r.pdf")
+    Report.of(simulated(5, languages="=1+1"), draws=0).save(tmp_path / "r.tsv")
+    assert "\t'=1+1\t" in (tmp_path / "r.tsv").read_text("utf-8")

@@ -105,9 +105,27 @@ def test_other_data_or_weights_start_afresh(new_agent, tmp_path):
     agent = new_agent()
     interrupted(agent, ROWS, tmp_path)
     relabelled = [*ROWS[:-1], ROWS[-1] | {"tags": ["new"]}]
-    assert not evaluate(agent, relabelled, work_dir=tmp_path, chunk_size=8).notes
+    assert not evaluate(agent, relabelled, work_dir=tmp_path, chunk_size=8, draws=0).notes
     agent.model.scorer.out.kernel[...] *= 2
-    assert not evaluate(agent, ROWS, work_dir=tmp_path, chunk_size=8).notes
+    assert not evaluate(agent, ROWS, work_dir=tmp_path, chunk_size=8, draws=0).notes
+
+
+def test_an_edit_to_a_layer_is_another_model_until_the_next(new_agent):
+    agent = new_agent()
+    digests, model = [agent.source.weights], agent.model
+    for epsilon in (0.5, 0.25):
+        model.scorer.norm.epsilon = epsilon
+        agent.model = model
+        digests += [agent.source.weights, agent.source.weights]
+    assert (len(set(digests)), agent.is_edited) == (3, True)
+
+
+def test_the_budgets_can_widen_as_in_predict(agent):
+    rows, asked = [{"text": "the chain", "q": "bin 59"}], choice(60)
+    logits = evaluate(agent, rows, asked, head_max_len="auto").logits
+    expected = agent.logits(["the chain"], asked, head_max_len="auto")
+    assert logits.cuts[0] == ()
+    np.testing.assert_allclose(logits.values, expected.values, atol=1e-5)
 
 
 def test_an_unwritable_work_folder_costs_only_resuming(agent, tmp_path):

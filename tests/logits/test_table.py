@@ -61,9 +61,9 @@ def test_damage_anywhere_is_refused_or_harmless(table, tmp_path):
 
 def test_a_newer_version_is_refused(table, monkeypatch, tmp_path):
     with monkeypatch.context() as patch:
-        patch.setattr(archive, "VERSION", 2)
+        patch.setattr(archive, "VERSION", 3)
         table.save(tmp_path / "a")
-    with pytest.raises(DataError, match=r"version 2.*upgrade"):
+    with pytest.raises(DataError, match=r"version 3.*upgrade"):
         Logits.load(tmp_path / "a")
 
 
@@ -123,3 +123,11 @@ def test_json_lines_from_another_model(tmp_path):
         (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, [rows[0], rows[0] | bad])))
         with pytest.raises(DataError, match=f"line 2: .*{message}"):
             labelled_logits(tmp_path / "a.jsonl")
+
+
+def test_the_models_own_padding_is_no_option():
+    values = [[1, 2, 3], [1, 2, -1e4], [-1e4, 2, -1e4]]
+    table = Logits.from_logits(values, [0, 1, 1])
+    assert list(table.buckets) == ["choice:3-5", "choice:2", "choice:2"]
+    assert Logits.from_logits(values[1:], types="noul").values.shape == (2, 2)
+    assert Logits.from_logits(values, options="abc")[1].tolist() == values[1]

@@ -12,7 +12,8 @@ from tests.support.tables import draw, simulated
 
 
 def figures_of(table, draws=0, seed=0):
-    return summarise(table, Predictions.plain(softmax(table.values.astype(float), 1)), draws, seed)
+    predictions = Predictions.plain(softmax(table.values.astype(float), 1))
+    return summarise(table, predictions, draws, seed).figures
 
 
 @pytest.mark.parametrize(("seed", "rows", "options"), [(0, 400, 3), (1, 30, 12), (2, 1500, 5)])
@@ -86,7 +87,9 @@ def test_rows_about_one_state_do_not_narrow_the_interval():
 
 def test_a_few_right_answers_leave_doubt_and_one_gives_no_interval():
     table = Logits.from_logits([[2, 0]] * 10, [0] * 10)
-    assert figures_of(table, 1000)["accuracy"][:4] == pytest.approx((1, 10, 0.7225, 1), abs=1e-4)
+    value, n, low, high = figures_of(table, 1000)["accuracy"][:4]
+    assert (value, n, high) == (1, 10, 1)
+    assert 0.6915 <= low <= 0.7225  # Between Clopper and Pearson's bound and Wilson's.
     assert figures_of(table[:1], 1000)["accuracy"].low is None
 
 

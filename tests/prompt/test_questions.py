@@ -82,3 +82,9 @@ def test_numpy_labels_come_back_as_plain_values():
 
 def test_the_most_options_are_accepted():
     assert len(parse(criteria=range(MAX_OPTIONS)).options) == MAX_OPTIONS
+
+
+@pytest.mark.parametrize("criteria", [[1, "1"], ["true", True], {"0.5": "a", 0.5: "b"}])
+def test_labels_that_would_be_one_json_key_are_refused(criteria):
+    with pytest.raises(QuestionError, match="same JSON key"):
+        parse(criteria=criteria)

@@ -1,11 +1,14 @@
 import datetime
 import decimal
+import warnings
 
 import numpy as np
+import pandas as pd
 import pytest
 
-from laya_jax import InputTypeError, StateError
+from laya_jax import InputTypeError, LayaWarning, StateError
 from laya_jax.prompt.states import MAX_STATE_CHARS, parse_state, parse_states
+from tests.support.requests import NOUL
 
 
 def test_numpy_values_dates_and_decimals_are_read():
@@ -59,3 +62,22 @@ class Frame(list):
 def test_what_only_looks_like_a_batch_is_refused(states):
     with pytest.raises(InputTypeError, match="call predict"):
         parse_states(states)
+
+
+@pytest.mark.parametrize("missing", [float("nan"), np.float32("nan"), pd.NaT])
+def test_an_empty_cell_is_answered_with_one_warning(agent, missing):
+    with pytest.warns(LayaWarning, match=r"states\[1\] is Na[NT].*empty cell") as caught:
+        results = agent.predict_batch(["NaN", missing, missing], NOUL)
+    assert (len(results), len(caught)) == (3, 1)
+
+
+@pytest.mark.parametrize(
+    "wrap", [tuple, np.array, lambda turns: {"messages": turns}, lambda turns: {"a": {"b": turns}}]
+)
+def test_a_conversation_that_loses_its_newest_turn_gets_a_warning(agent, wrap):
+    turns = [{"role": "user", "content": "the chain"}] * 8
+    with pytest.warns(LayaWarning, match="newest turns"):
+        agent.predict(wrap(turns), NOUL, max_len=64)
+    with warnings.catch_warnings(action="error"):
+        agent.predict_batch([turns, {"parts": ["the chain"] * 40}], NOUL, max_len=64)
+        agent.predict(wrap(turns[:1]), NOUL)

@@ -3,7 +3,15 @@ import weakref
 
 import pytest
 
-from laya_jax import ArgumentError, DataError, QuestionError, Router, calibrate, evaluate
+from laya_jax import (
+    ArgumentError,
+    DataError,
+    LayaWarning,
+    QuestionError,
+    Router,
+    calibrate,
+    evaluate,
+)
 from laya_jax.convert.upstream import differences
 from tests.support.requests import NOUL, QUESTIONS
 from tests.support.standins import LANG_TEMPERATURES
@@ -116,3 +124,11 @@ def test_evaluation_uses_the_detected_language_and_saves_each_chunk(router, tmp_
     assert "resumed: 4" in report.notes[0]
     served = router.predict(GERMAN, NOUL)["answers"]["q"]["noul"]
     assert report.predictions.probabilities[0, 1] == pytest.approx(served, abs=1e-4)
+
+
+@pytest.mark.parametrize("argument", ["lang", "lang_guess"])
+def test_a_language_that_is_no_code_is_pointed_out(router, argument):
+    with pytest.warns(LayaWarning, match="'englsh' is not a language code.*did you mean 'en'"):
+        assert "not a language code" in router.route(ENGLISH, **{argument: "englsh"}).reason
+    with pytest.warns(LayaWarning, match="no language's own temperatures"):
+        router.load("english").predict(GERMAN, NOUL, lang="german")

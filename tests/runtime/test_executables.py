@@ -1,3 +1,5 @@
+import jax
+import jaxlib
 import numpy as np
 import pytest
 
@@ -128,3 +130,37 @@ def test_a_step_that_another_agent_built_is_saved_too(load, restart, tmp_path):
     assert (agent.stats.disk_hits, agent.stats.compiles) == (1, 0)
     load(cache_dir=tmp_path / "other").predict(SHORT, NOUL)  # This one came from disk.
     assert restart(cache_dir=tmp_path / "other")[0].stats.compiles == 1
+
+
+def test_another_jaxlib_or_precision_setting_misses_the_disk(restart, monkeypatch):
+    restart()
+    with jax.default_matmul_precision("highest"):
+        assert restart()[0].stats.disk_hits == 0
+    monkeypatch.setattr(jaxlib, "__version__", "0.0.1")
+    assert restart()[0].stats.disk_hits == 0
+
+
+@pytest.mark.parametrize("name", ["top.py", "kernels/deep/er.py"])
+def test_the_key_covers_every_source_file(tmp_path, name):
+    (tmp_path / "kernels/deep").mkdir(parents=True)
+    digests = set()
+    for text in ("a = 1", "a = 2"):
+        (tmp_path / name).write_text(text)
+        digests.add(disk_cache.source_digest.__wrapped__(tmp_path))
+    assert len(digests) == 2
+
+
+@pytest.mark.parametrize("mode", [0o770, 0o707, 0o1777])
+def test_a_cache_folder_that_others_can_write_to_is_refused(load, tmp_path, mode):
+    (tmp_path / "open").mkdir()
+    (tmp_path / "open").chmod(mode)
+    with pytest.raises(laya_jax.ArgumentError, match="other users can write"):
+        load(cache_dir=tmp_path / "open")
+
+
+def test_a_step_that_others_could_have_written_is_not_run(restart, tmp_path):
+    restart()
+    (file,) = (tmp_path / "steps").iterdir()
+    file.chmod(0o666)
+    assert restart()[0].stats.disk_hits == 0
+    assert restart()[0].stats.disk_hits == 1

@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,6 +16,7 @@ import typesafe_sdk as sdk
 import laya_jax
 from laya_jax.convert.upstream import differences
 from laya_jax.server import app as app_module
+from laya_jax.server import connections
 from laya_jax.server.app import create_app
 from laya_jax.server.protocols import jev_confidence
 from tests.support.http_cases import CASES, GOOD, path_for
@@ -196,3 +198,55 @@ def keep_connecting(port):
     for _ in range(100):
         socket.create_connection(("127.0.0.1", port)).close()
         time.sleep(0.05)
+
+
+def test_a_misspelt_language_is_refused(port):
+    status, reply, _ = ask(port, GOOD | {"lang": "englsh"})
+    assert (status, "language code" in reply["detail"]) == (422, True)
+    assert {ask(port, GOOD | {"lang": it})[0] for it in ("English", "en-GB", "polish")} == {200}
+
+
+def test_the_scheme_may_have_any_case_and_the_key_may_not(model):
+    with running(create_app(model, api_key="secret", warm_up=False)) as port:
+        given = ["bearer secret", "BEARER  secret", "Bearer SECRET", "Basic secret", "secret"]
+        statuses = [ask(port, path="/v1/models", Authorization=it)[0] for it in given]
+    assert statuses == [200, 200, 401, 401, 401]
+
+
+def test_work_for_clients_that_hung_up_is_dropped(model, monkeypatch):
+    has_begun, may_go_on, predict = threading.Event(), threading.Event(), model.predict_requests
+
+    def held_up(requests):
+        has_begun.set()
+        may_go_on.wait(60)
+        return predict(requests)
+
+    monkeypatch.setattr(model, "predict_requests", held_up)
+    large = {"state": "a", "questions": {f"q{n}": NOUL["q"] for n in range(64)}}
+    before = model.stats.rows
+    with running(create_app(model, queue_size=5, warm_up=False)) as port:
+        links = [begin(port, large) for _ in range(5)]
+        assert has_begun.wait(60)
+        for link in links:
+            link.shutdown(socket.SHUT_WR)
+        for link in links:  # The server closes its end once it has noticed.
+            with link:
+                assert link.recv(1) == b""
+        assert ask(port, path="/health")[0] == 200
+        may_go_on.set()
+        assert ask(port, GOOD)[0] == 200
+    assert model.stats.rows - before == len(GOOD["questions"])
+
+
+@pytest.mark.parametrize("earlier", [b"", b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"])
+def test_headers_that_never_end_lose_the_connection(model, monkeypatch, earlier):
+    monkeypatch.setattr(connections, "HEADER_SECONDS", 0.3)
+    with (
+        running(create_app(model, warm_up=False), http=connections.HeaderDeadline) as port,
+        socket.create_connection(("127.0.0.1", port), timeout=4) as link,
+        begin(port, GOOD, missing=1) as slow_body,
+    ):
+        link.sendall(earlier + b"POST /v1/systemone HTTP/1.1\r\nHo")
+        assert link.makefile("rb").read().count(b" 200 ") == bool(earlier)
+        slow_body.sendall(b"}")
+        assert b" 200 " in slow_body.recv(4096)

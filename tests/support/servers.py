@@ -10,9 +10,9 @@ import uvicorn
 
 
 @contextlib.contextmanager
-def running(app):
+def running(app, **config):
     """Yields the port."""
-    server = uvicorn.Server(uvicorn.Config(app, log_level="critical", ws="none"))
+    server = uvicorn.Server(uvicorn.Config(app, log_level="critical", ws="none", **config))
     with socket.create_server(("127.0.0.1", 0), backlog=256) as listener:
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()

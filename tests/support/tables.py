@@ -43,5 +43,5 @@ def assert_same_table(actual, expected, tolerance=0.0):
         np.testing.assert_allclose(getattr(actual, name), getattr(expected, name), 0, tolerance)
     for name in ("targets", "state_index", "state_digest", "truncated", "flips"):
         np.testing.assert_array_equal(getattr(actual, name), getattr(expected, name))
-    for name in ("questions", "cuts", "languages", "tags", "sources"):
+    for name in ("questions", "cuts", "languages", "tags", "sources", "wordings"):
         assert list(getattr(actual, name)) == list(getattr(expected, name))

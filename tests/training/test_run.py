@@ -12,7 +12,7 @@ import laya_jax
 from laya_jax import ArgumentError, DataError, NonFiniteError, QuestionError
 from laya_jax.training import loop
 from tests.support.requests import choice
-from tests.support.standins import ROOT
+from tests.support.standins import ROOT, edit_json
 
 
 def weights(folder):
@@ -43,7 +43,10 @@ def test_it_learns_and_reports_on_what_it_saved(train, base, rows, tmp_path):
     agent = laya_jax.load(result.out, "cpu")
     assert agent.calibration.temperatures == result.fit.calibration.temperatures
     assert agent.temperature[1:] == [1, 1]  # The base's were fitted to other weights.
-    again = laya_jax.evaluate(agent, rows, result.out / "questions.json").logits
+    report = laya_jax.evaluate(agent, rows, result.out / "questions.json")
+    assert any("trained on about 80% of these rows" in note for note in report.notes)
+    with pytest.warns(laya_jax.LayaWarning, match="trained on about 80%.*guarantees"):
+        laya_jax.calibrate(again := report.logits, coverage=0.9)
     held_out = again[np.isin(again.state_digest, result.report.logits.state_digest)]
     np.testing.assert_allclose(held_out.values, result.report.logits.values, atol=1e-4)
     saved = json.loads((result.out / "train_report.json").read_text())
@@ -139,6 +142,13 @@ def test_nothing_is_overwritten_unasked(train, folder, tmp_path):
     train(out=folder, overwrite=True)
     assert laya_jax.load(folder, "cpu").model.config.width == 64
     assert [path.name for path in tmp_path.iterdir()] == ["model"]
+
+
+def test_an_agent_whose_folder_has_changed_is_refused(small_folder, rows, tmp_path):
+    agent = laya_jax.load(small_folder, "cpu")
+    edit_json(small_folder / "tokenizer/tokenizer_config.json", sep_token="[PAD]")
+    with pytest.raises(laya_jax.CheckpointError, match="changed since this agent was loaded"):
+        laya_jax.train(agent, rows, out=tmp_path / "out")
 
 
 def test_an_agent_is_trained_as_it_stands_and_left_unchanged(train, base, rows, tmp_path):

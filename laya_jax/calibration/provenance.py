@@ -1,0 +1,91 @@
+"""What a calibration was fitted for and on, so that a use beyond that can be pointed out."""
+
+import collections
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple
+
+from laya_jax.errors import DataError, brief
+from laya_jax.files import require_format
+from laya_jax.logits.origin import QuestionKey, Source, Wording, same_weights
+from laya_jax.logits.sketch import Sketch
+from laya_jax.logits.table import Logits
+from laya_jax.prompt.questions import QuestionId
+
+Wordings = frozenset[Wording]
+
+OWN_KEY = "laya_jax"  # In upstream's files, which ignores it.
+_TRAINING_FORMAT, _TRAINING_VERSION = "laya-jax-training-rows", 1
+_MOST_WORDINGS = 20  # With more, the wording belongs to the row and not to the question.
+
+
+class Provenance(NamedTuple):
+    """Each part is empty where it is unknown, as it is for upstream's files."""
+
+    method: str | None = None
+    file: str | None = None
+    fitted_for: Source = Source()
+    buckets: frozenset[str] | None = None  # Those whose temperatures were fitted.
+    fitted_on: Sketch = Sketch()  # The rows behind the probabilities.
+    is_complete: bool = False  # Whether those are all the rows behind its scalings and maps.
+    promised_on: Sketch = Sketch()  # The rows behind the guarantees.
+    scaled: Mapping[QuestionKey, Wordings] = {}
+    promised: Mapping[QuestionId | None, Wordings] = {}
+
+    @property
+    def name(self) -> str | None:
+        """None for a checkpoint's own temperatures."""
+        fit = self.method and f"the {self.method!r} fit"
+        return f"{fit} in {self.file}" if fit and self.file else fit or self.file
+
+    def mismatch(self, source: Source) -> str | None:
+        """In words, if it was fitted for another checkpoint than this."""
+        own = self.fitted_for
+        if own.weights:
+            is_same = not source.model or same_weights(own.weights, source.weights)
+        else:
+            names = [(it.model, it.subfolder, it.config) for it in (own, source)]
+            is_same = not (own.model and source.model) or names[0] == names[1]
+        if is_same:
+            return None
+        return (
+            f"{self.name or 'the calibration'} was fitted for another checkpoint, "
+            f"{brief(own.name)}, or other weights; it is applied to {brief(source.name)} all the "
+            "same"
+        )
+
+
+class TrainingRows(NamedTuple):
+    """What `train` records in a checkpoint's settings."""
+
+    trained_on: Sketch = Sketch()
+    calibrated_on: Sketch = Sketch()
+
+    @classmethod
+    def of(cls, settings: Mapping[str, Any] | None) -> "TrainingRows":
+        if not (own := (settings or {}).get(OWN_KEY)):
+            return cls()
+        name = f"the key {OWN_KEY!r} of the checkpoint's settings"
+        require_format(own, _TRAINING_FORMAT, _TRAINING_VERSION, name)
+        try:
+            return cls(*(Sketch.decode(own[field]) for field in cls._fields))
+        except (KeyError, TypeError, ValueError) as error:
+            raise DataError(f"{name} is damaged ({brief(error)})") from None
+
+    def to_settings(self) -> dict[str, Any]:
+        sketches = {field: sketch.encode() for field, sketch in self._asdict().items()}
+        return {OWN_KEY: {"format": _TRAINING_FORMAT, "version": _TRAINING_VERSION, **sketches}}
+
+
+def wordings_by(logits: Logits, group: Callable[[QuestionKey], Hashable]) -> dict[Any, Wordings]:
+    """Each group's wordings; none where some are unknown, or they change from row to row."""
+    found = collections.defaultdict(set)
+    for key, wording in logits.questions.zip(logits.wordings).values:
+        found[group(key)].add(wording)
+    return {
+        name: frozenset(filter(None, () if None in own or len(own) > _MOST_WORDINGS else own))
+        for name, own in found.items()
+    }
+
+
+def is_reworded(wording: Wording | None, known: Wordings | None) -> bool:
+    return bool(wording and known and wording not in known)

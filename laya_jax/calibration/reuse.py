@@ -1,0 +1,123 @@
+"""Recording the rows that a fit has seen, and keeping it out of their figures and guarantees."""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+
+from laya_jax.calibration.file import served_by
+from laya_jax.calibration.provenance import TrainingRows, wordings_by
+from laya_jax.calibration.rules import Calibration
+from laya_jax.calibration.stale import changed_buckets, without_fits_on
+from laya_jax.errors import DataError, warn
+from laya_jax.logits.origin import Source
+from laya_jax.logits.sketch import Sketch, row_hashes
+from laya_jax.logits.table import Logits
+from laya_jax.temperatures import Temperatures, primary_language
+
+_MANY_REPEATS = 0.1
+
+
+class Baseline(NamedTuple):
+    """What a refit starts from and is compared with."""
+
+    calibration: Calibration
+    notes: tuple[str, ...]
+
+
+def baseline_for(table: Logits, source: Source, *, refits: bool, promises: bool) -> Baseline:
+    """What the checkpoint served, less whatever in it was fitted on these same rows."""
+    served, notes, doubts = served_by(source), [], []
+    spoilt = "the guarantees and the held-out figures" if promises else "the held-out figures"
+    buckets = set(table.buckets.values)
+    is_flexible = buckets & {*served.binning, *(key.bucket for key in served.questions)}
+    if share := served.provenance.fitted_on.share_of(table):
+        cause = (
+            f"the calibration that was served had been fitted on about {share:.0%} of these rows"
+        )
+        if refits:
+            served = _untempered(_without_flexible_parts(served, buckets), table)
+            notes.append(f"{cause}, so it is set aside: 'before' and 'none' are the raw logits")
+        elif promises:
+            raise DataError(
+                f"{cause}, so no guarantee on them would hold; give other rows, or a method other "
+                "than 'none', which fits anew on half of them"
+            )
+        else:
+            doubts.append(f"{cause}, so no figure here is held out")
+    elif is_flexible and not served.provenance.is_complete:
+        cause = "the calibration that was served does not record which rows it was fitted on"
+        if refits and promises:
+            served = _without_flexible_parts(served, buckets)
+            notes.append(f"{cause}, so its scalings and maps are set aside")
+        else:
+            doubts.append(f"{cause}; {spoilt} are sound only if those were other rows")
+    if share := TrainingRows.of(source.config).trained_on.share_of(table):
+        doubts.append(
+            f"the model was trained on about {share:.0%} of these rows, so {spoilt} will not "
+            "carry over to new ones"
+        )
+    for doubt in doubts:
+        warn(doubt)
+    if promises and (share := _repeated_share(table)) > _MANY_REPEATS:
+        notes.append(
+            f"{share:.0%} of the rows repeat another's text and question; the guarantees count "
+            "them as separate draws, which is right only if texts recur as often in use"
+        )
+    return Baseline(served, (*notes, *doubts))
+
+
+def recording_fit(new: Calibration, old: Calibration, table: Logits, method: str) -> Calibration:
+    """`new`, with a record of the checkpoint and the rows that it was fitted for and on."""
+    source = max(table.sources.values, key=lambda it: len(it.weights or ""), default=Source())
+    known = new.provenance._replace(fitted_for=dataclasses.replace(source, calibration=None))
+    if method != "none":
+        known = known._replace(
+            method=method,
+            file=None,
+            buckets=(known.buckets or frozenset()) | changed_buckets(old, new.temperatures),
+            fitted_on=known.fitted_on.union(Sketch.of(row_hashes(table))),
+            is_complete=known.is_complete or not (old.questions or old.binning),
+        )
+    elif not known.name:
+        known = known._replace(method=method)
+    return dataclasses.replace(new, provenance=known)
+
+
+def recording_promise(calibration: Calibration, rows: Logits) -> Calibration:
+    """With a record of the questions and rows that its guarantees are about to be fitted on."""
+    known, wordings = calibration.provenance, wordings_by(rows, lambda key: key.id)
+    wordings.pop(None, None)
+    # Where most rows have an id of their own, ids say nothing about what is asked.
+    has_ids = 2 * len(wordings) <= len(rows)
+    return dataclasses.replace(
+        calibration,
+        promised_for=calibration.promised_for.union(wordings) if has_ids else frozenset(),
+        provenance=known._replace(
+            promised={**known.promised, **wordings} if has_ids else {},
+            promised_on=known.promised_on.union(Sketch.of(row_hashes(rows))),
+        ),
+    )
+
+
+def _without_flexible_parts(served: Calibration, buckets: set[str]) -> Calibration:
+    questions = {key: it for key, it in served.questions.items() if key.bucket not in buckets}
+    return dataclasses.replace(without_fits_on(served, buckets), questions=questions)
+
+
+def _untempered(served: Calibration, table: Logits) -> Calibration:
+    by_type, by_options = served.temperatures.by_type, served.temperatures.by_options
+    spoken = {primary_language(code) for code in table.languages.values if code}
+    return dataclasses.replace(
+        served,
+        temperatures=Temperatures(
+            by_type, {**by_options, **dict.fromkeys(table.buckets.values, 1.0)}
+        ),
+        languages={code: it for code, it in served.languages.items() if code not in spoken},
+        provenance=served.provenance._replace(method=None, file=None),
+    )
+
+
+def _repeated_share(table: Logits) -> float:
+    pairs = table.states * len(table.questions.values) + table.questions.codes
+    return 1 - len(np.unique(pairs)) / len(table)
