@@ -21,8 +21,8 @@ from typing import Any
 from benchmarks import report
 from benchmarks.sections import ON_A_CPU, ON_A_GPU, SECTIONS, Bench
 from laya_jax import __version__
-from laya_jax.atomic import atomic_file
-from laya_jax.convert import hub, standin
+from laya_jax._util.atomic import atomic_file
+from laya_jax.checkpoints import hub, standin
 
 PACKAGES = ("jax", "flax", "numpy", "tokenizers", "torch", "transformers", "laya", "laya-cuda")
 

@@ -8,7 +8,7 @@ from unittest import mock
 
 import laya_jax
 from benchmarks.contenders import Contender, ours
-from laya_jax.lru import LRU
+from laya_jax._util.lru import LRU
 from laya_jax.runtime import executables, program, runner, transfers
 from laya_jax.runtime.buckets import Bucket
 
@@ -58,12 +58,12 @@ def for_batches(model: Path) -> list[Contender]:
 
 
 def _launch_and_wait() -> Callable[..., Any]:
-    launch = runner.Runner._launch
+    launch = runner.Runner._dispatch
 
     def waiting(*arguments: Any) -> Any:
-        flight = launch(*arguments)
-        flight.output.block_until_ready()
-        return flight
+        step = launch(*arguments)
+        step.output.block_until_ready()
+        return step
 
     return waiting
 

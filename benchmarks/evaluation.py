@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import laya_jax
-from benchmarks.races import timed
+from benchmarks.comparisons import timed
 from benchmarks.workloads import QUESTIONS, Texts
 
 ROWS = 30_000

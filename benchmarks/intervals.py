@@ -13,7 +13,7 @@ from typing import Any
 
 from benchmarks import report, simulation
 from benchmarks.simulation import ECES, Model, Tally, Task
-from laya_jax.atomic import write_json
+from laya_jax._util.atomic import write_json
 
 DRAWS = 300
 _GRID = list(itertools.product((2, 10, 150), (100, 300, 2000), (1, 5)))

@@ -14,13 +14,13 @@ import numpy as np
 
 from benchmarks.device_time import kernel_microseconds
 from laya_jax import Backend
-from laya_jax.convert.standin import FULL_SIZE
-from laya_jax.kernels.attention import Plan, attention
+from laya_jax.checkpoints.standin import FULL_SIZE
+from laya_jax.kernels.attention import AttentionPlan, attention
 from laya_jax.kernels.geglu import project_geglu
+from laya_jax.kernels.mask import AttentionMask
 from laya_jax.kernels.project import project
 from laya_jax.kernels.residual import Residual, project_add, read_normed
 from laya_jax.kernels.rope import Rotation, project_rope
-from laya_jax.kernels.visibility import Visibility
 from laya_jax.kernels.weights import Affine
 
 WIDTH, MLP, HEADS = FULL_SIZE.width, FULL_SIZE.mlp_width, FULL_SIZE.heads
@@ -122,14 +122,14 @@ def _attentions(backends: dict[str, Backend]) -> Iterator[Case]:
         op = f"attention, {name}, {LINES} x {LENGTH}"
         segments = jnp.asarray([np.repeat(np.arange(1, len(rows) + 1), rows) for rows in lines])
         positions = jnp.asarray([np.concatenate([np.arange(n) for n in rows]) for rows in lines])
-        visibility = Visibility.of(segments, positions, window=window)
+        mask = AttentionMask.of(segments, positions, window=window)
         for implementation, backend in backends.items():
             call = functools.partial(attention, heads=HEADS, backend=backend)
-            yield op, implementation, call, (qkv, Plan.of(visibility, backend))
+            yield op, implementation, call, (qkv, AttentionPlan.of(mask, backend))
         if name == "dense":
             yield op, "cudnn", cudnn, heads
             continue
-        mask = visibility.mask(0, LENGTH)[:, None]
+        mask = mask.dense(0, LENGTH)[:, None]
         yield op, "cudnn", lambda q, k, v, mask: cudnn(q, k, v, mask=mask), (*heads, mask)
         # cuDNN skips work only in forms of its own, so it is also timed on the nearest of those.
         if name == "local":

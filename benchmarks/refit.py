@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.races import timed
+from benchmarks.comparisons import timed
 from laya_jax import Logits, calibrate
 
 PLANTED = 2.5

@@ -23,8 +23,10 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
 
 
-def tokens_per_second(race: dict[str, Any], name: str) -> float:
-    return float(np.median(np.divide(race["tokens"], race["contenders"][name]["seconds"])))
+def tokens_per_second(comparison: dict[str, Any], name: str) -> float:
+    return float(
+        np.median(np.divide(comparison["tokens"], comparison["contenders"][name]["seconds"]))
+    )
 
 
 class Report:
@@ -47,9 +49,9 @@ class Report:
         loading = f"`warmup()` then loads them all from disk in {values['warmup_s']:.1f} s."
         return f"{table(['Bucket', *seconds], [['Compile, s', *seconds.values()]])}\n\n{loading}"
 
-    def latency(self, races: dict[str, Any]) -> str:
+    def latency(self, comparisons: dict[str, Any]) -> str:
         rows = []
-        for length, entries in races.items():
+        for length, entries in comparisons.items():
             for name, entry in entries.items():
                 ms = entry["ms"]
                 cells = [f"{value:.2f}" for value in np.percentile(ms, [50, 90, 95, 99])]
@@ -64,22 +66,24 @@ class Report:
     def longest(self, entries: dict[str, Any]) -> str:
         return self.latency({"8192": entries})
 
-    def mixed(self, race: dict[str, Any]) -> str:
+    def mixed(self, comparison: dict[str, Any]) -> str:
         rows = []
-        for name, entry in race["contenders"].items():
-            rate, peak = tokens_per_second(race, name), race["peak_bytes"][name]
+        for name, entry in comparison["contenders"].items():
+            rate, peak = tokens_per_second(comparison, name), comparison["peak_bytes"][name]
             rows.append(
                 [
                     name,
                     f"{rate:,.0f}",
-                    f"{race['states'] / np.median(entry['seconds']):,.1f}",
+                    f"{comparison['states'] / np.median(entry['seconds']):,.1f}",
                     self.share(rate, 1),
-                    f"{tokens_per_second(race, OURS) / rate:.2f}",
+                    f"{tokens_per_second(comparison, OURS) / rate:.2f}",
                     f"{peak / 1e9:.1f} GB" if peak else "-",
                 ]
             )
         header = ["", "Tokens/s", "Requests/s", "Of limit", "Ours over it", "Peak device memory"]
-        return f"{table(header, rows)}\n\nPadding was {race['padding_share']:.1%} of our tokens."
+        return (
+            f"{table(header, rows)}\n\nPadding was {comparison['padding_share']:.1%} of our tokens."
+        )
 
     def dense(self, values: dict[str, Any]) -> str:
         rates = {
@@ -87,9 +91,9 @@ class Report:
             "40 steps, texts to answers": tokens_per_second(values["sustained"], OURS),
         }
         rows = [[name, f"{rate:,.0f}", self.share(rate, 1)] for name, rate in rates.items()]
-        burst, sustained = values["matmul_tflops"].values()
+        batch, sustained = values["matmul_tflops"].values()
         ceiling = (
-            f"A lone 8192³ product ran at {burst} TFLOP/s in a burst and {sustained} sustained."
+            f"A lone 8192³ product ran at {batch} TFLOP/s in a burst and {sustained} sustained."
         )
         return f"{table(['32 x 512', 'Tokens/s', 'Of limit'], rows)}\n\n{ceiling}"
 
@@ -115,10 +119,10 @@ class Report:
         ]
         return table(["States", "Seconds", "Host, MB", "Device peak, MB"], rows)
 
-    def evaluation(self, races: dict[str, Any]) -> str:
+    def evaluation(self, comparisons: dict[str, Any]) -> str:
         rows = []
-        for name, race in races.items():
-            plain, whole = np.median(race["predict_batch"]), np.median(race["evaluate"])
+        for name, comparison in comparisons.items():
+            plain, whole = np.median(comparison["predict_batch"]), np.median(comparison["evaluate"])
             rows.append([name, f"{plain:.2f}", f"{whole:.2f}", f"{whole / plain:.2f}"])
         return table(["30,000 rows", "`predict_batch`, s", "`evaluate`, s", "Ratio"], rows)
 

@@ -18,9 +18,9 @@ import numpy as np
 
 import laya_jax
 from benchmarks import ablations, contenders, evaluation, kernels, refit, serving, training
+from benchmarks.comparisons import compare_batches, compare_requests, timed
 from benchmarks.contenders import UPSTREAM, Contender
 from benchmarks.device_time import kernel_microseconds
-from benchmarks.races import race_batches, race_requests, timed
 from benchmarks.workloads import LENGTHS, QUESTIONS, Texts, passages
 from laya_jax.agent import engine_of
 from laya_jax.prompt.states import parse_states
@@ -49,11 +49,11 @@ class Bench:
     def requests(self, field: list[Contender], length: int, turns: int = 8) -> dict[str, Any]:
         warm_ups, block = (20, 100) if self.on_gpu else (2, 1)
         states = self.rows_of(length, warm_ups + turns * block)
-        return race_requests(field, states, warm_ups=warm_ups, block=block)
+        return compare_requests(field, states, warm_ups=warm_ups, block=block)
 
     def mixed(self, field: list[Contender], turns: int) -> dict[str, Any]:
         batches = [list(self.texts.mixed(self.mixed_states)) for _ in range(1 + turns)]
-        return race_batches(field, batches)
+        return compare_batches(field, batches)
 
     def in_a_new_process(self, name: str, *numbers: int, cache: str = "steps") -> Any:
         command = ["-m", "benchmarks.process", name, self.model, self.scratch / cache, *numbers]
@@ -84,7 +84,7 @@ def prose(bench: Bench) -> dict[str, Any]:
     wanted = [length - bench.overhead for length in lengths for _ in range(count)]
     states = passages(bench.model, bench.prose, wanted)
     return {
-        str(length): race_requests(
+        str(length): compare_requests(
             bench.field, list(itertools.islice(states, count)), warm_ups=20, block=100
         )
         for length in lengths
@@ -93,11 +93,11 @@ def prose(bench: Bench) -> dict[str, Any]:
 
 def mixed(bench: Bench) -> dict[str, Any]:
     before = bench.agent.stats
-    race = bench.mixed(bench.field, turns=3)
+    comparison = bench.mixed(bench.field, turns=3)
     after = bench.agent.stats
     real, padded = after.tokens - before.tokens, after.padded_tokens - before.padded_tokens
     peaks = {contender.name: contender.peak_bytes() for contender in bench.field}
-    return race | {"padding_share": round(1 - real / padded, 4), "peak_bytes": peaks}
+    return comparison | {"padding_share": round(1 - real / padded, 4), "peak_bytes": peaks}
 
 
 def dense(bench: Bench) -> dict[str, Any]:
@@ -111,7 +111,7 @@ def dense(bench: Bench) -> dict[str, Any]:
         time.sleep(0.05)  # The device is otherwise held back by its power limit, as it is below.
         steps.append(round(1e3 * timed(lambda: list(engine.runner.run(rows)))[0], 3))
     batches = [bench.rows_of(512, 32 * 40) for _ in range(4)]
-    sustained = race_batches([contenders.ours(agent)], batches)
+    sustained = compare_batches([contenders.ours(agent)], batches)
     return {"step_ms": steps, "sustained": sustained, "matmul_tflops": kernels.matmul_tflops()}
 
 
@@ -122,7 +122,7 @@ def longest(bench: Bench) -> dict[str, Any]:
         return dataclasses.replace(contender, one=one)
 
     field = [at_8192(c) for c in bench.field if c.name != contenders.LAYA_CUDA]
-    return race_requests(field, bench.rows_of(8192, 23), warm_ups=3, block=5)
+    return compare_requests(field, bench.rows_of(8192, 23), warm_ups=3, block=5)
 
 
 def precision(bench: Bench) -> dict[str, Any]:

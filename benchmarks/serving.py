@@ -16,8 +16,8 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.comparisons import largest_gap
 from benchmarks.contenders import OURS, UPSTREAM
-from benchmarks.races import largest_gap
 from benchmarks.workloads import QUESTIONS, Texts
 
 CLIENTS, SECONDS = 64, 6

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import tokenizers
 
+from laya_jax._util.files import read_lines
 from laya_jax.datasets.inputs import read_inputs
-from laya_jax.files import read_lines
 from laya_jax.prompt.tokenizer import Tokenizer
 
 QUESTIONS = {

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from laya_jax import LayaError
-from laya_jax.convert.backbone import from_backbone
+from laya_jax.checkpoints.backbone import from_backbone
 from laya_jax.prompt.prompts import Budget
 
 

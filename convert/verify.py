@@ -16,10 +16,10 @@ from typing import Any
 import numpy as np
 
 import laya_jax
-from laya_jax.convert.hub import locate
-from laya_jax.convert.upstream import ROUNDING, Upstream, differences
+from laya_jax._util.files import read_lines
+from laya_jax.checkpoints.hub import locate
 from laya_jax.datasets.records import read_records
-from laya_jax.files import read_lines
+from tests.support.upstream import ROUNDING, Upstream, differences
 
 QUESTIONS = {
     "team": {

@@ -8,7 +8,8 @@ import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
-from laya_jax.absent import AbsentModules, advice_on
+from laya_jax._util.compat import AbsentModules, advice_on
+from laya_jax._util.version import __version__
 from laya_jax.errors import (
     ArgumentError,
     CheckpointError,
@@ -26,24 +27,31 @@ from laya_jax.errors import (
     StateError,
     UnsupportedError,
 )
-from laya_jax.version import __version__
 
 if TYPE_CHECKING:
     from laya_jax.agent import Agent, load
     from laya_jax.calibration.file import load_calibration
     from laya_jax.calibration.fit import Fit
-    from laya_jax.calibration.records import (
+    from laya_jax.calibration.refit import calibrate
+    from laya_jax.calibration.rules import Calibration
+    from laya_jax.calibration.upstream_fits import (
         fit_abstention_thresholds,
         fit_binning_map,
         fit_temperatures,
     )
-    from laya_jax.calibration.refit import calibrate
-    from laya_jax.calibration.rules import Calibration
     from laya_jax.datasets.examples import Dataset
     from laya_jax.datasets.reader import read_dataset
     from laya_jax.evaluation.comparison import Comparison, compare
     from laya_jax.evaluation.report import Report
     from laya_jax.evaluation.run import evaluate
+    from laya_jax.inference.results import (
+        Answer,
+        ChoiceAnswer,
+        NoulAnswer,
+        Result,
+        ScoreAnswer,
+        Usage,
+    )
     from laya_jax.kernels.backend import Backend
     from laya_jax.logits.table import Logits
     from laya_jax.metrics.summary import Figure
@@ -51,11 +59,10 @@ if TYPE_CHECKING:
     from laya_jax.model.config import ModelConfig
     from laya_jax.model.network import DecisionModel
     from laya_jax.prompt.questions import QuestionSpec
-    from laya_jax.results import Answer, ChoiceAnswer, NoulAnswer, Result, ScoreAnswer, Usage
     from laya_jax.routing.decision import RouteDecision
     from laya_jax.routing.language import detect_language, detect_script, is_english
+    from laya_jax.routing.model_cache import DEFAULT_MODELS
     from laya_jax.routing.router import Router
-    from laya_jax.routing.shelf import DEFAULT_MODELS
     from laya_jax.runtime.stats import Stats
     from laya_jax.strategies.embedding import cached_embed_fn, embed_fn_from_agent
     from laya_jax.strategies.presets import (

@@ -9,42 +9,47 @@ import numpy as np
 from jax.typing import DTypeLike
 from numpy.typing import NDArray
 
-from laya_jax.absent import absent_attribute, explains_absent
+from laya_jax._util.compat import absent_attribute, explains_absent
+from laya_jax._util.files import StrPath
 from laya_jax.calibration import file as calibration_file
-from laya_jax.calibration import records as upstream_fits
+from laya_jax.calibration import upstream_fits
 from laya_jax.calibration.abstention import MinConfidence, parse_thresholds
 from laya_jax.calibration.fit import CalibrationSource, resolve_calibration
 from laya_jax.calibration.provenance import Provenance, TrainingRows
 from laya_jax.calibration.rules import Bins, Calibration, Rule, rule_for
-from laya_jax.convert import hub
-from laya_jax.convert.checkpoint import Checkpoint, read_checkpoint
-from laya_jax.decoding import decode
-from laya_jax.engine import Engine
+from laya_jax.calibration.temperatures import (
+    TABLES,
+    Temperatures,
+    parse_languages,
+    parse_temperatures,
+)
+from laya_jax.checkpoints import hub
+from laya_jax.checkpoints.checkpoint import Checkpoint, read_checkpoint
 from laya_jax.errors import ArgumentError, brief, require_count, warn
-from laya_jax.files import StrPath
+from laya_jax.inference.decoding import decode
+from laya_jax.inference.engine import Engine
+from laya_jax.inference.requests import Request, each_request, until_failure
+from laya_jax.inference.results import Result
 from laya_jax.kernels.backend import Backend, Kernels
 from laya_jax.logits.origin import Source, Wording
-from laya_jax.logits.scored import key_of, tabulate
 from laya_jax.logits.table import Logits
+from laya_jax.logits.tabulate import key_of, tabulate
 from laya_jax.model.batch import Batch, unpacked
 from laya_jax.model.network import DecisionModel
 from laya_jax.prompt.prompts import HeadMaxLen
 from laya_jax.prompt.questions import Questions
-from laya_jax.prompt.rows import Asked
+from laya_jax.prompt.rows import PreparedQuestions
 from laya_jax.prompt.states import State, parse_state, parse_states
-from laya_jax.requests import Request, each_request, until_failure
-from laya_jax.results import Result
 from laya_jax.runtime.buckets import Bucket
 from laya_jax.runtime.devices import Device, Devices, choose_placement
 from laya_jax.runtime.disk_cache import private_folder
 from laya_jax.runtime.stats import Stats
 from laya_jax.strategies import long, schemas
 from laya_jax.strategies.embedding import embed
-from laya_jax.temperatures import TABLES, Temperatures, parse_languages, parse_temperatures
 
 
-class _Plan(NamedTuple):
-    asked: Asked
+class _PreparedRequest(NamedTuple):
+    asked: PreparedQuestions
     rules: list[Rule]
 
 
@@ -90,18 +95,22 @@ class Agent:
         if cache_dir is not None:
             private_folder(cache_dir)  # A refusal should not wait for a download.
         if isinstance(checkpoint := model_id_or_path, Checkpoint):
-            place = hub.Location(checkpoint.folder, checkpoint.folder.name, None, None)
+            resolved = hub.ResolvedCheckpoint(checkpoint.folder, checkpoint.folder.name, None, None)
         else:
-            place = hub.locate(checkpoint, subfolder=subfolder, revision=revision, token=token)
-            hub.verify_digests(place.folder, expected_sha256)
-            checkpoint = read_checkpoint(place.folder, token)
+            resolved = hub.locate(checkpoint, subfolder=subfolder, revision=revision, token=token)
+            hub.verify_digests(resolved.folder, expected_sha256)
+            checkpoint = read_checkpoint(resolved.folder, token)
         self._open_engine: Engine | None = Engine(
             checkpoint, placement, dtype, kernels, token_budget, cache_dir
         )
-        self.model_id, self.subfolder, self.revision = place.name, place.subfolder, place.revision
-        self.folder, self.cfg = place.folder.resolve(), checkpoint.settings
+        self.model_id, self.subfolder, self.revision = (
+            resolved.name,
+            resolved.subfolder,
+            resolved.revision,
+        )
+        self.folder, self.cfg = resolved.folder.resolve(), checkpoint.settings
         self.device = placement.devices[0]
-        served = parse_temperatures(self.cfg, f"checkpoint {place.name}")
+        served = parse_temperatures(self.cfg, f"checkpoint {resolved.name}")
         self._given_languages = parse_languages(lang_temperatures, served)
         known = Provenance(fitted_on=TrainingRows.of(self.cfg).calibrated_on)
         self._install(Calibration(served, languages=self._given_languages, provenance=known))
@@ -127,8 +136,8 @@ class Agent:
                 for the second widens both until nothing is cut from the questions.
             min_confidence: Flags answers that are less sure. A number, or one for each bucket.
         """
-        plan = self._plan(questions, lang, max_len, head_max_len, min_confidence)
-        return next(self._answer([(parse_state(state), plan)]))
+        prepared = self._prepare(questions, lang, max_len, head_max_len, min_confidence)
+        return next(self._answer([(parse_state(state), prepared)]))
 
     system_one = predict
 
@@ -153,8 +162,10 @@ class Agent:
             sort_by_length: Has no effect. Packing removes the padding that sorting would.
         """
         checked = list(parse_states(states))
-        plan = self._plan(questions, lang, max_len, head_max_len, min_confidence)
-        return list(self._answer(((state, plan) for state in checked), batch_size, len(questions)))
+        prepared = self._prepare(questions, lang, max_len, head_max_len, min_confidence)
+        return list(
+            self._answer(((state, prepared) for state in checked), batch_size, len(questions))
+        )
 
     def predict_stream(
         self,
@@ -172,8 +183,8 @@ class Agent:
         If a state is bad or its source fails, the results before it come first, then the error.
         """
         checked = parse_states(states)
-        plan = self._plan(questions, lang, max_len, head_max_len, min_confidence)
-        work = ((state, plan) for state in checked)
+        prepared = self._prepare(questions, lang, max_len, head_max_len, min_confidence)
+        work = ((state, prepared) for state in checked)
         return until_failure(lambda good: self._answer(good, batch_size, len(questions)), work)
 
     def predict_requests(
@@ -184,12 +195,12 @@ class Agent:
         A request is a dict of `predict`'s arguments, by name. All are checked before any runs.
         """
 
-        def planned(request: Request) -> tuple[State, _Plan]:
+        def planned(request: Request) -> tuple[State, _PreparedRequest]:
             settings: Any = map(request.get, ("lang", "max_len", "head_max_len", "min_confidence"))
-            return parse_state(request["state"]), self._plan(request["questions"], *settings)
+            return parse_state(request["state"]), self._prepare(request["questions"], *settings)
 
         work = each_request(requests, planned)
-        widest = max((len(plan.rules) for _, plan in work), default=1)
+        widest = max((len(prepared.rules) for _, prepared in work), default=1)
         return list(self._answer(work, batch_size, widest))
 
     @explains_absent
@@ -210,13 +221,15 @@ class Agent:
         """
         if aggregate != "auto":
             raise ArgumentError(f"aggregate can only be 'auto', not {brief(aggregate)}")
-        engine, plan = self._engine, self._plan(questions, lang, None, None, None)
-        scan = long.Scan.of(engine.budget, plan.asked.prompts, window, stride)
+        engine, prepared = self._engine, self._prepare(questions, lang, None, None, None)
+        windows = long.SlidingWindow.of(engine.budget, prepared.asked.prompts, window, stride)
         return long.read(
             parse_state(state),
             engine.builder.tokenizer,
-            scan,
-            lambda states: self._answer(((it, plan) for it in states), batch_size, len(questions)),
+            windows,
+            lambda states: self._answer(
+                ((it, prepared) for it in states), batch_size, len(questions)
+            ),
         )
 
     decide = schemas.decide
@@ -308,7 +321,7 @@ class Agent:
     @property
     def model(self) -> DecisionModel:
         """The network. Edited weights take effect at once; assign it after any other edit."""
-        return self._engine.runner.lend_model()
+        return self._engine.runner.acquire_model()
 
     @model.setter
     def model(self, model: DecisionModel) -> None:
@@ -365,30 +378,37 @@ class Agent:
         self.temperature_by_options = dict(calibration.temperatures.by_options)
         self.binning_map = dict(calibration.binning) or None
 
-    def _plan(
+    def _prepare(
         self,
         questions: Questions,
         lang: str | None,
         max_len: int | None,
         head_max_len: HeadMaxLen,
         min_confidence: MinConfidence | None,
-    ) -> _Plan:
+    ) -> _PreparedRequest:
         thresholds = None if min_confidence is None else parse_thresholds(min_confidence)
         asked, served = self._engine.prepare(questions, max_len, head_max_len), self.calibration
         rules = [
             rule_for(served, key_of(each), lang, Wording.of(each), thresholds)
             for each in asked.questions
         ]
-        return _Plan(asked, rules)
+        return _PreparedRequest(asked, rules)
 
     def _answer(
-        self, work: Iterable[tuple[State, _Plan]], batch_size: int | None = None, rows_each: int = 1
+        self,
+        work: Iterable[tuple[State, _PreparedRequest]],
+        batch_size: int | None = None,
+        rows_each: int = 1,
     ) -> Iterator[Result]:
         unlimited = batch_size is None or (isinstance(batch_size, int) and batch_size <= 0)
-        most_rows = None if unlimited else require_count("batch_size", batch_size) * rows_each
+        max_rows = None if unlimited else require_count("batch_size", batch_size) * rows_each
         ahead, behind = itertools.tee(work)
-        scored = self._engine.score(((state, plan.asked) for state, plan in ahead), most_rows)
-        return (decode(rows, plan.rules) for rows, (_, plan) in zip(scored, behind, strict=True))
+        scored = self._engine.score(
+            ((state, prepared.asked) for state, prepared in ahead), max_rows
+        )
+        return (
+            decode(rows, prepared.rules) for rows, (_, prepared) in zip(scored, behind, strict=True)
+        )
 
     if not TYPE_CHECKING:
         __getattr__ = absent_attribute

@@ -16,7 +16,7 @@ from laya_jax.metrics.diagrams import Curve
 from laya_jax.metrics.summary import Figure
 
 Axes = Any
-_MOST_COUNTED_CLASSES, _MOST_NAMED_CLASSES = 16, 40
+_MAX_COUNTED_CLASSES, _MAX_NAMED_CLASSES = 16, 40
 
 
 def reliability(curves: Curve | Mapping[str, Curve], ax: Axes = None) -> Axes:
@@ -34,11 +34,11 @@ def confusion(matrix: Confusion, ax: Axes = None) -> Axes:
     ax, counts = _axes(ax), np.array(matrix.counts)
     shares = counts / np.maximum(1, counts.sum(1, keepdims=True))
     ax.imshow(shares, cmap="Blues", vmin=0, vmax=1)
-    if len(counts) <= _MOST_NAMED_CLASSES:
+    if len(counts) <= _MAX_NAMED_CLASSES:
         names = [_literal(label) for label in matrix.labels]
         ax.set_xticks(range(len(names)), names, rotation=45, ha="right", rotation_mode="anchor")
         ax.set_yticks(range(len(names)), names)
-    if len(counts) <= _MOST_COUNTED_CLASSES:
+    if len(counts) <= _MAX_COUNTED_CLASSES:
         for true, given in zip(*np.nonzero(counts), strict=True):
             colour = "white" if shares[true, given] > 0.5 else "black"
             ax.text(given, true, counts[true, given], ha="center", va="center", color=colour)

@@ -12,7 +12,7 @@ import pytest
 
 import laya_jax
 from laya_jax import LayaError, Logits, Report
-from laya_jax.convert.checkpoint import read_checkpoint
+from laya_jax.checkpoints.checkpoint import read_checkpoint
 from laya_jax.logits.reading import labelled_logits
 from laya_jax.server import checks
 from laya_jax.strategies.fields import fields_of

@@ -3,7 +3,7 @@
 import pytest
 
 import laya_jax
-from laya_jax.convert import hub
+from laya_jax.checkpoints import hub
 from recipes.demo_tasks import Corpus
 from tests.support.standins import ROOT, SHARED, needs_shared
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
+from laya_jax.checkpoints import hub
 from laya_jax.cli.app import app
-from laya_jax.convert import hub
 from tests.support.standins import ROOT
 
 # Each page goes on from those before.
@@ -33,7 +33,7 @@ def clone(small_folder, monkeypatch, tmp_path):
 
     def locate(source, **_):
         folder = Path(source) if Path(source).is_dir() else small_folder
-        return hub.Location(folder, str(source), None, None)
+        return hub.ResolvedCheckpoint(folder, str(source), None, None)
 
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)

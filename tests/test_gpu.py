@@ -13,12 +13,12 @@ import numpy as np
 import pytest
 
 import laya_jax
-from laya_jax.convert import standin
-from laya_jax.convert.upstream import differences
+from laya_jax.checkpoints import standin
 from laya_jax.runtime.buckets import default_ladder
 from tests.support.pallas import needs_hopper
 from tests.support.requests import NOUL, QUESTIONS, text_of
 from tests.support.standins import BYTE_LEVEL, ROOT, write_variant
+from tests.support.upstream import differences
 
 pytestmark = [pytest.mark.gpu, needs_hopper]
 LARGE = dataclasses.replace(

@@ -13,6 +13,7 @@ import laya_jax
 from laya_jax import plots
 from laya_jax.calibration.fit import Scores
 from laya_jax.calibration.guarantees import Abstention, PredictionSets
+from laya_jax.calibration.temperatures import Temperatures
 from laya_jax.cli.app import app
 from laya_jax.evaluation.comparison import Difference
 from laya_jax.logits.origin import QuestionKey, Source
@@ -23,7 +24,6 @@ from laya_jax.model.network import HiddenStates, Output
 from laya_jax.routing.language import Detection
 from laya_jax.runtime.buckets import Bucket
 from laya_jax.server.app import create_app
-from laya_jax.temperatures import Temperatures
 from tests.support.standins import FIXTURES
 
 PINNED = FIXTURES / "public.txt"

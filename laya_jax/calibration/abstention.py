@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from laya_jax.calibration.temperatures import OPTION_BUCKETS
 from laya_jax.errors import ArgumentError, brief, suggestion
 from laya_jax.prompt.states import plain_scalar
-from laya_jax.temperatures import OPTION_BUCKETS
 
 MinConfidence = float | Mapping[str, float]
 ABSTAIN_ALWAYS = 1.0001  # The next rounded confidence after the highest there can be.

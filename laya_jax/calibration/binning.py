@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from laya_jax._util.jax_defaults import jax_defaults
 from laya_jax.calibration.rules import Bins, bin_of
-from laya_jax.jax_defaults import jax_defaults
 from laya_jax.logits.column import Rows
 from laya_jax.metrics.bootstrap import Array, Resampling
 
@@ -40,7 +40,10 @@ def isotonic(counts: jax.Array, hits: jax.Array) -> jax.Array:
     return jnp.maximum(jax.lax.cummax(fitted), jnp.minimum(means[0].min(), 1))
 
 
-_FIT_EACH_WAY = {"histogram": jax.jit(jax.vmap(histogram)), "isotonic": jax.jit(jax.vmap(isotonic))}
+_FIT_EACH_RESAMPLE = {
+    "histogram": jax.jit(jax.vmap(histogram)),
+    "isotonic": jax.jit(jax.vmap(isotonic)),
+}
 
 
 @jax_defaults()
@@ -58,7 +61,7 @@ def fit_maps(
     for bucket, rows in groups.items():
         index, part = bin_of(confidence[rows], size), sample.take(rows)
         sums = (part.sums(values, index, size).astype(np.float32) for values in (1, correct[rows]))
-        tables = np.asarray(_FIT_EACH_WAY[kind](*sums), float).round(6).tolist()
+        tables = np.asarray(_FIT_EACH_RESAMPLE[kind](*sums), float).round(6).tolist()
         for found, values in zip(maps, tables, strict=True):
             found[bucket] = Bins(bins=size, values=values)
     return maps

@@ -5,17 +5,17 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from laya_jax.atomic import write_json
+from laya_jax._util.atomic import write_json
+from laya_jax._util.files import StrPath, read_json, require_format, require_version
 from laya_jax.calibration.abstention import parse_thresholds
 from laya_jax.calibration.provenance import OWN_KEY, Provenance, Wordings
 from laya_jax.calibration.rules import Bins, Calibration, Scaling
+from laya_jax.calibration.temperatures import parse_languages, parse_temperatures
 from laya_jax.errors import DataError, brief
-from laya_jax.files import StrPath, read_json, require_format, require_version
 from laya_jax.logits.origin import QuestionKey, Source, Wording
 from laya_jax.logits.sketch import Sketch
 from laya_jax.logits.table import Logits
 from laya_jax.metrics.outcomes import Predictions
-from laya_jax.temperatures import parse_languages, parse_temperatures
 
 UPSTREAM_VERSION = 2
 FORMAT, VERSION = "laya-jax-calibration", 2

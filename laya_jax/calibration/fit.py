@@ -5,15 +5,15 @@ import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from laya_jax._util.files import StrPath
 from laya_jax.calibration import file
 from laya_jax.calibration.abstention import ABSTAIN_ALWAYS
 from laya_jax.calibration.guarantees import Abstention, PredictionSets
 from laya_jax.calibration.rules import Calibration
 from laya_jax.display import blocks
 from laya_jax.display.blocks import Document, Notes, Table, interval, number
-from laya_jax.display.shown import Shown
+from laya_jax.display.displayable import Displayable
 from laya_jax.errors import ArgumentError, brief
-from laya_jax.files import StrPath
 from laya_jax.logits.origin import Source
 from laya_jax.metrics.diagrams import Curve
 from laya_jax.metrics.summary import Figure
@@ -32,7 +32,7 @@ class Scores(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
-class Fit(Shown):
+class Fit(Displayable):
     """A calibration, and the evidence for it."""
 
     calibration: Calibration

@@ -16,10 +16,10 @@ from laya_jax.errors import DataError
 from laya_jax.logits.column import Rows
 from laya_jax.logits.table import Logits
 from laya_jax.metrics.bootstrap import Array
-from laya_jax.metrics.outcomes import PLACES, Outcomes, subset
+from laya_jax.metrics.outcomes import DECIMALS, Outcomes, subset
 
 Judged = tuple[Array, Array]  # Rounded confidences, and whether each answer was right.
-_STEPS = 10**PLACES
+_STEPS = 10**DECIMALS
 
 
 class Abstention(NamedTuple):

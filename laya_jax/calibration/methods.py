@@ -11,28 +11,33 @@ from laya_jax.calibration.provenance import wordings_by
 from laya_jax.calibration.rules import Calibration, Scaling
 from laya_jax.calibration.scaling import fit_groups
 from laya_jax.calibration.stale import changed_buckets, without_fits_on
+from laya_jax.calibration.temperatures import (
+    MAX_TEMPERATURE,
+    MIN_TEMPERATURE,
+    Temperatures,
+    primary_language,
+)
 from laya_jax.calibration.vector import fit_vectors
 from laya_jax.logits.column import Column, Rows
 from laya_jax.logits.origin import QuestionKey
 from laya_jax.logits.table import Logits
 from laya_jax.metrics.bootstrap import Array, Resampling
 from laya_jax.prompt.questions import QUESTION_TYPES
-from laya_jax.temperatures import HIGHEST, LOWEST, Temperatures, primary_language
 
-LEAST_ROWS = 10  # For a type, language or question to get a temperature of its own.
-LEAST_VECTOR_ROWS = 50
+MIN_ROWS = 10  # For a type, language or question to get a temperature of its own.
+MIN_VECTOR_ROWS = 50
 # Standard deviations of log T: a type's around what is served, and any other's around its parent's.
 _TYPE_WIDTH, _CHILD_WIDTH = 1.0, 0.25
 
 
-class Level(NamedTuple):
+class TemperatureGroups(NamedTuple):
     """Groups of rows, each with a temperature under every weighting."""
 
     groups: Mapping[Any, Rows]
     unclamped: Mapping[Any, Array]
 
     def of(self, name: Hashable) -> Array:
-        return self.unclamped[name].clip(LOWEST, HIGHEST).round(4)
+        return self.unclamped[name].clip(MIN_TEMPERATURE, MAX_TEMPERATURE).round(4)
 
 
 class Fitter:
@@ -42,29 +47,29 @@ class Fitter:
         self, logits: Logits, served: Calibration, slopes: np.ndarray, sample: Resampling
     ) -> None:
         self.logits, self.served, self.slopes, self.sample = logits, served, slopes, sample
-        self._ways = range(len(sample.weights))
+        self._resamples = range(len(sample.weights))
 
     @functools.cached_property
-    def types(self) -> Level:
-        groups = self.logits.questions.map(lambda key: key.type).groups(LEAST_ROWS)
+    def types(self) -> TemperatureGroups:
+        groups = self.logits.questions.map(lambda key: key.type).groups(MIN_ROWS)
         served = np.log(self.logits.buckets.array(self.served.temperatures.at))
         return self._level(groups, lambda kind: np.exp(served[groups[kind]].mean()), _TYPE_WIDTH)
 
     @functools.cached_property
-    def buckets(self) -> Level:
+    def buckets(self) -> TemperatureGroups:
         groups = self.logits.buckets.groups()
         groups = {name: rows for name, rows in groups.items() if _kind(name) in self.types.groups}
         return self._level(groups, lambda bucket: self.types.of(_kind(bucket)))
 
     @functools.cached_property
-    def languages(self) -> Level:
-        groups = self.language_column.zip(self.logits.buckets).groups(LEAST_ROWS)
+    def languages(self) -> TemperatureGroups:
+        groups = self.language_column.zip(self.logits.buckets).groups(MIN_ROWS)
         groups = {name: rows for name, rows in groups.items() if name[0]}
         return self._level(groups, lambda name: self.buckets.of(name[1]))
 
     @functools.cached_property
-    def questions(self) -> Level:
-        groups = self.logits.questions.groups(LEAST_ROWS)
+    def questions(self) -> TemperatureGroups:
+        groups = self.logits.questions.groups(MIN_ROWS)
         return self._level(groups, lambda key: self.buckets.of(key.bucket))
 
     @functools.cached_property
@@ -73,36 +78,41 @@ class Fitter:
 
     @functools.cached_property
     def vector_groups(self) -> dict[QuestionKey, Rows]:
-        groups = self.logits.questions.groups(LEAST_VECTOR_ROWS)
+        groups = self.logits.questions.groups(MIN_VECTOR_ROWS)
         return {key: rows for key, rows in groups.items() if len(key.options) > 1}
 
     def unchanged(self) -> list[Calibration]:
-        return [self.served for _ in self._ways]
+        return [self.served for _ in self._resamples]
 
     def by_type(self) -> list[Calibration]:
-        return [self._retempered(way, {}) for way in self._ways]
+        return [self._retempered(resample, {}) for resample in self._resamples]
 
     def by_bucket(self) -> list[Calibration]:
         fitted = {bucket: self.buckets.of(bucket).tolist() for bucket in self.buckets.groups}
-        return [self._retempered(way, {b: t[way] for b, t in fitted.items()}) for way in self._ways]
+        return [
+            self._retempered(resample, {b: t[resample] for b, t in fitted.items()})
+            for resample in self._resamples
+        ]
 
     def by_language(self) -> list[Calibration]:
         calibrations = []
-        for way, base in enumerate(self.by_bucket()):
+        for resample, base in enumerate(self.by_bucket()):
             languages = dict(base.languages)
             for code, bucket in self.languages.groups:
-                fitted = {bucket: float(self.languages.of((code, bucket))[way])}
+                fitted = {bucket: float(self.languages.of((code, bucket))[resample])}
                 languages[code] = _overriding(languages.get(code, base.temperatures), fitted)
             calibrations.append(dataclasses.replace(base, languages=languages))
         return calibrations
 
     def by_question(self) -> list[Calibration]:
-        def scaling(key: QuestionKey, way: int) -> Scaling:
+        def scaling(key: QuestionKey, resample: int) -> Scaling:
             count = len(key.options)
-            return Scaling((1 / float(self.questions.of(key)[way]),) * count, (0.0,) * count)
+            return Scaling((1 / float(self.questions.of(key)[resample]),) * count, (0.0,) * count)
 
         groups = self.questions.groups
-        return self._scaled([{key: scaling(key, way) for key in groups} for way in self._ways])
+        return self._scaled(
+            [{key: scaling(key, resample) for key in groups} for resample in self._resamples]
+        )
 
     def by_option(self, *, scales_each_option: bool) -> list[Calibration]:
         groups = self.vector_groups
@@ -119,9 +129,11 @@ class Fitter:
 
     def _level(
         self, groups: Mapping[Any, Rows], prior: Callable[[Any], Any], width: float = _CHILD_WIDTH
-    ) -> Level:
+    ) -> TemperatureGroups:
         priors = {name: prior(name) for name in groups}
-        return Level(groups, fit_groups(self.slopes, groups, self.sample, priors, width))
+        return TemperatureGroups(
+            groups, fit_groups(self.slopes, groups, self.sample, priors, width)
+        )
 
     def _scaled(self, scalings: list[dict[QuestionKey, Scaling]]) -> list[Calibration]:
         known, wordings = self.served.provenance, wordings_by(self.logits, lambda key: key)
@@ -133,11 +145,11 @@ class Fitter:
             for base, fitted in zip(self.by_bucket(), scalings, strict=True)
         ]
 
-    def _retempered(self, way: int, by_bucket: Mapping[str, float]) -> Calibration:
+    def _retempered(self, resample: int, by_bucket: Mapping[str, float]) -> Calibration:
         """What is served, with whatever these rows can speak for replaced and the rest kept."""
         served, seen = self.served, set(self.buckets.groups)
         by_type = tuple(
-            float(self.types.of(kind)[way]) if kind in self.types.groups else old
+            float(self.types.of(kind)[resample]) if kind in self.types.groups else old
             for kind, old in zip(QUESTION_TYPES, served.temperatures.by_type, strict=True)
         )
         kept = {b: t for b, t in served.temperatures.by_options.items() if b not in seen}

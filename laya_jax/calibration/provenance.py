@@ -4,8 +4,8 @@ import collections
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
+from laya_jax._util.files import require_format
 from laya_jax.errors import DataError, brief
-from laya_jax.files import require_format
 from laya_jax.logits.origin import QuestionKey, Source, Wording, same_weights
 from laya_jax.logits.sketch import Sketch
 from laya_jax.logits.table import Logits
@@ -15,7 +15,7 @@ Wordings = frozenset[Wording]
 
 OWN_KEY = "laya_jax"  # In upstream's files, which ignores it.
 _TRAINING_FORMAT, _TRAINING_VERSION = "laya-jax-training-rows", 1
-_MOST_WORDINGS = 20  # With more, the wording belongs to the row and not to the question.
+_MAX_WORDINGS = 20  # With more, the wording belongs to the row and not to the question.
 
 
 class Provenance(NamedTuple):
@@ -82,7 +82,7 @@ def wordings_by(logits: Logits, group: Callable[[QuestionKey], Hashable]) -> dic
     for key, wording in logits.questions.zip(logits.wordings).values:
         found[group(key)].add(wording)
     return {
-        name: frozenset(filter(None, () if None in own or len(own) > _MOST_WORDINGS else own))
+        name: frozenset(filter(None, () if None in own or len(own) > _MAX_WORDINGS else own))
         for name, own in found.items()
     }
 

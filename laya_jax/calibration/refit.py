@@ -7,16 +7,18 @@ from typing import Any
 
 import numpy as np
 
+from laya_jax._util.files import StrPath
 from laya_jax.calibration import file, guarantees
 from laya_jax.calibration.abstention import ABSTAIN_ALWAYS
 from laya_jax.calibration.binning import BINS
 from laya_jax.calibration.fit import Fit, Scores
-from laya_jax.calibration.methods import LEAST_ROWS, Fitter, Level
+from laya_jax.calibration.methods import MIN_ROWS, Fitter, TemperatureGroups
 from laya_jax.calibration.reuse import Baseline, baseline_for, recording_fit, recording_promise
 from laya_jax.calibration.rules import Calibration
 from laya_jax.calibration.scaling import FLAT_PRIOR, fit_groups, tabulate_slopes
-from laya_jax.calibration.selection import LEAST_STATES, Candidate, Method, Selection, brier
+from laya_jax.calibration.selection import MIN_STATES, Candidate, Method, Selection, brier
 from laya_jax.calibration.stale import dropped_from
+from laya_jax.calibration.temperatures import MAX_TEMPERATURE, MIN_TEMPERATURE
 from laya_jax.errors import (
     ArgumentError,
     DataError,
@@ -25,7 +27,6 @@ from laya_jax.errors import (
     require_share,
     suggestion,
 )
-from laya_jax.files import StrPath
 from laya_jax.logits.origin import QuestionKey, Source, same_weights
 from laya_jax.logits.reading import labelled_logits
 from laya_jax.logits.table import Logits
@@ -34,12 +35,11 @@ from laya_jax.metrics.bootstrap import Resampling
 from laya_jax.metrics.outcomes import Outcomes
 from laya_jax.metrics.pseudo import PseudoStates
 from laya_jax.metrics.summary import Figure, figure_of
-from laya_jax.temperatures import HIGHEST, LOWEST
 
 METHODS: tuple[str, ...] = typing.get_args(Method)
 _LEVELS = {"type": "types", "bucket": "buckets", "language": "languages", "question": "questions"}
 _AMPLE_STATES = 200
-_MOST_FOLDS, _MOST_LISTED = 50, 60
+_MAX_FOLDS, _MAX_LISTED = 50, 60
 _TEMPERATURE_DRAWS, _TEMPERATURE_BLOCKS = 400, 200
 
 
@@ -68,8 +68,8 @@ def calibrate(
         raise ArgumentError(f"method must be one of {METHODS}, not {brief(method)}{hint}")
     if portable and method in ("language", "question", "bias", "vector"):
         raise ArgumentError(f"upstream cannot apply the method {method!r}, so it is not portable")
-    if require_count("folds", folds, 2) > _MOST_FOLDS:
-        raise ArgumentError(f"folds must be at most {_MOST_FOLDS}, not {folds}")
+    if require_count("folds", folds, 2) > _MAX_FOLDS:
+        raise ArgumentError(f"folds must be at most {_MAX_FOLDS}, not {folds}")
     require_count("seed", seed, 0)
     require_share("certainty", certainty)
     for name, share in (("target_error", target_error), ("coverage", coverage)):
@@ -165,7 +165,7 @@ def _scores(tried: Candidate, sample: Resampling) -> Scores:
 def _temperatures(fitter: Fitter, level_name: str, seed: int) -> dict[str, Figure]:
     """What is served, with an interval from each group's own rows, neither shrunk nor clamped."""
     table, level = fitter.logits, getattr(fitter, level_name)
-    if len(level.groups) > _MOST_LISTED:
+    if len(level.groups) > _MAX_LISTED:
         return {}
     pseudo = PseudoStates(
         Resampling.bootstrap(table.states, _TEMPERATURE_DRAWS, seed, _TEMPERATURE_BLOCKS), seed
@@ -196,7 +196,7 @@ def _group_name(name: str | tuple[Any, ...]) -> str:
 
 def _notes(fit: Fit, fitter: Fitter, level_name: str | None) -> Iterator[str]:
     states = int(fitter.logits.states.max()) + 1
-    if states < LEAST_STATES:
+    if states < MIN_STATES:
         yield f"{states} distinct states are too few to choose or judge a calibration"
         if fit.after.intervals["nll"] is None:
             yield f"most intervals are left out, since they need {bootstrap.MIN_STATES} states"
@@ -207,12 +207,16 @@ def _notes(fit: Fit, fitter: Fitter, level_name: str | None) -> Iterator[str]:
         )
     kinds = {key.type for key in fitter.logits.questions.values}
     if small := sorted(kinds - fitter.types.groups.keys()):
-        yield f"under {LEAST_ROWS} rows are too few to fit a temperature for {' or '.join(small)}"
-    level: Level = getattr(fitter, level_name or "types")
+        yield f"under {MIN_ROWS} rows are too few to fit a temperature for {' or '.join(small)}"
+    level: TemperatureGroups = getattr(fitter, level_name or "types")
     wanted = {_group_name(name): each[0] for name, each in level.unclamped.items()}
-    if bound := [f"{name} ({t:.2f})" for name, t in wanted.items() if not LOWEST <= t <= HIGHEST]:
+    if bound := [
+        f"{name} ({t:.2f})"
+        for name, t in wanted.items()
+        if not MIN_TEMPERATURE <= t <= MAX_TEMPERATURE
+    ]:
         yield (
-            f"the [{LOWEST:g}, {HIGHEST:g}] clamp binds: the best temperature lies outside it for "
+            f"the [{MIN_TEMPERATURE:g}, {MAX_TEMPERATURE:g}] clamp binds: the best temperature lies outside it for "
             f"{', '.join(bound[:5])}{' and others' * (len(bound) > 5)}"
         )
     if fit.method.endswith(tuple(BINS)):

@@ -9,11 +9,11 @@ from laya_jax.calibration.file import served_by
 from laya_jax.calibration.provenance import TrainingRows, wordings_by
 from laya_jax.calibration.rules import Calibration
 from laya_jax.calibration.stale import changed_buckets, without_fits_on
+from laya_jax.calibration.temperatures import Temperatures, primary_language
 from laya_jax.errors import DataError, warn
 from laya_jax.logits.origin import Source
 from laya_jax.logits.sketch import Sketch, row_hashes
 from laya_jax.logits.table import Logits
-from laya_jax.temperatures import Temperatures, primary_language
 
 _MANY_REPEATS = 0.1
 
@@ -27,7 +27,7 @@ class Baseline(NamedTuple):
 
 def baseline_for(table: Logits, source: Source, *, refits: bool, promises: bool) -> Baseline:
     """What the checkpoint served, less whatever in it was fitted on these same rows."""
-    served, notes, doubts = served_by(source), [], []
+    served, notes, cautions = served_by(source), [], []
     spoilt = "the guarantees and the held-out figures" if promises else "the held-out figures"
     buckets = set(table.buckets.values)
     is_flexible = buckets & {*served.binning, *(key.bucket for key in served.questions)}
@@ -44,27 +44,27 @@ def baseline_for(table: Logits, source: Source, *, refits: bool, promises: bool)
                 "than 'none', which fits anew on half of them"
             )
         else:
-            doubts.append(f"{cause}, so no figure here is held out")
+            cautions.append(f"{cause}, so no figure here is held out")
     elif is_flexible and not served.provenance.is_complete:
         cause = "the calibration that was served does not record which rows it was fitted on"
         if refits and promises:
             served = _without_flexible_parts(served, buckets)
             notes.append(f"{cause}, so its scalings and maps are set aside")
         else:
-            doubts.append(f"{cause}; {spoilt} are sound only if those were other rows")
+            cautions.append(f"{cause}; {spoilt} are sound only if those were other rows")
     if share := TrainingRows.of(source.config).trained_on.share_of(table):
-        doubts.append(
+        cautions.append(
             f"the model was trained on about {share:.0%} of these rows, so {spoilt} will not "
             "carry over to new ones"
         )
-    for doubt in doubts:
-        warn(doubt)
+    for caution in cautions:
+        warn(caution)
     if promises and (share := _repeated_share(table)) > _MANY_REPEATS:
         notes.append(
             f"{share:.0%} of the rows repeat another's text and question; the guarantees count "
             "them as separate draws, which is right only if texts recur as often in use"
         )
-    return Baseline(served, (*notes, *doubts))
+    return Baseline(served, (*notes, *cautions))
 
 
 def recording_fit(new: Calibration, old: Calibration, table: Logits, method: str) -> Calibration:

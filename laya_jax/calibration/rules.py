@@ -9,6 +9,7 @@ import numpy as np
 
 from laya_jax.calibration.abstention import Thresholds
 from laya_jax.calibration.provenance import Provenance, is_reworded
+from laya_jax.calibration.temperatures import Temperatures, language_code_problem, primary_language
 from laya_jax.errors import brief, warn
 from laya_jax.logits.column import Column
 from laya_jax.logits.origin import QuestionKey, Wording
@@ -16,7 +17,6 @@ from laya_jax.logits.table import Logits
 from laya_jax.metrics.bootstrap import Array
 from laya_jax.metrics.outcomes import Predictions
 from laya_jax.prompt.questions import QuestionId
-from laya_jax.temperatures import Temperatures, doubt_about_language, primary_language
 
 
 class Bins(TypedDict):
@@ -101,8 +101,13 @@ def rule_for(
     """`thresholds`, which a caller may give, take the place of the calibration's own."""
     bucket = question.bucket
     own = calibration.languages.get(primary_language(language)) if language else None
-    if language and calibration.languages and not own and (doubt := doubt_about_language(language)):
-        warn(f"{doubt}, so no language's own temperatures are applied")
+    if (
+        language
+        and calibration.languages
+        and not own
+        and (caution := language_code_problem(language))
+    ):
+        warn(f"{caution}, so no language's own temperatures are applied")
     bins = None if own else calibration.binning.get(bucket)  # As upstream has it.
     scaling = calibration.questions.get(question)
     if scaling is None and calibration.questions and question.id in calibration._scaled_ids:

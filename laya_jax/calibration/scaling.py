@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from laya_jax.jax_defaults import jax_defaults
+from laya_jax._util.jax_defaults import jax_defaults
 from laya_jax.logits.column import Rows
 from laya_jax.logits.table import Logits
 from laya_jax.metrics.bootstrap import Array, Resampling
@@ -60,7 +60,7 @@ def best_log_temperature(slope: jax.Array, prior: jax.Array, prior_width: float)
 
 @jax.jit
 @functools.partial(jax.vmap, in_axes=(0, None, 0, None))
-def _fit_each_way(
+def _fit_each_resample(
     weights: jax.Array, slopes: jax.Array, priors: jax.Array, width: float
 ) -> jax.Array:
     """`weights` [blocks] and `slopes` [blocks, groups, grid] give log T [groups]."""
@@ -88,11 +88,11 @@ def fit_groups(
     prior_width: float,
 ) -> dict[Name, Array]:
     """Each group's unclamped temperature under each weighting, drawn toward its prior's."""
-    ways = len(sample.weights)
+    resamples = len(sample.weights)
     size = max(16, 1 << len(groups).bit_length())  # Few sizes, so few compiles.
-    group, log_priors = np.full(slopes.shape[1], size - 1), np.zeros((ways, size), np.float32)
+    group, log_priors = np.full(slopes.shape[1], size - 1), np.zeros((resamples, size), np.float32)
     for index, (name, rows) in enumerate(groups.items()):
         group[rows], log_priors[:, index] = index, np.log(priors[name])
     sums = np.stack([sample.block_sums(row, group, size) for row in slopes], -1, dtype=np.float32)
-    fitted = _fit_each_way(sample.weights.astype(np.float32), sums, log_priors, prior_width)
+    fitted = _fit_each_resample(sample.weights.astype(np.float32), sums, log_priors, prior_width)
     return dict(zip(groups, np.exp(np.asarray(fitted, float)).T, strict=False))

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from laya_jax.calibration.binning import MapKind, fit_maps
-from laya_jax.calibration.methods import LEAST_ROWS, LEAST_VECTOR_ROWS, Fitter
+from laya_jax.calibration.methods import MIN_ROWS, MIN_VECTOR_ROWS, Fitter
 from laya_jax.calibration.rules import Calibration
 from laya_jax.calibration.stale import without_fits_on
 from laya_jax.errors import DataError
@@ -21,8 +21,8 @@ Method = Literal[
     "histogram", "isotonic",
 ]  # fmt: skip
 
-LEAST_STATES = 20  # For the automatic choice to change anything.
-_LEAST_MAP_ROWS = 100
+MIN_STATES = 20  # For the automatic choice to change anything.
+_MIN_MAP_ROWS = 100
 _TEMPERATURES = ("none", "type", "bucket")
 _MAPS: tuple[MapKind, ...] = ("isotonic", "histogram")
 _SCALERS: dict[str, Callable[[Fitter], list[Calibration]]] = {
@@ -55,7 +55,7 @@ class Selection:
 
     def choose(self, method: Method, portable: bool) -> Candidate:
         best = self._try("none", self.fitter.unchanged())
-        if method == "none" or (method == "auto" and self._state_count() < LEAST_STATES):
+        if method == "none" or (method == "auto" and self._state_count() < MIN_STATES):
             return best
         if obstacle := self._obstacle(method):
             if method == "auto":
@@ -107,7 +107,7 @@ class Selection:
         return self._try(kind if base.name == "none" else f"{base.name}+{kind}", calibrations)
 
     def _map_groups(self) -> dict[str, np.ndarray]:
-        return self.fitter.logits.buckets.groups(_LEAST_MAP_ROWS)
+        return self.fitter.logits.buckets.groups(_MIN_MAP_ROWS)
 
     def _state_count(self) -> int:
         return int(self.fitter.logits.states.max()) + 1
@@ -122,15 +122,15 @@ class Selection:
     def _obstacle(self, method: str) -> str | None:
         fitter = self.fitter
         if not fitter.types.groups or self._state_count() < 2:
-            return f"{LEAST_ROWS} rows of one type, about two texts or more"
+            return f"{MIN_ROWS} rows of one type, about two texts or more"
         if method == "language" and not fitter.languages.groups:
-            return f"{LEAST_ROWS} rows of one language, named in a 'language' column"
+            return f"{MIN_ROWS} rows of one language, named in a 'language' column"
         if method == "question" and not fitter.questions.groups:
-            return f"{LEAST_ROWS} rows of one question with the same options"
+            return f"{MIN_ROWS} rows of one question with the same options"
         if method in ("bias", "vector") and not fitter.vector_groups:
-            return f"{LEAST_VECTOR_ROWS} rows of one question with the same options"
+            return f"{MIN_VECTOR_ROWS} rows of one question with the same options"
         if method in _MAPS and not self._map_groups():
-            return f"{_LEAST_MAP_ROWS} rows in one option bucket"
+            return f"{_MIN_MAP_ROWS} rows in one option bucket"
         return None
 
     def _is_worth_trying(self, name: str) -> bool:

@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 
 from laya_jax.calibration.rules import Calibration
+from laya_jax.calibration.temperatures import OPTION_BUCKETS, Temperatures
 from laya_jax.errors import brief
-from laya_jax.temperatures import OPTION_BUCKETS, Temperatures
 
 
 def changed_buckets(calibration: Calibration, temperatures: Temperatures) -> set[str]:

@@ -10,16 +10,16 @@ import numpy as np
 import optax
 from jax import lax
 
+from laya_jax._util.jax_defaults import jax_defaults
 from laya_jax.calibration.rules import Scaling
-from laya_jax.jax_defaults import jax_defaults
 from laya_jax.logits.column import Rows
 from laya_jax.logits.origin import QuestionKey
 from laya_jax.logits.table import Logits
 from laya_jax.metrics.bootstrap import Array, Resampling
 
-MOST_LOGITS = 1_000_000  # For one fit. A question with more is fitted on a random share of rows.
+MAX_LOGITS = 1_000_000  # For one fit. A question with more is fitted on a random share of rows.
 _TILE = 64
-_MOST_STEPS = 40
+_MAX_STEPS = 40
 # Standard deviations of the priors on the log of the common scale, on the log of each option's
 # own, and on each bias.
 _COMMON_WIDTH, _OWN_WIDTH, _BIAS_WIDTH = 0.5, 0.25, 1.0
@@ -37,7 +37,7 @@ class Tiles(NamedTuple):
 
 @jax.jit
 @functools.partial(jax.vmap, in_axes=(0, 0, None, None))
-def _fit_each_way(
+def _fit_each_resample(
     block_weights: jax.Array, prior: jax.Array, tiles: Tiles, own_width: float
 ) -> tuple[jax.Array, jax.Array]:
     """Scales and biases [questions, K], given each question's `prior` log scale."""
@@ -92,7 +92,7 @@ def _minimise(loss: Any, params: Any) -> Any:
         return optax.apply_updates(params, updates), state, count + 1, gain
 
     def goes_on(carry: Any) -> jax.Array:
-        return (carry[2] < _MOST_STEPS) & (carry[3] > 0.05)
+        return (carry[2] < _MAX_STEPS) & (carry[3] > 0.05)
 
     return lax.while_loop(goes_on, step, (params, solver.init(params), 0, jnp.float32(1)))[0]
 
@@ -109,7 +109,7 @@ def fit_vectors(
     """Each question's scaling under each weighting, drawn toward its temperature's."""
     priors = np.stack([-np.log(temperatures[key]) for key in groups], 1, dtype=np.float32)
     own_width = _OWN_WIDTH if scales_each_option else 0.0
-    fitted = _fit_each_way(
+    fitted = _fit_each_resample(
         sample.weights.astype(np.float32), priors, _tiles(logits, groups, sample), own_width
     )
     return [
@@ -123,7 +123,7 @@ def fit_vectors(
 
 def _tiles(logits: Logits, groups: Mapping[QuestionKey, Rows], sample: Resampling) -> Tiles:
     width = max(len(key.options) for key in groups)
-    most = max(4 * _TILE, MOST_LOGITS // width // len(groups))
+    most = max(4 * _TILE, MAX_LOGITS // width // len(groups))
     rng = np.random.default_rng(0)
     chosen = [rng.permutation(rows)[:most] for rows in groups.values()]
     tiled = [np.pad(r, (0, -len(r) % _TILE), constant_values=-1).reshape(-1, _TILE) for r in chosen]

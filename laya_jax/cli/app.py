@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from laya_jax._util.version import __version__
 from laya_jax.cli import terminal
 from laya_jax.cli.calibrate import calibrate
 from laya_jax.cli.convert import convert
@@ -17,7 +18,6 @@ from laya_jax.cli.predict import predict
 from laya_jax.cli.serve import serve
 from laya_jax.cli.train import train
 from laya_jax.errors import LayaError
-from laya_jax.version import __version__
 
 BAD_INPUT, FAILURE = 2, 1
 

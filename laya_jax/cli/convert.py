@@ -5,10 +5,10 @@ from typing import Annotated
 
 import typer
 
-from laya_jax.atomic import require_vacant
+from laya_jax._util.atomic import require_empty
+from laya_jax.checkpoints.checkpoint import Format, read_checkpoint
+from laya_jax.checkpoints.hub import locate
 from laya_jax.cli import options, terminal
-from laya_jax.convert.checkpoint import Format, read_checkpoint
-from laya_jax.convert.hub import locate
 
 
 @options.grouped
@@ -20,7 +20,7 @@ def convert(
     revision: options.Revision = None,
 ) -> None:
     """Write a checkpoint in the other format, bit for bit."""
-    require_vacant(dst)
+    require_empty(dst)
     folder = locate(src, subfolder=subfolder, revision=revision).folder
     with terminal.stderr.status("Converting"):
         checkpoint = read_checkpoint(folder)

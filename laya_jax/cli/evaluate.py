@@ -9,16 +9,16 @@ import jax
 import typer
 from jax.experimental import multihost_utils
 
+from laya_jax._util.files import read_json
 from laya_jax.calibration.abstention import parse_thresholds
 from laya_jax.cli import options, terminal
 from laya_jax.datasets.reader import read_dataset
-from laya_jax.display.shown import save_page
+from laya_jax.display.displayable import save_page
 from laya_jax.errors import ArgumentError, DataError, brief
 from laya_jax.evaluation import run
 from laya_jax.evaluation.comparison import compare
 from laya_jax.evaluation.gate import Gate
 from laya_jax.evaluation.report import WRITERS, Report
-from laya_jax.files import read_json
 from laya_jax.logits.reading import holds_logits, labelled_logits
 from laya_jax.logits.table import Logits
 from laya_jax.prompt.prompts import require_budgets

@@ -10,13 +10,13 @@ from typing import Annotated, Any
 
 import typer
 
+from laya_jax._util.atomic import is_stream, require_writable
+from laya_jax._util.files import expanded
 from laya_jax.agent import Agent
-from laya_jax.atomic import is_stream, require_writable
 from laya_jax.calibration.file import load_calibration
-from laya_jax.convert import layout
-from laya_jax.convert.hub import DEFAULT_REPO
+from laya_jax.checkpoints import filenames
+from laya_jax.checkpoints.hub import DEFAULT_REPO
 from laya_jax.errors import ArgumentError
-from laya_jax.files import expanded
 from laya_jax.routing.router import Router
 
 
@@ -85,7 +85,7 @@ class ModelOptions:
     @property
     def own_questions(self) -> Path | None:
         """The file that `train` leaves in a model's folder."""
-        file = expanded(self.model) / (self.subfolder or "") / layout.QUESTIONS
+        file = expanded(self.model) / (self.subfolder or "") / filenames.QUESTIONS
         return file if file.is_file() else None
 
     def load(self) -> Agent | Router:

@@ -16,17 +16,17 @@ import typer
 from rich.console import Console
 from rich.progress import Progress
 
+from laya_jax._util.atomic import atomic_file
+from laya_jax._util.files import decode_lines, read_lines
 from laya_jax.agent import Agent
-from laya_jax.atomic import atomic_file
 from laya_jax.calibration.abstention import parse_thresholds
 from laya_jax.cli import options, terminal, writers
-from laya_jax.cli.bursts import bursts
+from laya_jax.cli.stdin_batches import arrival_batches
 from laya_jax.datasets.inputs import Input, InputFormat, read_inputs, read_questions
 from laya_jax.errors import ArgumentError, DataError
-from laya_jax.files import decode_lines, read_lines
+from laya_jax.inference.results import Result
 from laya_jax.prompt.prompts import require_budgets
 from laya_jax.prompt.states import parse_state
-from laya_jax.results import Result
 
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
 
@@ -90,7 +90,7 @@ def predict(
         # What reads a pipe may write to this terminal too, and would cut through the bar.
         bar = terminal.progress_bar(wanted=out.isatty() or out.seekable())
         with terminal.counter("Answering", bar) as progress:
-            answered = _answered(predict_stream, [inputs] if total else bursts(inputs))
+            answered = _answered(predict_stream, [inputs] if total else arrival_batches(inputs))
             counts = itertools.count(1)
             _write(_tracked(answered, progress, counts, total), out, output, as_json, bar)
     if output:

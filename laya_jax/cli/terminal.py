@@ -12,7 +12,7 @@ from rich import progress
 from rich.console import Console
 from rich.text import Text
 
-from laya_jax.display.shown import Shown
+from laya_jax.display.displayable import Displayable
 from laya_jax.display.text import printable
 
 _REPORT_SECONDS = 30
@@ -38,7 +38,7 @@ def say_saved(paths: Iterable[object]) -> None:
         say("saved", path)
 
 
-def show(*results: Shown) -> None:
+def show(*results: Displayable) -> None:
     for index, result in enumerate(results):
         print(end="\n" * bool(index))
         (Console().print if sys.stdout.isatty() else print)(result)

@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 
 import typer
 
+from laya_jax.checkpoints.hub import DEFAULT_REPO
 from laya_jax.cli import options, terminal
-from laya_jax.convert.hub import DEFAULT_REPO
 from laya_jax.errors import ArgumentError
 from laya_jax.prompt.prompts import OptionLayout
 from laya_jax.training import run

@@ -13,10 +13,10 @@ from rich.table import Table
 from rich.text import Text
 
 from laya_jax.datasets.inputs import Input
-from laya_jax.display.markup import inert
+from laya_jax.display.markup import escape_formula
 from laya_jax.display.text import printable
+from laya_jax.inference.results import Answer, Result
 from laya_jax.prompt.states import parse_state, to_json
-from laya_jax.results import Answer, Result
 
 Answered = Iterable[tuple[Input, Result]]
 
@@ -43,13 +43,15 @@ def write_csv(answered: Answered, out: IO[str], delimiter: str) -> None:
             ("row", index + 1),
             *((name, _kept_cell(value)) for name, value in kept.items()),
         ]
-        given.append(("text", inert(parse_state(state).text)))
+        given.append(("text", escape_formula(parse_state(state).text)))
         made = list(_result_cells(result))
         if index == 0:
             titles = _distinct([title for title, _ in made], "_", taken=[])
             titles[:0] = _distinct([title for title, _ in given], "input_", taken=titles)
-            writer.writerow(map(inert, titles))
-        writer.writerow([*(value for _, value in given), *(inert(value) for _, value in made)])
+            writer.writerow(map(escape_formula, titles))
+        writer.writerow(
+            [*(value for _, value in given), *(escape_formula(value) for _, value in made)]
+        )
 
 
 def _result_cells(result: Result) -> Iterator[tuple[str, object]]:
@@ -125,7 +127,7 @@ def _widest(answer: Answer) -> int:
 def _kept_cell(value: object) -> object:
     if isinstance(value, str) and _NEGATIVE_AMOUNT.fullmatch(value):
         return value
-    return to_json(value) if isinstance(value, dict | list) else inert(value)
+    return to_json(value) if isinstance(value, dict | list) else escape_formula(value)
 
 
 def _value(answer: Answer) -> object:

@@ -14,7 +14,7 @@ class Role(NamedTuple):
     def keys(self, chosen: str | None) -> tuple[str, ...]:
         return self.names if chosen is None else (column_key(chosen),)
 
-    def among(self, titles: Iterable[str], place: str, chosen: str | None = None) -> str | None:
+    def among(self, titles: Iterable[str], location: str, chosen: str | None = None) -> str | None:
         """The title asked for, else the role's own name, else the only likely one."""
         found = [title for title in titles if column_key(title) in self.keys(chosen)]
         keys = [column_key(title) for title in found]
@@ -24,7 +24,7 @@ class Role(NamedTuple):
         if len(found) > 1:
             can_choose = len(set(keys)) > 1 and self.what in ("text", "label")
             fix = f"choose with --{self.what}-column" if can_choose else "rename one"
-            raise DataError(f"{place}: the {self.what} could be in any of {found}; {fix}")
+            raise DataError(f"{location}: the {self.what} could be in any of {found}; {fix}")
         return found[0] if found else None
 
 

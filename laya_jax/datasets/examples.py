@@ -17,7 +17,7 @@ class Example(NamedTuple):
     language: str | None
     tags: tuple[str, ...]
     model: str | None  # For a router.
-    place: str
+    location: str
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

@@ -6,12 +6,12 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from laya_jax._util.files import StrPath, peek, read_json
 from laya_jax.datasets.columns import TEXT, column_key
 from laya_jax.datasets.records import read_records
 from laya_jax.datasets.sources import JSON_START, JSON_SUFFIXES
 from laya_jax.datasets.tables import DELIMITERS, open_table
 from laya_jax.errors import DataError, InputTypeError, QuestionError, brief, suggestion, warn
-from laya_jax.files import StrPath, peek, read_json
 from laya_jax.prompt.questions import Questions, parse_questions
 from laya_jax.prompt.states import parse_state
 
@@ -61,24 +61,24 @@ def read_inputs(
         raise DataError(f"{name} is read as plain text, which has no column {brief(column)}")
     read = {"text": _from_text, "csv": _from_table, "jsonl": _from_json}[kind]
     has_blanks = False
-    for place, state, fields in read(lines, name, column):
-        if not parse_state(state, f"{place}: the state").text.strip() and not has_blanks:
-            warn(f"{place}: the text is empty; it is answered all the same, as are any others")
+    for location, state, fields in read(lines, name, column):
+        if not parse_state(state, f"{location}: the state").text.strip() and not has_blanks:
+            warn(f"{location}: the text is empty; it is answered all the same, as are any others")
             has_blanks = True
-        yield Input(state, {title: _kept(title, fields, place) for title in keep})
+        yield Input(state, {title: _kept(title, fields, location) for title in keep})
 
 
-def _kept(title: str, fields: _Fields, place: str) -> Any:
+def _kept(title: str, fields: _Fields, location: str) -> Any:
     found = [value for field, value in fields if field == title]
     found = found or [value for field, value in fields if column_key(field) == column_key(title)]
     if len(found) != 1:
         count, names = "more than one" if found else "no", [field for field, _ in fields]
-        raise DataError(f"{place}: {count} {brief(title)} to keep, among {brief(names)}")
+        raise DataError(f"{location}: {count} {brief(title)} to keep, among {brief(names)}")
     try:
         json.dumps(found[0], ensure_ascii=False, allow_nan=False).encode()
     except ValueError:
         raise DataError(
-            f"{place}: {brief(title)} holds NaN, an infinity or broken Unicode"
+            f"{location}: {brief(title)} holds NaN, an infinity or broken Unicode"
         ) from None
     return found[0]
 
@@ -120,15 +120,15 @@ def _from_table(lines: Iterable[str], name: str, column: str | None) -> _Found:
 def _from_json(lines: Iterable[str], name: str, column: str | None) -> _Found:
     """A record's `state` or `text` field if it has one, and otherwise the whole record."""
     required, warned = column, False
-    for place, record in read_records(lines, name):
+    for location, record in read_records(lines, name):
         fields = list(record) if isinstance(record, dict) else []
         keys = set(map(column_key, fields))
         # Objects make good states, so a field such as `body` is not enough to discard the others.
-        field = TEXT.among(fields, place, column) if column or keys & {"state", "text"} else None
+        field = TEXT.among(fields, location, column) if column or keys & {"state", "text"} else None
         if field is None and required and (column or fields):
-            raise DataError(f"{place}: no {brief(required)} field{suggestion(required, fields)}")
+            raise DataError(f"{location}: no {brief(required)} field{suggestion(required, fields)}")
         if field is None and not warned and keys.intersection(TEXT.names):
             warn(f"{name}: each whole record is a state; to read one field, use --text-column")
             warned = True
         required = required or field
-        yield place, record if field is None else record[field], record.items() if fields else ()
+        yield location, record if field is None else record[field], record.items() if fields else ()

@@ -59,8 +59,8 @@ class LabelReader:
         return any(map(NUMBER.fullmatch, self._loose))
 
     def _by_level(self, label: Any) -> Target:
-        if isinstance(label, Label) and (place := self.scale.place_of(label)) is not None:
-            return self._level(float(place))
+        if isinstance(label, Label) and (position := self.scale.position_of(label)) is not None:
+            return self._level(float(position))
         if as_number(label) is not None:
             raise ValueError(self.scale.refusal(label))
         return self.read(label)

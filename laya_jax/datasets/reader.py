@@ -7,21 +7,21 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from laya_jax._util.files import StrPath
 from laya_jax.datasets import columns
 from laya_jax.datasets.examples import Dataset, Example
 from laya_jax.datasets.inputs import read_questions
 from laya_jax.datasets.labels import LabelReader, Target, classes_of
-from laya_jax.datasets.layout import Layout, find_layout, nested
+from laya_jax.datasets.roles import ColumnRoles, find_roles, nested
 from laya_jax.datasets.scales import Scale
 from laya_jax.datasets.sources import Data, name_of, open_records
 from laya_jax.datasets.spelling import as_number, is_blank
 from laya_jax.errors import DataError, LayaError, QuestionError, brief, nearest, suggestion, warn
-from laya_jax.files import StrPath
 from laya_jax.prompt.questions import Label, Questions, parse_questions
 from laya_jax.prompt.states import State, parse_state, plain_scalar
 
 LABEL_QUESTION, LABEL_INSTRUCTIONS = "label", "Which label fits the text best?"
-_MOST_CHECKED_FOR_TYPOS = 50
+_MAX_CHECKED_FOR_TYPOS = 50
 _ScaleKey = tuple[str, tuple[str, ...], bool]  # A score's id and levels, and whether it is keyed.
 
 
@@ -50,13 +50,13 @@ def read_dataset(
     read = [reader.example(row) if row.asked and not row.asked.scales else row for row in rows]
     if not read:
         raise DataError(f"{name} holds no examples")
-    waiting = [row for row in read if isinstance(row, _Row)]
+    waiting = [row for row in read if isinstance(row, _Record)]
     reader.settle_scales(waiting)
     if unasked := [row for row in waiting if not row.asked]:
         reader.ask_for_the_label(unasked, name)
-    examples = [reader.example(row) if isinstance(row, _Row) else row for row in read]
+    examples = [reader.example(row) if isinstance(row, _Record) else row for row in read]
     if blank := sum(not example.state.text.strip() for example in examples):
-        reader.remarks[f"{blank:,} of the texts are empty"] = None
+        reader.warnings[f"{blank:,} of the texts are empty"] = None
     notes = tuple(reader.notes())
     for note in notes:
         warn(f"{name}: {note}")
@@ -64,15 +64,15 @@ def read_dataset(
     return Dataset(name, examples, None if others else only.given, notes)
 
 
-class _Row(NamedTuple):
-    place: str
+class _Record(NamedTuple):
+    location: str
     record: Mapping[str, Any]
-    layout: Layout
-    asked: "_Asked | None"
+    roles: ColumnRoles
+    asked: "_QuestionSet | None"
     labels: dict[str, Any]
 
 
-class _Asked:
+class _QuestionSet:
     def __init__(self, questions: Any) -> None:
         self.given, self.questions = questions, parse_questions(questions)
         self.readers = {str(question.id): LabelReader(question) for question in self.questions}
@@ -88,61 +88,65 @@ class _Reader:
     def __init__(
         self, questions: object, text_column: str | None, label_column: str | None
     ) -> None:
-        self._shared = None if questions is None else _Asked(questions)
+        self._shared = None if questions is None else _QuestionSet(questions)
         self._chosen_columns = text_column, label_column
-        self._layouts: dict[tuple[Any, ...], Layout] = {}
-        self._asked: dict[str, _Asked] = {}
+        self._roles: dict[tuple[Any, ...], ColumnRoles] = {}
+        self._asked: dict[str, _QuestionSet] = {}
         self._blanks: collections.Counter[str] = collections.Counter()
         self._by_position: dict[str, bool] = {}
         self._by_level: dict[_ScaleKey, bool] = {}
-        self.remarks: dict[str, None] = {}
-        self.in_use: dict[int, _Asked] = {}
+        self.warnings: dict[str, None] = {}
+        self.in_use: dict[int, _QuestionSet] = {}
 
-    def row(self, place: str, record: Any) -> _Row:
+    def row(self, location: str, record: Any) -> _Record:
         if not isinstance(record, dict | Mapping):
-            raise DataError(f"{place}: expected an object with a text and a label: {brief(record)}")
+            raise DataError(
+                f"{location}: expected an object with a text and a label: {brief(record)}"
+            )
         asked = self._shared
-        if "questions" in record and not is_blank(own := nested(record["questions"], place)):
+        if "questions" in record and not is_blank(own := nested(record["questions"], location)):
             if (key := repr(own)) not in self._asked:
                 try:
-                    self._asked[key] = _Asked(own)
+                    self._asked[key] = _QuestionSet(own)
                 except LayaError as error:
-                    raise DataError(f"{place}: {error}") from None
+                    raise DataError(f"{location}: {error}") from None
             asked = self._asked[key]
         shape = (*record, None, *(asked.readers if asked else ()))
-        if shape not in self._layouts:
+        if shape not in self._roles:
             ids = list(asked.readers) if asked else []
-            self._layouts[shape] = find_layout(list(record), ids, *self._chosen_columns, place)
-            if doubt := self._layouts[shape].doubt:
-                self.remarks[doubt] = None
-        layout = self._layouts[shape]
-        return _Row(place, record, layout, asked, layout.labels(record, place))
+            self._roles[shape] = find_roles(list(record), ids, *self._chosen_columns, location)
+            if warning := self._roles[shape].warning:
+                self.warnings[warning] = None
+        roles = self._roles[shape]
+        return _Record(location, record, roles, asked, roles.labels(record, location))
 
-    def settle_scales(self, rows: Sequence[_Row]) -> None:
+    def settle_scales(self, rows: Sequence[_Record]) -> None:
         """Decide, for each score whose levels are numbers, what all its labels mean."""
         labels = collections.defaultdict(list)
         for row in rows:
             for name, reader in row.asked.scales.items() if row.asked else ():
                 if not is_blank(label := row.labels.get(name, row.labels.get(""))):
-                    labels[name, reader.question.legend, row.layout.is_keyed].append(label)
+                    labels[name, reader.question.legend, row.roles.is_keyed].append(label)
         for key, given in labels.items():
             name, legend, is_keyed = key
             self._by_level[key] = Scale(legend).means_levels(given, is_keyed=is_keyed)
             meaning = "the levels' own numbers" if self._by_level[key] else "positions from 0"
-            self.remarks[f"the labels of {brief(name)} are read as {meaning}"] = None
+            self.warnings[f"the labels of {brief(name)} are read as {meaning}"] = None
 
-    def ask_for_the_label(self, rows: Sequence[_Row], name: str) -> None:
+    def ask_for_the_label(self, rows: Sequence[_Record], name: str) -> None:
         labels = [plain_scalar(row.labels.get("")) for row in rows]
         for row, label in zip(rows, labels, strict=True):
             if "" not in row.labels and row.labels:
-                raise DataError(f"{row.place}: it has no 'questions'; name a file with --questions")
+                raise DataError(
+                    f"{row.location}: it has no 'questions'; name a file with --questions"
+                )
             if is_blank(label) or not isinstance(label, Label) or label != label:
-                raise DataError(f"{row.place}: no usable label, found {brief(label)}")
+                raise DataError(f"{row.location}: no usable label, found {brief(label)}")
         classes = classes_of(labels)
         if len(classes) < 2:
             raise DataError(f"{name} has one label only; give the options with --questions")
         if merged := [spellings for spellings in classes.values() if len(spellings) > 1]:
-            self.remarks[f"these spellings count as one label: {brief(merged)}"] = None
+            self.warnings[f"these spellings count as one label: {brief(merged)}"] = None
         counts = collections.Counter(labels)
         usual = [str(label) for label in classes if counts[label] > 1]
         followed = [
@@ -153,54 +157,54 @@ class _Reader:
         for row, label, following in shifted if 2 * len(shifted) < len(rows) else ():
             if counts[label] == 1:
                 raise DataError(
-                    f"{row.place}: the label {brief(label)} is followed by the label "
+                    f"{row.location}: the label {brief(label)} is followed by the label "
                     f"{brief(following)}; put double quotes around a text that holds a comma"
                 )
-        lone = [label for label in classes if counts[label] == 1][:_MOST_CHECKED_FOR_TYPOS]
+        lone = [label for label in classes if counts[label] == 1][:_MAX_CHECKED_FOR_TYPOS]
         if typos := {label: near for label in lone if (near := nearest(label, usual, 0.85))}:
-            self.remarks[f"these labels occur once, and may be misspelt: {brief(typos)}"] = None
+            self.warnings[f"these labels occur once, and may be misspelt: {brief(typos)}"] = None
         if all(as_number(label) is not None for label in classes):
-            self.remarks["the labels are numbers; name the options with --questions"] = None
+            self.warnings["the labels are numbers; name the options with --questions"] = None
         spec = {"type": "choice", "instructions": LABEL_INSTRUCTIONS, "criteria": list(classes)}
         try:
-            self._shared = _Asked({LABEL_QUESTION: spec})
+            self._shared = _QuestionSet({LABEL_QUESTION: spec})
         except LayaError as error:
             raise DataError(f"{name}: the label column makes no question: {error}") from None
 
-    def example(self, row: _Row) -> Example:
-        place, record, layout, asked, labels = row
-        asked = asked or self._shared or _Asked({})
+    def example(self, row: _Record) -> Example:
+        location, record, roles, asked, labels = row
+        asked = asked or self._shared or _QuestionSet({})
         self.in_use[id(asked)] = asked
         if "" in labels and len(asked.readers) == 1:
             labels = dict.fromkeys(asked.readers, labels[""])
         for name in labels:
             if name not in asked.readers:
                 hint = suggestion(name, asked.readers)
-                raise DataError(f"{place}: there is no question {brief(name)}{hint}")
+                raise DataError(f"{location}: there is no question {brief(name)}{hint}")
         questions, targets = [], []
         for name, reader in asked.readers.items():
             if is_blank(labels.get(name)):
                 self._blanks[name] += 1
                 continue
             try:
-                targets.append(self._target(reader, labels[name], is_keyed=layout.is_keyed))
+                targets.append(self._target(reader, labels[name], is_keyed=roles.is_keyed))
             except ValueError as error:
-                raise DataError(f"{place}: question {brief(name)}: {error}") from None
+                raise DataError(f"{location}: question {brief(name)}: {error}") from None
             questions.append(reader.question)
         if not targets:
-            raise DataError(f"{place}: no label; give it one, or remove the row")
+            raise DataError(f"{location}: no label; give it one, or remove the row")
         return Example(
-            _state(record[layout.text], place),
+            _state(record[roles.text], location),
             asked.questions if len(questions) == len(asked.questions) else tuple(questions),
             tuple(targets),
-            _name(record[layout.language]) if layout.language else None,
-            _tags(record[layout.tags]) if layout.tags else (),
+            _name(record[roles.language]) if roles.language else None,
+            _tags(record[roles.tags]) if roles.tags else (),
             _name(record.get("model")) if "questions" in record else None,
-            place,
+            location,
         )
 
     def notes(self) -> Iterator[str]:
-        yield from self.remarks
+        yield from self.warnings
         if self._shared and id(self._shared) not in self.in_use:
             yield "every row has questions of its own, so those given are not used"
         if numbered := [name for name, is_numbered in self._by_position.items() if is_numbered]:
@@ -226,18 +230,18 @@ class _Reader:
         return position
 
 
-def _after_label(row: _Row) -> object:
+def _after_label(row: _Record) -> object:
     """In a table, what a split text would push into the next, otherwise empty, column."""
     fields = list(row.record)
-    following = fields[fields.index(row.layout.label) + 1 :][:1] if row.layout.label else []
+    following = fields[fields.index(row.roles.label) + 1 :][:1] if row.roles.label else []
     return row.record[following[0]] if following else None
 
 
-def _state(value: Any, place: str) -> State:
+def _state(value: Any, location: str) -> State:
     try:
         return parse_state(None if _is_nan(value) else value, "the text")
     except LayaError as error:
-        raise DataError(f"{place}: {error}") from None
+        raise DataError(f"{location}: {error}") from None
 
 
 def _is_nan(value: Any) -> bool:

@@ -6,8 +6,8 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from laya_jax._util.files import parse_json
 from laya_jax.errors import DataError, warn
-from laya_jax.files import parse_json
 
 _PROBED_LINES = 10
 

@@ -25,7 +25,7 @@ class Scale:
         # Whether some level is a number other than its own position.
         self.is_ambiguous = any(it not in (None, index) for index, it in enumerate(self._numbers))
 
-    def place_of(self, label: Any) -> float | None:
+    def position_of(self, label: Any) -> float | None:
         """Where a number lies among the levels, if it is one of them or between two."""
         if self._legend.count(label) == 1:
             return self._legend.index(label)
@@ -33,12 +33,12 @@ class Scale:
             return None
         if self._numbers.count(number) == 1:
             return self._numbers.index(number)
-        places = [
+        positions = [
             index + (number - first) / (second - first)
             for index, (first, second) in enumerate(itertools.pairwise(self._numbers))
             if first is not None and second is not None and (first - number) * (second - number) < 0
         ]
-        return places[0] if len(places) == 1 else None
+        return positions[0] if len(positions) == 1 else None
 
     def means_levels(self, labels: Iterable[Any], *, is_keyed: bool) -> bool:
         """Whether these labels, taken together, name levels rather than positions from 0.
@@ -53,7 +53,7 @@ class Scale:
         numbers = [it for it in spellings if as_number(it) is not None]
         strays = [it for it in numbers if self._is_whole_position(it) and not self._is_level(it)]
         # On a rising scale, such as 1 to 5 stars, a 0 is more likely to be a blank or a slip.
-        if not is_keyed and self._rises and any(self.place_of(it) is None for it in strays):
+        if not is_keyed and self._rises and any(self.position_of(it) is None for it in strays):
             return True
         return not (strays and all(map(self._is_position, spellings)))
 

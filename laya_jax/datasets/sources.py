@@ -6,10 +6,10 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from laya_jax._util.files import StrPath, expanded, peek, read_lines, starts_with
 from laya_jax.datasets.records import read_records
 from laya_jax.datasets.tables import open_table
 from laya_jax.errors import DataError, InputTypeError, brief, require_extra
-from laya_jax.files import StrPath, expanded, peek, read_lines, starts_with
 
 Data = StrPath | Iterable[Mapping[str, Any]] | Any  # The last is a data frame.
 Records = Iterator[tuple[str, Any]]  # Each with its place, for errors.
@@ -64,7 +64,7 @@ def _from_file(path: Path, name: str, header_keys: Collection[str]) -> Records:
         yield f"{name}, line {line}", dict(zip(titles, cells, strict=False))
 
 
-def _without_absent(row: dict[str, Any], place: str) -> dict[str, Any]:
+def _without_absent(row: dict[str, Any], location: str) -> dict[str, Any]:
     """A column of objects gives each row the keys of all rows, with null for those it lacked."""
     if not isinstance(row.get("questions"), dict):
         return row
@@ -74,7 +74,7 @@ def _without_absent(row: dict[str, Any], place: str) -> dict[str, Any]:
             questions[name] = {key: value for key, value in spec.items() if value is not None}
             if isinstance(spec.get("criteria"), dict) and None in spec["criteria"].values():
                 raise DataError(
-                    f"{place}: question {brief(name)} has null options, which may be other rows'; "
+                    f"{location}: question {brief(name)} has null options, which may be other rows'; "
                     "store the 'questions' column as JSON text"
                 )
     return row | {"questions": questions}

@@ -7,9 +7,9 @@ import re
 import statistics
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
+from laya_jax._util.files import MAX_LINE_CHARS, peek
 from laya_jax.datasets.columns import column_key
 from laya_jax.errors import DataError, brief, warn
-from laya_jax.files import MAX_LINE_CHARS, peek
 
 DELIMITERS = (",", "\t", ";", "|")
 _HEADER_WITHIN_LINES = 30

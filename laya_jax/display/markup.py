@@ -53,11 +53,11 @@ def latex(document: Document) -> str:
 def delimited(rows: Iterable[Iterable[object]], delimiter: str) -> str:
     out = io.StringIO()
     out.write("\ufeff")  # Without it Excel takes the file for Windows-1252.
-    csv.writer(out, delimiter=delimiter).writerows(map(inert, row) for row in rows)
+    csv.writer(out, delimiter=delimiter).writerows(map(escape_formula, row) for row in rows)
     return out.getvalue()
 
 
-def inert(value: object) -> object:
+def escape_formula(value: object) -> object:
     """Keep a spreadsheet from running text as a formula."""
     risky = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{value}" if risky else value

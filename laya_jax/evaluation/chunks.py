@@ -4,9 +4,9 @@ import contextlib
 from collections.abc import Iterable
 from pathlib import Path
 
-from laya_jax.atomic import remove_abandoned
+from laya_jax._util.atomic import remove_abandoned
+from laya_jax._util.files import StrPath, expanded
 from laya_jax.errors import DataError, warn
-from laya_jax.files import StrPath, expanded
 from laya_jax.logits.table import Logits
 
 

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from laya_jax._util.files import StrPath
 from laya_jax.calibration.file import served_predictions
 from laya_jax.display.blocks import Document, Notes, Table, interval, number
-from laya_jax.display.shown import Shown
+from laya_jax.display.displayable import Displayable
 from laya_jax.errors import DataError, brief, require_count
 from laya_jax.evaluation.provenance import calibration_notes, in_sample_notes, provenance_of
 from laya_jax.evaluation.report import Report
-from laya_jax.files import StrPath
 from laya_jax.logits.column import Rows
 from laya_jax.logits.reading import labelled_logits
 from laya_jax.logits.table import Logits
@@ -40,7 +40,7 @@ class Difference(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Comparison(Shown):
+class Comparison(Displayable):
     n: int
     fixed: int  # Rows that the baseline gets wrong and the candidate right.
     broken: int

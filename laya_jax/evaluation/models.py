@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from laya_jax._util.version import __version__
 from laya_jax.agent import Agent, engine_of
 from laya_jax.datasets.examples import Example
-from laya_jax.engine import prompted
 from laya_jax.errors import ArgumentError, DataError, warn
+from laya_jax.inference.engine import prompted
 from laya_jax.logits.origin import Source
-from laya_jax.logits.scored import Scored
+from laya_jax.logits.tabulate import Scored
 from laya_jax.routing.router import Router, by_model
-from laya_jax.version import __version__
 
 Output = tuple[Source, list[Scored]]
 
@@ -54,5 +54,5 @@ def _routed(router: Router, example: Example) -> Example:
     try:
         chosen = router.route(example.state.text, ids, example.model, lang=example.language)
     except ArgumentError as error:
-        raise DataError(f"{example.place}: {error}") from None
+        raise DataError(f"{example.location}: {error}") from None
     return example._replace(model=chosen.model, language=example.language or chosen.language)

@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from laya_jax._util.version import __version__
 from laya_jax.calibration.file import served_by
 from laya_jax.calibration.provenance import TrainingRows
 from laya_jax.calibration.rules import Calibration, rows_reached
 from laya_jax.logits.origin import Source
 from laya_jax.logits.table import Logits
-from laya_jax.version import __version__
 
-_MOST_QUESTIONS = 100
+_MAX_QUESTIONS = 100
 _OWN = "the checkpoint's own"
 
 
@@ -31,7 +31,7 @@ def provenance_of(table: Logits, given: Calibration | None) -> dict[str, Any]:
         "calibrations": calibrations,
         "questions": [
             {"id": key.id, "type": key.type, "n": len(rows), **wording.to_json()}
-            for (key, wording), rows in asked[:_MOST_QUESTIONS]
+            for (key, wording), rows in asked[:_MAX_QUESTIONS]
             if wording
         ],
         "states": int(table.states.max()) + 1,

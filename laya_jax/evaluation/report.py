@@ -9,18 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from laya_jax.atomic import atomic_file
+from laya_jax._util.atomic import atomic_file
+from laya_jax._util.files import StrPath, read_json, require_format
 from laya_jax.calibration import file as calibration_file
 from laya_jax.calibration.abstention import MinConfidence, parse_thresholds
 from laya_jax.calibration.fit import CalibrationSource, resolve_calibration
 from laya_jax.calibration.rules import Calibration
 from laya_jax.display import blocks, markup
 from laya_jax.display.blocks import Block, Document, Matrix, Notes, Table, interval, number
-from laya_jax.display.shown import Shown
+from laya_jax.display.displayable import Displayable
 from laya_jax.errors import ArgumentError, DataError, brief, require_count, suggestion, warn
 from laya_jax.evaluation.provenance import calibration_notes, in_sample_notes, provenance_of
-from laya_jax.evaluation.slices import MOST_SLICES, TITLES, slices_of
-from laya_jax.files import StrPath, read_json, require_format
+from laya_jax.evaluation.slices import MAX_SLICES, TITLES, slices_of
 from laya_jax.logits.reading import labelled_logits
 from laya_jax.logits.table import Logits
 from laya_jax.metrics import diagrams
@@ -28,11 +28,11 @@ from laya_jax.metrics.bootstrap import DRAWS, Resampling
 from laya_jax.metrics.classes import Classes, Confusion
 from laya_jax.metrics.diagrams import Curve
 from laya_jax.metrics.outcomes import Outcomes, Predictions, subset
-from laya_jax.metrics.summary import Figure, judged_rows, summarise
+from laya_jax.metrics.summary import Figure, confidence_rows, summarise
 
 FORMAT, VERSION = "laya-jax-report", 1
 Figures = dict[str, Figure]
-_MOST_DRAWN_CLASSES, _MOST_CUTS = 20, 5
+_MAX_DRAWN_CLASSES, _MAX_CUTS = 20, 5
 _UNWRITABLE = (
     *(".pdf", ".png", ".jpg", ".svg", ".docx", ".xlsx", ".xls", ".parquet"),
     *(".npz", ".pkl", ".jsonl", ".yaml", ".yml", ".xml", ".rst", ".gz", ".zip"),
@@ -40,7 +40,7 @@ _UNWRITABLE = (
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
-class Report(Shown):
+class Report(Displayable):
     """Print it, show it in a notebook, or save it as JSON or HTML."""
 
     config: dict[str, Any]
@@ -69,10 +69,10 @@ class Report(Shown):
         draws, seed = require_count("draws", draws, 0), require_count("seed", seed, 0)
         given = None if calibration is None else resolve_calibration(calibration)
         predictions, about = _predictions(table, given, min_confidence), provenance_of(table, given)
-        doubts = [] if given is None else list(_doubts(given, table, about))
-        for doubt in doubts:
-            warn(doubt)
-        notes = (*notes, *calibration_notes(about), *doubts, *in_sample_notes(about))
+        mismatches = [] if given is None else list(_mismatches(given, table, about))
+        for mismatch in mismatches:
+            warn(mismatch)
+        notes = (*notes, *calibration_notes(about), *mismatches, *in_sample_notes(about))
         figures, caveats = summary = summarise(table, predictions, draws, seed)
         known = {np.arange(len(table)).tobytes(): summary}  # Dimensions often cut alike.
 
@@ -85,14 +85,14 @@ class Report(Shown):
         slice_figures = {
             dimension: {
                 name: figures_of(rows)
-                for name, rows in itertools.islice(groups.items(), MOST_SLICES)
+                for name, rows in itertools.islice(groups.items(), MAX_SLICES)
             }
             for dimension, groups in slices.items()
             if groups
         }
         if not caveats and any(it.notes for it in known.values()):
             caveats = ("some slices lack intervals, having too few states in all or for an option",)
-        rows = judged_rows(table)
+        rows = confidence_rows(table)
         sample = Resampling.bootstrap(table.states[rows], draws, seed)
         judged = sample, outcomes.confidence[rows], outcomes.correct[rows]
         return cls(
@@ -225,7 +225,7 @@ class Report(Shown):
         if mistakes:
             yield Table("Commonest mistakes", ["question", "label", "answer", "n"], mistakes, 3)
         for question, matrix in self.confusions.items():
-            if len(matrix.labels) <= _MOST_DRAWN_CLASSES:
+            if len(matrix.labels) <= _MAX_DRAWN_CLASSES:
                 yield Matrix(f"Confusion: {question}", matrix)
 
 
@@ -275,7 +275,7 @@ def _predictions(
     return predictions._replace(min_confidence=thresholds)
 
 
-def _doubts(given: Calibration, table: Logits, about: Mapping[str, Any]) -> Iterator[str]:
+def _mismatches(given: Calibration, table: Logits, about: Mapping[str, Any]) -> Iterator[str]:
     """Signs that a calibration was meant for other logits than these."""
     yield from filter(None, dict.fromkeys(map(given.provenance.mismatch, table.sources.values)))
     (applied,) = about["calibrations"]
@@ -300,14 +300,14 @@ def _notes(
         yield f"the model saw only part of the text in {cut:,} of {len(table):,} rows; see max_len"
     asked = table.questions.zip(table.cuts).values
     cuts = dict.fromkeys(f"question {brief(key.id)}: {'; '.join(it)}" for key, it in asked if it)
-    yield from itertools.islice(cuts, _MOST_CUTS)
-    if len(cuts) > _MOST_CUTS:
-        yield f"the budget cut {len(cuts) - _MOST_CUTS:,} more questions"
+    yield from itertools.islice(cuts, _MAX_CUTS)
+    if len(cuts) > _MAX_CUTS:
+        yield f"the budget cut {len(cuts) - _MAX_CUTS:,} more questions"
     if "coverage" in figures and "selective_risk" not in figures:
         yield "every answer abstains, so there is no selective risk"
     for dimension, groups in slices.items():
-        if len(groups) > MOST_SLICES:
-            yield f"only the largest {MOST_SLICES} of {len(groups):,} {TITLES[dimension]}s show"
+        if len(groups) > MAX_SLICES:
+            yield f"only the largest {MAX_SLICES} of {len(groups):,} {TITLES[dimension]}s show"
 
 
 def _values(figures: Figures) -> dict[str, float]:

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from laya_jax._util.files import StrPath
 from laya_jax.agent import Agent
 from laya_jax.calibration.abstention import MinConfidence, parse_thresholds
 from laya_jax.datasets.examples import Dataset, Example, digest_examples
@@ -19,10 +20,9 @@ from laya_jax.evaluation import models, processes
 from laya_jax.evaluation.chunks import ChunkStore
 from laya_jax.evaluation.models import Output
 from laya_jax.evaluation.report import Report
-from laya_jax.files import StrPath
 from laya_jax.logits.column import Column
-from laya_jax.logits.scored import tabulate
 from laya_jax.logits.table import Logits
+from laya_jax.logits.tabulate import tabulate
 from laya_jax.metrics.bootstrap import DRAWS
 from laya_jax.prompt.prompts import HeadMaxLen, require_budgets
 from laya_jax.prompt.questions import Question, Questions
@@ -77,9 +77,11 @@ def evaluate(
     dataset = read_dataset(data, questions, text_column=text_column, label_column=label_column)
     started = time.perf_counter()
     examples = models.assigned(agent, dataset.examples)
-    job = _Job(agent, examples, max_len, head_max_len, option_orders, chunk_size, seed)
-    store = ChunkStore(work_dir, job.fingerprint) if work_dir is not None else None
-    logits, resumed = job.run(store, progress or (lambda done, total: None))
+    evaluation = _Evaluation(
+        agent, examples, max_len, head_max_len, option_orders, chunk_size, seed
+    )
+    store = ChunkStore(work_dir, evaluation.fingerprint) if work_dir is not None else None
+    logits, resumed = evaluation.run(store, progress or (lambda done, total: None))
 
     notes = list(dataset.notes)
     if resumed:
@@ -95,14 +97,14 @@ def evaluate(
         is_delivered = True
     finally:
         if processes.all_succeeded(is_delivered) and store:
-            store.discard(processes.share_of(len(job.chunks)))
+            store.discard(processes.share_of(len(evaluation.chunks)))
         elif store and store.is_whole:
             warn(f"the answers are kept in {work_dir}; the same run again will reuse them")
     return report
 
 
 @dataclasses.dataclass(frozen=True)
-class _Job:
+class _Evaluation:
     model: Agent | Router
     examples: Sequence[Example]
     max_len: int | None

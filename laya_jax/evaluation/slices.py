@@ -9,7 +9,7 @@ import numpy as np
 from laya_jax.logits.column import Column, Rows
 from laya_jax.logits.table import Logits
 
-MOST_SLICES = 100  # In each dimension, the largest.
+MAX_SLICES = 100  # In each dimension, the largest.
 # The keys are upstream's, with `type` added.
 TITLES = {"qid": "question", "type": "type", "language": "language", "tag": "tag", "model": "model"}
 

@@ -14,8 +14,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from laya_jax.kernels import mosaic
 from laya_jax.kernels.backend import PALLAS_HEAD_DIM as HEAD_DIM
 from laya_jax.kernels.backend import Backend
+from laya_jax.kernels.mask import AttentionMask, compatible
 from laya_jax.kernels.mosaic import Ref, Span, spread
-from laya_jax.kernels.visibility import Visibility, compatible
 from laya_jax.kernels.weights import multiply
 
 QUERY_BLOCK = 64
@@ -27,33 +27,33 @@ _Softmax = tuple[jax.Array, jax.Array, jax.Array]  # Weighted values, highest sc
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class AttentionPlan:
     """What attention needs to know about a batch. Made once, and shared by the layers."""
 
-    visibility: Visibility
-    ranges: jax.Array | None  # See `Visibility.block_ranges`. None if one block holds all keys.
+    mask: AttentionMask
+    ranges: jax.Array | None  # See `AttentionMask.block_ranges`. None if one block holds all keys.
     key_block: int = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def of(cls, visibility: Visibility, backend: Backend) -> "Plan":
-        length = visibility.places.shape[1]
+    def of(cls, mask: AttentionMask, backend: Backend) -> "AttentionPlan":
+        length = mask.global_positions.shape[1]
         if not backend.is_pallas:
-            return cls(visibility, None, length)
+            return cls(mask, None, length)
         if length % QUERY_BLOCK:
             raise ValueError(f"the Pallas kernels take lengths in multiples of 64, not {length}")
         if length <= 192:
-            return cls(visibility, None, length)
-        return cls(visibility, visibility.block_ranges(QUERY_BLOCK, 64), 64)
+            return cls(mask, None, length)
+        return cls(mask, mask.block_ranges(QUERY_BLOCK, 64), 64)
 
 
 @functools.partial(jax.jit, static_argnames=("heads", "backend"))
-def attention(qkv: jax.Array, plan: Plan, *, heads: int, backend: Backend) -> jax.Array:
+def attention(qkv: jax.Array, plan: AttentionPlan, *, heads: int, backend: Backend) -> jax.Array:
     """From queries, keys and values side by side, [B, L, 3D], to [B, L, D] of the same type."""
     op = functools.partial(reference, heads=heads)
     return (mosaic.differentiable(pallas, op) if backend.is_pallas else op)(qkv, plan)
 
 
-def reference(qkv: jax.Array, plan: Plan, *, heads: int) -> jax.Array:
+def reference(qkv: jax.Array, plan: AttentionPlan, *, heads: int) -> jax.Array:
     lines, length, _ = qkv.shape
     q, k, v = qkv.reshape(lines, length, 3, heads, -1).transpose(2, 0, 3, 1, 4)
     size = max(n for n in range(1, _REFERENCE_QUERIES + 1) if length % n == 0)
@@ -61,7 +61,7 @@ def reference(qkv: jax.Array, plan: Plan, *, heads: int) -> jax.Array:
     def attend(start: jax.Array | int) -> jax.Array:
         queries = lax.dynamic_slice_in_dim(q, start, size, axis=2)
         scores = multiply("bhqd,bhkd->bhqk", queries, k) / math.sqrt(q.shape[-1])
-        scores = jnp.where(plan.visibility.mask(start, size)[:, None], scores, -jnp.inf)
+        scores = jnp.where(plan.mask.dense(start, size)[:, None], scores, -jnp.inf)
         out = multiply("bhqk,bhkd->bhqd", jax.nn.softmax(scores).astype(v.dtype), v)
         return out.transpose(0, 2, 1, 3).reshape(lines, size, -1).astype(qkv.dtype)
 
@@ -81,7 +81,7 @@ class _Scratch(NamedTuple):
     v_loaded: Ref
 
 
-def pallas(qkv: jax.Array, plan: Plan) -> jax.Array:
+def pallas(qkv: jax.Array, plan: AttentionPlan) -> jax.Array:
     """Flash attention. A block is one warpgroup on one head; several share a core and overlap."""
     lines, length, width = *qkv.shape[:2], qkv.shape[2] // 3
     stages = min(2, length // plan.key_block)
@@ -98,7 +98,7 @@ def pallas(qkv: jax.Array, plan: Plan) -> jax.Array:
     )(qkv, plan)
 
 
-def _attend_block(qkv_ref: Ref, plan: Plan, out_ref: Ref, *refs: Ref) -> None:
+def _attend_block(qkv_ref: Ref, plan: AttentionPlan, out_ref: Ref, *refs: Ref) -> None:
     scratch = _Scratch(*refs)
     (lines, length, width), stages = out_ref.shape, scratch.k.shape[0]
     # Last tokens first: those are the ones that the projection left in the cache.
@@ -125,19 +125,19 @@ def _attend_block(qkv_ref: Ref, plan: Plan, out_ref: Ref, *refs: Ref) -> None:
 
     for slot in range(stages):
         fetch(first + slot, slot)
-    query_ids = _load_ids(plan.visibility, line, queries, axis=0)
+    query_ids = _load_ids(plan.mask, line, queries, axis=0)
     plgpu.barrier_wait(scratch.q_loaded)
 
     def step(index: jax.Array, softmax: _Softmax) -> _Softmax:
         slot = lax.rem(index - first, stages)
-        key_ids = functools.partial(_load_ids, plan.visibility, line, keys_of(index), axis=1)
+        key_ids = functools.partial(_load_ids, plan.mask, line, keys_of(index), axis=1)
         # A lone block hides this load behind its product. Among many, it is better skipped.
         early = key_ids() if lines * length < _CROWDED_TOKENS else None
         scores = _scores(scratch, slot)
         scores = lax.cond(
             (index >= clear) & (index < clear_stop),
             lambda: scores,
-            lambda: _masked(scores, query_ids, early or key_ids(), plan.visibility.reach),
+            lambda: _masked(scores, query_ids, early or key_ids(), plan.mask.window),
         )
         softmax = _accumulate(softmax, scores, scratch, slot)
         if plan.ranges is not None:
@@ -151,9 +151,9 @@ def _attend_block(qkv_ref: Ref, plan: Plan, out_ref: Ref, *refs: Ref) -> None:
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
 
-def _load_ids(visibility: Visibility, line: Ref, span: Span, axis: int) -> list[jax.Array]:
+def _load_ids(mask: AttentionMask, line: Ref, span: Span, axis: int) -> list[jax.Array]:
     """The places of some tokens, and their options if those matter."""
-    refs: list[Ref] = [visibility.places, visibility.options]
+    refs: list[Ref] = [mask.global_positions, mask.options]
     return [mosaic.load_along(ref.at[line, span], axis) for ref in refs if ref is not None]
 
 
@@ -167,11 +167,11 @@ def _scores(scratch: _Scratch, slot: jax.Array) -> jax.Array:
 
 
 def _masked(
-    scores: jax.Array, query_ids: list[jax.Array], key_ids: list[jax.Array], reach: int
+    scores: jax.Array, query_ids: list[jax.Array], key_ids: list[jax.Array], window: int
 ) -> jax.Array:
-    low, high = (spread(query_ids[0] + offset, scores, 0) for offset in (-reach, reach))
-    place = spread(key_ids[0], scores, 1)
-    visible = (place >= low) & (place <= high)
+    low, high = (spread(query_ids[0] + offset, scores, 0) for offset in (-window, window))
+    position = spread(key_ids[0], scores, 1)
+    visible = (position >= low) & (position <= high)
     if len(query_ids) > 1:
         visible &= compatible(spread(query_ids[1], scores, 0), spread(key_ids[1], scores, 1))
     return jnp.where(visible, scores, -jnp.inf)

@@ -43,7 +43,7 @@ def choose_backend(
     name = _dtype_name(dtype, device.platform)
     if kernels == "xla":
         return Backend("xla", name, reason="as requested")
-    obstacle = _pallas_obstacle(name, device, head_dims, mlp_width)
+    obstacle = _pallas_problem(name, device, head_dims, mlp_width)
     if obstacle is None:
         return Backend("pallas", name, device.core_count, f"{device.device_kind} is a Hopper GPU")
     if kernels == "pallas":
@@ -63,7 +63,7 @@ def _dtype_name(dtype: DTypeLike, platform: str) -> str:
     return name
 
 
-def _pallas_obstacle(dtype: str, device: Any, head_dims: set[int], mlp_width: int) -> str | None:
+def _pallas_problem(dtype: str, device: Any, head_dims: set[int], mlp_width: int) -> str | None:
     if device.platform != "gpu" or getattr(device, "compute_capability", None) != "9.0":
         return f"the Pallas kernels need a Hopper GPU, and the device is {device.device_kind}"
     if jax.__version_info__ < _OLDEST_PALLAS_JAX:

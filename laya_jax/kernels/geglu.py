@@ -17,11 +17,11 @@ TILES = {
     64: Tiles(64, 64),
     128: Tiles(128, 64),
     192: Tiles(192, 64),
-    256: Tiles(128, 128, partners=2),
-    512: Tiles(128, 192, partners=2),
-    768: Tiles(128, 256, partners=2),
-    1024: Tiles(128, 128, teams=2, cluster=2),
-    4096: Tiles(128, 192, teams=2, cluster=2),
+    256: Tiles(128, 128, cooperative=2),
+    512: Tiles(128, 192, cooperative=2),
+    768: Tiles(128, 256, cooperative=2),
+    1024: Tiles(128, 128, ping_pong=2, cluster=2),
+    4096: Tiles(128, 192, ping_pong=2, cluster=2),
 }
 # A minimax fit of log2(Φ(-t)) on [0, 6], highest power first.
 _LOG2_TAIL = (-0.00049162999, 0.00722398982, -0.0522096631, -0.459531636, -1.15102278, -1.0)

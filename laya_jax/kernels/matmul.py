@@ -159,16 +159,18 @@ def _scratch_types(schedule: _Schedule, dtype: DTypeLike, out_dtype: DTypeLike) 
     tiles = schedule.tiles
     out_bytes = tiles.warpgroups * 2 * WGMMA_ROWS * schedule.chunk * jnp.dtype(out_dtype).itemsize
     stages = tiles.stages(pl.cdiv(schedule.depth // DEPTH, tiles.splits), out_bytes)
-    consumed: Any = plgpu.Barrier(num_arrivals=tiles.partners, num_barriers=stages)
+    consumed: Any = plgpu.Barrier(num_arrivals=tiles.cooperative, num_barriers=stages)
     if tiles.cluster > 1:
         consumed = plgpu.ClusterBarrier(
-            collective_axes=("cluster",), num_arrivals=tiles.partners, num_barriers=stages
+            collective_axes=("cluster",), num_arrivals=tiles.cooperative, num_barriers=stages
         )
     return _Scratch(
         x=mosaic.swizzled((stages, tiles.rows, DEPTH), dtype),
         weight=mosaic.swizzled((stages, tiles.columns, DEPTH), dtype),
         out=mosaic.swizzled((tiles.warpgroups, 2, WGMMA_ROWS, schedule.chunk), out_dtype),
-        loaded=plgpu.Barrier(num_arrivals=1 + schedule.halves, num_barriers=tiles.teams * stages),
+        loaded=plgpu.Barrier(
+            num_arrivals=1 + schedule.halves, num_barriers=tiles.ping_pong * stages
+        ),
         consumed=consumed,
     )
 
@@ -186,7 +188,7 @@ def _produce(schedule: _Schedule, x_ref: Ref, weight_ref: Ref, scratch: _Scratch
             tick = turn * steps + step
             slot = lax.rem(tick, stages)
             pl.when(tick >= stages)(lambda: plgpu.barrier_wait(scratch.consumed.at[slot]))
-            loaded = scratch.loaded.at[lax.rem(turn, tiles.teams) * stages + slot]
+            loaded = scratch.loaded.at[lax.rem(turn, tiles.ping_pong) * stages + slot]
             depth = pl.ds((first_step + step) * DEPTH, DEPTH)
             for half in range(schedule.halves):
                 plgpu.copy_gmem_to_smem(
@@ -207,15 +209,15 @@ def _produce(schedule: _Schedule, x_ref: Ref, weight_ref: Ref, scratch: _Scratch
 
 def _consume(schedule: _Schedule, prepare: Epilogue, out_ref: Ref, scratch: _Scratch) -> None:
     tiles, stages, warpgroup = schedule.tiles, scratch.x.shape[0], lax.axis_index("warpgroup")
-    height = tiles.rows // tiles.partners
-    team = lax.div(warpgroup, tiles.partners) if tiles.teams > 1 else 0
-    top = lax.rem(warpgroup, tiles.partners) * height if tiles.partners > 1 else 0
+    height = tiles.rows // tiles.cooperative
+    team = lax.div(warpgroup, tiles.cooperative) if tiles.ping_pong > 1 else 0
+    top = lax.rem(warpgroup, tiles.cooperative) * height if tiles.cooperative > 1 else 0
     steps = schedule.steps()[1]
 
     def release(tick: Index) -> None:
         plgpu.barrier_arrive(scratch.consumed.at[lax.rem(tick, stages)])
 
-    @pl.loop(team, schedule.turns(), step=tiles.teams)
+    @pl.loop(team, schedule.turns(), step=tiles.ping_pong)
     def _(turn: Index) -> None:
         def multiply(accumulator: Ref) -> jax.Array:
             @pl.loop(0, steps)

@@ -20,9 +20,9 @@ TILES = {
     64: Tiles(64, 64),
     192: Tiles(64, 128),
     256: Tiles(128, 64),
-    384: Tiles(128, 128, partners=2),
-    768: Tiles(128, 192, partners=2),
-    1536: Tiles(128, 192, teams=2, cluster=2),
+    384: Tiles(128, 128, cooperative=2),
+    768: Tiles(128, 192, cooperative=2),
+    1536: Tiles(128, 192, ping_pong=2, cluster=2),
 }
 
 

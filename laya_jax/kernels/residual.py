@@ -26,10 +26,10 @@ TILES = {
     128: Tiles(64, 32, splits=2),
     192: Tiles(64, 64, splits=2),
     320: Tiles(64, 64),
-    512: Tiles(128, 64, partners=2, splits=2),
+    512: Tiles(128, 64, cooperative=2, splits=2),
     640: Tiles(64, 128),
-    1536: Tiles(128, 128, partners=2),
-    3072: Tiles(128, 128, teams=2, cluster=2),
+    1536: Tiles(128, 128, cooperative=2),
+    3072: Tiles(128, 128, ping_pong=2, cluster=2),
 }
 _THREADS = 128
 
@@ -37,11 +37,11 @@ _THREADS = 128
 class Residual(NamedTuple):
     """The stream is `settled` [B, L, D] plus the sum of any `pending` parts [parts, B, L, D]."""
 
-    settled: jax.Array
-    pending: jax.Array | None = None
+    summed: jax.Array
+    partials: jax.Array | None = None
 
     def total(self) -> jax.Array:
-        return self.settled if self.pending is None else self.settled + self.pending.sum(0)
+        return self.summed if self.partials is None else self.summed + self.partials.sum(0)
 
 
 @functools.partial(jax.jit, static_argnames="backend")
@@ -50,7 +50,7 @@ def project_add(stream: Residual, x: jax.Array, linear: Affine, *, backend: Back
     if not backend.is_pallas:
         return Residual(_add_reference(stream.total(), x, linear))
     tiles = choose_tiles(TILES, x.size // x.shape[-1], *linear.weight.shape)
-    if tiles.teams > 1:  # One team's reads of the stream hide behind the other's products.
+    if tiles.ping_pong > 1:  # One team's reads of the stream hide behind the other's products.
         add = mosaic.differentiable(
             functools.partial(_add_pallas, tiles=tiles, cores=backend.cores), _add_reference
         )
@@ -69,7 +69,7 @@ def read_normed(
     """The stream with nothing pending, and its LayerNorm in the backend's type."""
     op = functools.partial(_norm_reference, epsilon=epsilon, dtype=backend.dtype)
     # The kernel gives each of its threads an equal share of a token.
-    if backend.is_pallas and stream.settled.shape[-1] % _THREADS == 0:
+    if backend.is_pallas and stream.summed.shape[-1] % _THREADS == 0:
         kernel = functools.partial(_norm_pallas, epsilon=epsilon, dtype=backend.dtype)
         return mosaic.differentiable(kernel, op)(stream, norm)
     return op(stream, norm)
@@ -126,7 +126,7 @@ def _norm_reference(
 def _norm_pallas(
     stream: Residual, norm: Affine, *, epsilon: float, dtype: str
 ) -> tuple[Residual, jax.Array]:
-    shape = stream.settled.shape
+    shape = stream.summed.shape
     lines, length, width = shape
     vector = next(size for size in (4, 2, 1) if width % (_THREADS * size) == 0)
     layout = plgpu.Layout.WG_STRIDED((width,), vec_size=vector)
@@ -136,9 +136,9 @@ def _norm_pallas(
     def body(stream_ref: Ref, norm_ref: Affine, normed_ref: Ref, *total_ref: Ref) -> None:
         # Last tokens first: those are the ones that the previous kernel left in the cache.
         token = (lines - 1 - lax.axis_index("line"), length - 1 - lax.axis_index("token"))
-        x = load(stream_ref.settled.at[token])
-        for part in range(len(stream.pending) if stream.pending is not None else 0):
-            x += load(stream_ref.pending.at[part, *token])
+        x = load(stream_ref.summed.at[token])
+        for part in range(len(stream.partials) if stream.partials is not None else 0):
+            x += load(stream_ref.partials.at[part, *token])
         scale, *bias = (load(as_ref(ref)) for ref in norm_ref if ref is not None)
         if total_ref:
             total_ref[0][token] = x
@@ -146,7 +146,7 @@ def _norm_pallas(
         y = centred * lax.rsqrt(jnp.sum(centred * centred) * (1 / width) + epsilon) * scale
         normed_ref[token] = (y + bias[0] if bias else y).astype(dtype)
 
-    dtypes = [dtype] if stream.pending is None else [dtype, "float32"]
+    dtypes = [dtype] if stream.partials is None else [dtype, "float32"]
     normed, *total = mosaic.kernel(
         body,
         name="read_normed",
@@ -154,4 +154,4 @@ def _norm_pallas(
         grid=(lines, length),
         grid_names=("line", "token"),
     )(stream, norm)
-    return Residual(total[0] if total else stream.settled), normed
+    return Residual(total[0] if total else stream.summed), normed

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 DEPTH = 64  # One stage holds this much of the summed axis: a 128-byte swizzle of 16-bit values.
 _SHARED_MEMORY_BYTES = 226 * 1024
-_MOST_STAGES = 12
+_MAX_STAGES = 12
 
 
 @dataclasses.dataclass(frozen=True)
@@ -14,26 +14,26 @@ class Tiles:
 
     rows: int
     columns: int
-    partners: int = 1  # Warpgroups that share one tile, each taking some of its rows.
-    teams: int = 1  # Sets of partners that alternate, so that one stores while one multiplies.
+    cooperative: int = 1  # Warpgroups that share one tile, each taking some of its rows.
+    ping_pong: int = 1  # Sets of partners that alternate, so that one stores while one multiplies.
     cluster: int = 1  # Blocks on neighbouring rows that share each load of the weights.
     splits: int = 1  # Parts of the summed axis. Each gets its own block and its own output.
 
     @property
     def warpgroups(self) -> int:
-        return self.partners * self.teams
+        return self.cooperative * self.ping_pong
 
     def stages(self, steps: int, reserved_bytes: int) -> int:
         """As many stages of 16-bit operands as shared memory holds."""
         stage_bytes = 2 * DEPTH * (self.rows + self.columns)
-        most = min(_MOST_STAGES, (_SHARED_MEMORY_BYTES - reserved_bytes) // stage_bytes)
+        most = min(_MAX_STAGES, (_SHARED_MEMORY_BYTES - reserved_bytes) // stage_bytes)
         return max(2, min(steps, most))
 
 
 def choose_tiles(table: Mapping[int, Tiles], rows: int, columns: int, depth: int) -> Tiles:
     """The entry of `table` for the most rows, up to `rows`, whose tiles fit the product."""
-    for least_rows, tiles in sorted(table.items(), reverse=True):
+    for min_rows, tiles in sorted(table.items(), reverse=True):
         fits = rows % (tiles.rows * tiles.cluster) == 0 and tiles.columns <= columns
-        if least_rows <= rows and fits and tiles.splits * DEPTH <= depth:
+        if min_rows <= rows and fits and tiles.splits * DEPTH <= depth:
             return tiles
     return Tiles(64, 64)

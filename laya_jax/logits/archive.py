@@ -9,8 +9,8 @@ from typing import IO, Any
 
 import numpy as np
 
+from laya_jax._util.files import require_format
 from laya_jax.errors import DataError
-from laya_jax.files import require_format
 from laya_jax.logits.column import Column
 from laya_jax.logits.origin import QuestionKey, Source, Wording
 

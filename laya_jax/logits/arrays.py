@@ -14,7 +14,7 @@ Floats = NDArray[np.float32]
 
 UNLABELLED = -1
 _LARGEST_LOGIT = 1e15  # Its square still fits float32.
-_LEAST_ROUNDED = 1e-4
+_MIN_ROUNDED = 1e-4
 _PADDING = (-np.inf, NO_OPTION, -9984.0)  # The last is the second in bfloat16.
 
 
@@ -28,12 +28,12 @@ class RowError(DataError):
 
 
 @contextlib.contextmanager
-def naming_rows(place: Callable[[int], str]) -> Iterator[None]:
+def naming_rows(location: Callable[[int], str]) -> Iterator[None]:
     """Have errors say where a bad row came from, in place of its number."""
     try:
         yield
     except RowError as error:
-        raise DataError(f"{place(error.row)}: {error.problem}") from None
+        raise DataError(f"{location(error.row)}: {error.problem}") from None
 
 
 def refuse_any(bad: Any, problem: str) -> None:
@@ -78,7 +78,7 @@ def checked_logits(rows: Any, named: int = 0) -> tuple[Floats, NDArray[np.intp]]
 def logits_of_probabilities(rows: Any) -> Floats:
     shares, widths = _distributions(rows, "probabilities")
     # A zero is taken for a value that rounding lost, or its option could never recover.
-    floor = float(shares[shares > 0].min(initial=_LEAST_ROUNDED)) / 4
+    floor = float(shares[shares > 0].min(initial=_MIN_ROUNDED)) / 4
     logits = np.log(np.maximum(shares, floor, dtype=float)).astype(np.float32)
     logits[np.arange(shares.shape[1]) >= widths[:, None]] = -np.inf
     return logits

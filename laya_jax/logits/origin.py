@@ -5,8 +5,8 @@ import hashlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from laya_jax.calibration.temperatures import option_bucket
 from laya_jax.prompt.questions import Label, Question, QuestionId, QuestionType
-from laya_jax.temperatures import option_bucket
 
 
 def digest_of(text: object) -> int:

@@ -5,10 +5,10 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from laya_jax._util.files import StrPath, expanded, read_lines, starts_with
 from laya_jax.datasets.records import read_records
 from laya_jax.datasets.sources import JSON_SUFFIXES
 from laya_jax.errors import DataError, InputTypeError, brief, warn
-from laya_jax.files import StrPath, expanded, read_lines, starts_with
 from laya_jax.logits.archive import MAGIC
 from laya_jax.logits.arrays import UNLABELLED, naming_rows
 from laya_jax.logits.table import Logits
@@ -50,15 +50,15 @@ def _read(path: Path, name: str) -> Logits:
         return Logits.load(path)
     if path.suffix.lower() in (".csv", ".tsv"):
         raise DataError(f"{name} is a table; give saved logits, or JSON Lines {_SHAPE}")
-    places, records, field = [], [], None
-    for place, record in read_records(read_lines(path), name, lists_are_states=False):
+    locations, records, field = [], [], None
+    for location, record in read_records(read_lines(path), name, lists_are_states=False):
         keys = record.keys() if isinstance(record, dict) else ()
         field = field or next((key for key in _OUTPUTS if key in keys), _OUTPUTS[0])
         if field not in keys or not ("gold" in keys or "label" in keys):
             raise DataError(
-                f"{place}: expected {field!r} and 'gold', {_SHAPE}; got {brief(record)}"
+                f"{location}: expected {field!r} and 'gold', {_SHAPE}; got {brief(record)}"
             )
-        places.append(place)
+        locations.append(location)
         records.append(record)
 
     def each(*keys: str, default: Any = None) -> list[Any]:
@@ -68,7 +68,7 @@ def _read(path: Path, name: str) -> Logits:
     states, labels = each("state_id"), each("gold", "label")
     named = [(name, row) if state is None else state for row, state in enumerate(states)]
     build = Logits.from_logits if field == "logits" else Logits.from_probabilities
-    with naming_rows(places.__getitem__):
+    with naming_rows(locations.__getitem__):
         return build(
             each(field or _OUTPUTS[0]),
             [UNLABELLED if label is None else label for label in labels],

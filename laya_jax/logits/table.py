@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from laya_jax.atomic import atomic_file
+from laya_jax._util.atomic import atomic_file
+from laya_jax._util.files import StrPath, expanded
 from laya_jax.errors import ArgumentError, DataError, brief, require_count, require_share
-from laya_jax.files import StrPath, expanded
 from laya_jax.logits import archive, arrays
 from laya_jax.logits.arrays import UNLABELLED, Floats
 from laya_jax.logits.column import Column, Rows

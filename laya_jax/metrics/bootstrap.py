@@ -22,8 +22,8 @@ DRAWS = 1000
 MIN_STATES = 10  # For an interval on anything but a share.
 _TAIL = 0.025  # On each side of a 95% interval.
 _Z = 1.96
-_MOST_BLOCKS = 500
-_MOST_NAMED = 4
+_MAX_BLOCKS = 500
+_MAX_NAMED = 4
 
 
 class Estimate(NamedTuple):
@@ -49,7 +49,7 @@ class Resampling(NamedTuple):
 
     @classmethod
     def bootstrap(
-        cls, states: Rows, draws: int = DRAWS, seed: int = 0, blocks: int = _MOST_BLOCKS
+        cls, states: Rows, draws: int = DRAWS, seed: int = 0, blocks: int = _MAX_BLOCKS
     ) -> "Resampling":
         block, count = _deal(states, blocks, seed)
         return cls(states, block, _bootstrap_weights(count, draws, seed))
@@ -158,7 +158,7 @@ def missing_intervals(estimates: Mapping[str, Estimate]) -> Iterator[str]:
     """In words, which of these have no interval, and why."""
     for caveat in dict.fromkeys(it.caveat for it in estimates.values() if it.caveat):
         names = [name for name, it in estimates.items() if it.caveat == caveat]
-        listed = ", ".join(names) if len(names) <= _MOST_NAMED else "several figures"
+        listed = ", ".join(names) if len(names) <= _MAX_NAMED else "several figures"
         yield f"no interval is given for {listed}: {caveat}"
 
 

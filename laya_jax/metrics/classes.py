@@ -8,8 +8,8 @@ from laya_jax.logits.column import Column, Rows
 from laya_jax.logits.table import Logits
 from laya_jax.metrics.bootstrap import Array, Estimate, Resampling, clipped, estimate, ratio
 
-_MOST_CONFUSIONS, _MOST_CONFUSED_CLASSES = 20, 256
-_LEAST_ROWS_AMONG_MANY, _MOST_FAMILIES = 20, 200
+_MAX_CONFUSIONS, _MAX_CONFUSED_CLASSES = 20, 256
+_MIN_ROWS_AMONG_MANY, _MAX_FAMILIES = 20, 200
 # Macro-F1 has no interval if classes with fewer states make up more of its average.
 _MIN_CLASS_STATES, _MAX_RARE_WEIGHT = 5, 0.05
 
@@ -42,8 +42,8 @@ class Classes:
         groups = questions.map(lambda key: key[:2]).groups()
         sizes = sorted(map(len, groups.values()), reverse=True)
         # Among many ids, a rare one's majority would be little more than its own label.
-        least = _LEAST_ROWS_AMONG_MANY if len(sizes) > _MOST_CONFUSIONS else min(2, len(sizes))
-        least = max(least, sizes[_MOST_FAMILIES] + 1) if len(sizes) > _MOST_FAMILIES else least
+        least = _MIN_ROWS_AMONG_MANY if len(sizes) > _MAX_CONFUSIONS else min(2, len(sizes))
+        least = max(least, sizes[_MAX_FAMILIES] + 1) if len(sizes) > _MAX_FAMILIES else least
         for (name, kind), rows in groups.items():
             codes = np.unique(questions.codes[rows])
             is_lone = len(rows) < least
@@ -87,9 +87,9 @@ class Classes:
         given, found = self._of(predicted), {}
         members_of = self._families.groups()
         largest = sorted(self._families.take(self._true).groups().items(), key=lambda g: -len(g[1]))
-        for family, rows in largest[:_MOST_CONFUSIONS]:
+        for family, rows in largest[:_MAX_CONFUSIONS]:
             members = members_of[family]
-            if len(members) <= _MOST_CONFUSED_CLASSES:
+            if len(members) <= _MAX_CONFUSED_CLASSES:
                 counts = np.zeros((len(members), len(members)), int)
                 np.add.at(
                     counts, tuple(np.searchsorted(members, [self._true[rows], given[rows]])), 1

@@ -9,7 +9,7 @@ from laya_jax.metrics.bootstrap import Array, Estimate, Resampling, rate_estimat
 from laya_jax.metrics.calibration_error import equal_mass_edges
 from laya_jax.metrics.selective import Ranking
 
-_ROWS_TO_A_POINT, _MOST_POINTS = 20, 15
+_ROWS_TO_A_POINT, _MAX_POINTS = 20, 15
 _STEP = 0.05
 
 
@@ -31,7 +31,7 @@ class Curve(NamedTuple):
 def reliability(sample: Resampling, confidence: Array, correct: Array) -> Curve:
     """Accuracy against mean confidence, in bins of about equal mass."""
     observed = confidence[sample.observed]
-    size = int(np.clip(len(observed) // _ROWS_TO_A_POINT, 2, _MOST_POINTS))
+    size = int(np.clip(len(observed) // _ROWS_TO_A_POINT, 2, _MAX_POINTS))
     # Bins narrower than a step are joined, or a sure model's points would pile up in the corner.
     edges = equal_mass_edges(observed, size)
     bins = np.searchsorted(np.floor(edges / _STEP).clip(max=1 / _STEP - 1) * _STEP, confidence)

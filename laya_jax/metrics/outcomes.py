@@ -9,7 +9,7 @@ from laya_jax.logits.column import Rows
 from laya_jax.logits.table import Logits
 from laya_jax.metrics.bootstrap import Array
 
-PLACES = 4  # Answers are rounded to this many, and upstream's metrics read the rounded ones.
+DECIMALS = 4  # Answers are rounded to this many, and upstream's metrics read the rounded ones.
 
 
 class Predictions(NamedTuple):
@@ -59,7 +59,7 @@ class Outcomes(NamedTuple):
         return cls(
             predicted,
             (predicted == logits.labels).astype(float),
-            np.round(predictions.confidence, PLACES),
+            np.round(predictions.confidence, DECIMALS),
             np.bincount(rows, losses, len(p)).astype(float),
         )
 
@@ -68,7 +68,7 @@ def answers(logits: Logits, probabilities: Array) -> Rows:
     """Each row's most probable option. A noul that rounds to one half is true, as in `predict`."""
     predicted = probabilities.argmax(1)
     if (noul := is_type(logits, "noul")).any():
-        predicted[noul] = np.round(probabilities[noul, 1], PLACES) >= 0.5
+        predicted[noul] = np.round(probabilities[noul, 1], DECIMALS) >= 0.5
     return predicted
 
 
@@ -88,6 +88,6 @@ def score_errors(logits: Logits, probabilities: Array) -> tuple[Array, Array]:
     p, targets = probabilities[rows], logits.targets[rows].astype(float)
     levels = np.arange(p.shape[1])
     steps = logits.questions.array(lambda key: max(1, len(key.options) - 1))[rows]
-    errors[0, rows] = np.abs(np.round(p @ levels, PLACES) - targets @ levels)
+    errors[0, rows] = np.abs(np.round(p @ levels, DECIMALS) - targets @ levels)
     errors[1, rows] = np.square((p - targets).cumsum(1)).sum(1) / steps
     return errors[0], errors[1]

@@ -30,7 +30,7 @@ class PseudoStates:
     """Which states are copied, and which draws hold them. Two runs on the same rows share one."""
 
     def __init__(self, bootstrap: Resampling, seed: int) -> None:
-        (ways, blocks), states = bootstrap.weights.shape, bootstrap.state
+        (resamples, blocks), states = bootstrap.weights.shape, bootstrap.state
         rng, count = np.random.default_rng([seed, 2]), min(_COPIED_STATES, states.max() + 1)
         ranks = rng.permutation(states.max() + 1)[states]
         (copied,) = np.nonzero(ranks < count)
@@ -38,9 +38,9 @@ class PseudoStates:
         self._is_wrong = np.repeat([True, False], len(copied))
         self._quantiles = rng.random(count)[ranks[self.rows]]
 
-        weights = np.zeros((ways, 2 * count))
-        weights[np.arange(1, ways), rng.integers(2 * count, size=ways - 1)] = rng.poisson(
-            1, ways - 1
+        weights = np.zeros((resamples, 2 * count))
+        weights[np.arange(1, resamples), rng.integers(2 * count, size=resamples - 1)] = rng.poisson(
+            1, resamples - 1
         )
         self.resampling = Resampling(
             np.concatenate([states, states[self.rows]]),

@@ -69,7 +69,7 @@ def summarise(
 def estimates(resampled: Sample, classes: Classes) -> dict[str, Estimate]:
     logits, predictions, sample = resampled
     outcomes = Outcomes.of(logits, predictions)
-    rows = judged_rows(logits)
+    rows = confidence_rows(logits)
     judged = sample.take(rows), outcomes.confidence[rows], outcomes.correct[rows]
     ranking, confidence = Ranking(*judged), mean(sample, outcomes.confidence)
     found = _quality(logits, predictions.probabilities, outcomes, sample, classes) | {
@@ -94,7 +94,7 @@ def estimates(resampled: Sample, classes: Classes) -> dict[str, Estimate]:
     return {name: estimate for name in METRICS if (estimate := found.get(name))}
 
 
-def judged_rows(logits: Logits) -> NDArray[np.bool_]:
+def confidence_rows(logits: Logits) -> NDArray[np.bool_]:
     """The rows whose confidence is judged: as upstream, not scores, unless there are no others."""
     scores = is_type(logits, "score")
     return scores if scores.all() else ~scores

@@ -6,22 +6,22 @@ from typing import NamedTuple
 import jax
 from flax import nnx
 
-from laya_jax.kernels.attention import Plan, attention
+from laya_jax.kernels.attention import AttentionPlan, attention
 from laya_jax.kernels.backend import Backend
 from laya_jax.kernels.geglu import project_geglu
+from laya_jax.kernels.mask import AttentionMask
 from laya_jax.kernels.residual import Residual, project_add
 from laya_jax.kernels.rope import Rotation, project_rope
-from laya_jax.kernels.visibility import Visibility
 from laya_jax.model.batch import Batch
 from laya_jax.model.config import ModelConfig
 from laya_jax.model.layers import LayerNorm, Linear
 
 
-class Geometry(NamedTuple):
+class LayerInputs(NamedTuple):
     """How the tokens of a batch lie to each other, for one kind of layer."""
 
     rotation: Rotation
-    plan: Plan
+    plan: AttentionPlan
 
 
 class EncoderLayer(nnx.Module):
@@ -40,9 +40,9 @@ class EncoderLayer(nnx.Module):
         self.down = Linear(config.mlp_width, width, use_bias=False, rngs=rngs)
 
     def __call__(
-        self, stream: Residual, geometries: Mapping[bool, Geometry], backend: Backend
+        self, stream: Residual, layer_inputs: Mapping[bool, LayerInputs], backend: Backend
     ) -> Residual:
-        rotation, plan = geometries[self.is_global]
+        rotation, plan = layer_inputs[self.is_global]
         if self.attention_norm is None:
             x = stream.total().astype(backend.dtype)
         else:
@@ -70,17 +70,17 @@ class Encoder(nnx.Module):
         self, embeddings: jax.Array, batch: Batch, backend: Backend
     ) -> tuple[jax.Array, list[jax.Array]]:
         """The encoding, and the stream before the first layer and after each. All [B, L, D]."""
-        geometries = {kind: self._geometry(batch, kind, backend) for kind in (False, True)}
+        layer_inputs = {kind: self._layer_inputs(batch, kind, backend) for kind in (False, True)}
         stream = Residual(self.embed_norm(embeddings))
         states = [stream.total()]
         for layer in self.layers:
-            stream = layer(stream, geometries, backend)
+            stream = layer(stream, layer_inputs, backend)
             states.append(stream.total())
         return self.final_norm(states[-1]), states
 
-    def _geometry(self, batch: Batch, is_global: bool, backend: Backend) -> Geometry:
+    def _layer_inputs(self, batch: Batch, is_global: bool, backend: Backend) -> LayerInputs:
         config = self.config
-        visibility = Visibility.of(
+        mask = AttentionMask.of(
             batch.segments,
             batch.positions,
             options=batch.options if config.option_layout == "parallel" else None,
@@ -88,4 +88,4 @@ class Encoder(nnx.Module):
         )
         theta = config.global_theta if is_global else config.local_theta
         rotation = Rotation.at(batch.positions, config.head_dim, theta)
-        return Geometry(rotation, Plan.of(visibility, backend))
+        return LayerInputs(rotation, AttentionPlan.of(mask, backend))

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from laya_jax.kernels.attention import Plan, attention
+from laya_jax.kernels.attention import AttentionPlan, attention
 from laya_jax.kernels.backend import Backend
 from laya_jax.kernels.project import project
 from laya_jax.kernels.residual import Residual, project_add
@@ -20,8 +20,8 @@ class Dropout(NamedTuple):
     rate: float
     key: jax.Array
 
-    def at(self, place: int) -> "Dropout":
-        return self._replace(key=jax.random.fold_in(self.key, place))
+    def at(self, index: int) -> "Dropout":
+        return self._replace(key=jax.random.fold_in(self.key, index))
 
     def __call__(self, x: jax.Array) -> jax.Array:
         kept = jax.random.bernoulli(self.key, 1 - self.rate, x.shape)
@@ -42,7 +42,7 @@ class HeadLayer(nnx.Module):
     def __call__(
         self,
         stream: Residual,
-        plan: Plan,
+        plan: AttentionPlan,
         backend: Backend,
         keep: jax.Array | None = None,
         dropout: Dropout | None = None,

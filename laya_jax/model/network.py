@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from laya_jax.jax_defaults import jax_defaults
-from laya_jax.kernels.attention import Plan
+from laya_jax._util.jax_defaults import jax_defaults
+from laya_jax.kernels.attention import AttentionPlan
 from laya_jax.kernels.backend import Backend
+from laya_jax.kernels.mask import AttentionMask
 from laya_jax.kernels.mosaic import WGMMA_ROWS
 from laya_jax.kernels.residual import Residual
-from laya_jax.kernels.visibility import Visibility
 from laya_jax.model.batch import Batch
 from laya_jax.model.config import ModelConfig
 from laya_jax.model.encoder import Encoder
@@ -91,7 +91,7 @@ class DecisionModel(nnx.Module):
         keep = jnp.concatenate([batch.markers, batch.starts], axis=1)
         if backend.is_pallas:
             keep = jnp.pad(keep, [(0, 0), (0, -keep.shape[1] % WGMMA_ROWS)])
-        plan = Plan.of(Visibility.of(batch.segments, batch.positions), backend)
+        plan = AttentionPlan.of(AttentionMask.of(batch.segments, batch.positions), backend)
         stream = Residual(encoded + self.type_embed(batch.types))
         states: list[jax.Array] = []
         # Dropping the other tokens early takes kernels of its own, so it must save a good share.

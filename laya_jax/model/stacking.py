@@ -14,7 +14,7 @@ from flax import nnx
 from laya_jax.kernels.backend import Backend
 from laya_jax.kernels.residual import Residual
 from laya_jax.kernels.weights import Stacked
-from laya_jax.model.encoder import EncoderLayer, Geometry
+from laya_jax.model.encoder import EncoderLayer, LayerInputs
 from laya_jax.model.network import DecisionModel
 
 Module = TypeVar("Module", bound=nnx.Module)
@@ -33,16 +33,18 @@ class Repeated(nnx.Module):
         self.block = nnx.List(_stack([leading, *rest[offset::period]]) for offset in range(period))
 
     def __call__(
-        self, stream: Residual, geometries: Mapping[bool, Geometry], backend: Backend
+        self, stream: Residual, layer_inputs: Mapping[bool, LayerInputs], backend: Backend
     ) -> Residual:
         def run_block(index: jax.Array, stream: Residual) -> Residual:
             for stacked in self.block:
-                stream = _layer(stacked, index)(stream, geometries, backend)
+                stream = _layer(stacked, index)(stream, layer_inputs, backend)
             return stream
 
         first = _layer(self.block[0], 0)
         first.attention_norm, first.is_global = None, self.first_is_global
-        return jax.lax.fori_loop(1, 1 + self.rounds, run_block, first(stream, geometries, backend))
+        return jax.lax.fori_loop(
+            1, 1 + self.rounds, run_block, first(stream, layer_inputs, backend)
+        )
 
 
 def with_stacked_layers(model: DecisionModel) -> DecisionModel:

@@ -20,7 +20,7 @@ MAX_LEN = 8192
 _OPTION_TOKENS = 48  # Per option, not counting its marker.
 _INSTRUCTION_RESERVE = 16  # Options are cut when they would leave the instructions less.
 _MIN_OPTION_TOKENS = 4
-_SEPARATORS, _LEAST_STATE_ROOM = 4, 64
+_SEPARATORS, _MIN_STATE_ROOM = 4, 64
 _MIN_INSTRUCTION_TOKENS = 8
 
 
@@ -44,7 +44,7 @@ class Budget:
     @property
     def beside_question(self) -> int:
         """The tokens that a wider budget should leave to the state and the separators."""
-        return _SEPARATORS + max(_LEAST_STATE_ROOM, self.max_len - self.head_max_len)
+        return _SEPARATORS + max(_MIN_STATE_ROOM, self.max_len - self.head_max_len)
 
     def override(self, max_len: int | None, head_max_len: int | None) -> "Budget":
         if max_len is None and head_max_len is None:
@@ -67,7 +67,7 @@ class Prompt:
     room: int  # Tokens left for the state and the closing SEP.
     distinct_options: int
     tokens_per_option: int | None  # Set if the budget shortened the options.
-    losses: tuple[str, ...]  # What the budget cut, in words.
+    truncations: tuple[str, ...]  # What the budget cut, in words.
 
 
 def is_auto(head_max_len: object) -> bool:
@@ -98,7 +98,7 @@ def widened(budget: Budget, questions: Sequence[Question], tokenizer: Tokenizer)
     if needed <= budget.head_max_len:
         return budget
     max_len = min(MAX_LEN, needed + budget.beside_question)
-    return Budget(max_len, min(needed, max_len - _SEPARATORS - _LEAST_STATE_ROOM))
+    return Budget(max_len, min(needed, max_len - _SEPARATORS - _MIN_STATE_ROOM))
 
 
 def _pieces(question: Question, tokenizer: Tokenizer) -> tuple[list[int], list[list[int]]]:
@@ -138,7 +138,7 @@ def build_prompt(
     slots = np.repeat([0, *range(1, len(options) + 1), 0], [len(opening), *lengths, 1])
     distinct = len(set(map(tuple, options)))
 
-    def losses() -> Iterator[str]:
+    def truncations() -> Iterator[str]:
         cuts = []
         if len(shown) < len(instructions):
             cuts.append(f"its instructions from {len(instructions)} tokens to {len(shown)}")
@@ -170,7 +170,7 @@ def build_prompt(
         room=max(0, budget.max_len - len(tokens)),
         distinct_options=distinct,
         tokens_per_option=cap,
-        losses=tuple(losses()),
+        truncations=tuple(truncations()),
     )
 
 

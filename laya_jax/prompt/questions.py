@@ -48,7 +48,7 @@ class Question:
     options: tuple[str, ...]  # What the model reads for each option.
     legend: tuple[str, ...]  # A score question's levels; empty for the other types.
     order: tuple[int, ...]  # order[slot] is the option shown in that slot.
-    doubts: tuple[str, ...]  # Warnings about the definition.
+    warnings: tuple[str, ...]  # Warnings about the definition.
 
 
 def parse_questions(questions: object) -> tuple[Question, ...]:
@@ -73,18 +73,18 @@ def _parse(question_id: object, definition: object) -> Question:
         raise ValueError(
             f"the definition must be a dict with 'type' and 'instructions', not {brief(definition)}"
         )
-    doubts = tuple(
+    warnings = tuple(
         f"the key {brief(key)} is ignored{suggestion(key, _KEYS)}"
         for key in definition
         if key not in _KEYS and nearest(key, _KEYS)
     )
     try:
-        return _build(question_id, definition, doubts)
+        return _build(question_id, definition, warnings)
     except (TypeError, ValueError) as error:
-        raise ValueError("; ".join([str(error), *doubts])) from None
+        raise ValueError("; ".join([str(error), *warnings])) from None
 
 
-def _build(question_id: QuestionId, spec: Mapping[str, Any], doubts: tuple[str, ...]) -> Question:
+def _build(question_id: QuestionId, spec: Mapping[str, Any], warnings: tuple[str, ...]) -> Question:
     kind, criteria = spec.get("type"), spec.get("criteria")
     if not isinstance(kind, str) or kind not in QUESTION_TYPES:
         raise ValueError(
@@ -113,7 +113,7 @@ def _build(question_id: QuestionId, spec: Mapping[str, Any], doubts: tuple[str, 
     if problem := unicode_problem(f"{wording}{question_id}"):
         raise ValueError(f"its text {problem}")
     order = _order(spec.get("option_order", range(len(options))), len(options))
-    return Question(question_id, kind, instructions, labels, options, legend, order, doubts)
+    return Question(question_id, kind, instructions, labels, options, legend, order, warnings)
 
 
 def parse_instructions(value: Any) -> str:

@@ -8,8 +8,8 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from laya_jax._util.lru import LRU
 from laya_jax.errors import brief, warn
-from laya_jax.lru import LRU
 from laya_jax.prompt.prompts import Budget, Ids, OptionLayout, Prompt, build_prompt
 from laya_jax.prompt.questions import Question, parse_questions
 from laya_jax.prompt.states import State
@@ -42,7 +42,7 @@ class Row:
         return self.state_tokens - max(0, len(self.tail) - 1)
 
 
-class Asked(NamedTuple):
+class PreparedQuestions(NamedTuple):
     questions: tuple[Question, ...]
     prompts: tuple[Prompt, ...]
 
@@ -54,9 +54,9 @@ class RowBuilder:
         self.tokenizer = tokenizer
         self.layout = layout
         self._prompts: LRU[bytes, Prompt] = LRU(CACHED_PROMPTS)
-        self._asked: LRU[bytes, Asked] = LRU(_CACHED_REQUESTS)
+        self._asked: LRU[bytes, PreparedQuestions] = LRU(_CACHED_REQUESTS)
 
-    def prepare(self, questions: object, budget: Budget) -> Asked:
+    def prepare(self, questions: object, budget: Budget) -> PreparedQuestions:
         """Check and tokenise questions as the caller gave them."""
         try:
             # Unlike equality, a pickle tells 1 from True. It is never loaded.
@@ -66,7 +66,9 @@ class RowBuilder:
         asked = self._asked.get(key)
         if asked is None:
             parsed = parse_questions(questions)
-            asked = Asked(parsed, tuple(self.prompt(question, budget) for question in parsed))
+            asked = PreparedQuestions(
+                parsed, tuple(self.prompt(question, budget) for question in parsed)
+            )
             if 0 < len(key) <= _LARGEST_KEY_BYTES:
                 self._asked.put(key, asked)
         return asked
@@ -78,7 +80,7 @@ class RowBuilder:
         prompt = self._prompts.get(key)
         if prompt is None:
             prompt = build_prompt(question, self.tokenizer, budget, self.layout)
-            if notes := question.doubts + prompt.losses:
+            if notes := question.warnings + prompt.truncations:
                 warn(f"question {brief(question.id)}: {'; '.join(notes)}")
             self._prompts.put(key, prompt)
         return prompt

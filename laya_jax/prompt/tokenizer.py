@@ -9,8 +9,8 @@ from typing import Any
 
 import tokenizers
 
+from laya_jax._util.files import read_json
 from laya_jax.errors import CheckpointError, DataError
-from laya_jax.files import read_json
 from laya_jax.prompt.words import WordCache, splits_at_spaces
 
 # The library needs about 150 bytes for each character it holds, so long texts go in pieces.

@@ -11,7 +11,7 @@ from typing import Any
 import tokenizers
 from tokenizers import models, normalizers, pre_tokenizers
 
-MOST_WORDS = 100_000
+MAX_WORDS = 100_000
 _LONGEST_WORD = 32
 _FEW_WORDS = 16
 _BYTE_LEVEL_SPACE = "Ġ"
@@ -44,7 +44,7 @@ class WordCache:
         self._backend, self._model = backend, backend.model
         # Ids are kept as bytes, which take one memory access to read.
         spaced = [token[1:] for token in backend.get_vocab() if token[0] == _BYTE_LEVEL_SPACE]
-        common = [word for word in spaced if word.isascii() and word][: MOST_WORDS // 2]
+        common = [word for word in spaced if word.isascii() and word][: MAX_WORDS // 2]
         packed = self._tokenise([f" {word}" for word in common])
         self._common: dict[_Word, bytes] = dict(zip(common, packed, strict=True))
         added = [re.escape(token.content) for token in backend.get_added_tokens_decoder().values()]
@@ -77,7 +77,7 @@ class WordCache:
         else:
             keys = [part[1:] if part[0] == " " else (part,) for part in parts]
             ids = b"".join([self._known.get(key) or self._learn(key) for key in keys])
-        if len(self._known) >= MOST_WORDS:
+        if len(self._known) >= MAX_WORDS:
             self._known = dict(self._common)
         if len(text) <= _LONGEST_WORD:
             self._known[word] = ids

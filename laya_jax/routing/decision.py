@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from laya_jax.calibration.temperatures import language_code_problem, primary_language
 from laya_jax.errors import warn
 from laya_jax.routing.language import Detection
-from laya_jax.routing.shelf import ENGLISH, MULTILINGUAL
-from laya_jax.temperatures import doubt_about_language, primary_language
+from laya_jax.routing.model_cache import ENGLISH, MULTILINGUAL
 
 LanguageHint = str | Callable[[Any], str | None] | None
 
@@ -52,7 +52,7 @@ def model_for_hint(argument: str, hint: LanguageHint, state: object) -> tuple[st
         return None
     if language in _ENGLISH_CODES:
         return ENGLISH, f"{argument} names the language"
-    if doubt := doubt_about_language(code):
+    if doubt := language_code_problem(code):
         warn(reason := f"{argument}: {doubt}, and is taken for a language other than English")
         return MULTILINGUAL, reason
     return MULTILINGUAL, f"{argument} names the language"

@@ -6,8 +6,8 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 
-_MOST_VALUES, _MOST_DEPTH = 2000, 12
-_PASSAGE_CHARS, _MOST_PASSAGES = 400, 24
+_MAX_VALUES, _MAX_DEPTH = 2000, 12
+_PASSAGE_CHARS, _MAX_PASSAGES = 400, 24
 _LONGEST_PARSED = 200_000
 
 _CODE_SPAN = re.compile(r"```.*?(?:```|$)|`[^`\n]{1,200}`|</?[a-zA-Z][^<>\n]{0,200}>", re.DOTALL)
@@ -31,18 +31,18 @@ def _strings(state: object) -> Iterator[str]:
                 value = json.loads(value)
         if isinstance(value, str):
             yield value
-        elif isinstance(value, Mapping | list | tuple) and depth < _MOST_DEPTH:
+        elif isinstance(value, Mapping | list | tuple) and depth < _MAX_DEPTH:
             for item in value.values() if isinstance(value, Mapping) else value:
                 yield ""  # Counts against the limit, which so bounds a state that holds itself.
                 yield from walk(item, depth + 1)
 
-    return filter(None, itertools.islice(walk(state, 0), 2 * _MOST_VALUES))
+    return filter(None, itertools.islice(walk(state, 0), 2 * _MAX_VALUES))
 
 
 def _pieces(text: str) -> Iterator[str]:
-    span = _PASSAGE_CHARS * _MOST_PASSAGES
+    span = _PASSAGE_CHARS * _MAX_PASSAGES
     if len(text) > 2 * span:
-        starts = range(0, len(text) - _PASSAGE_CHARS, len(text) // _MOST_PASSAGES)
+        starts = range(0, len(text) - _PASSAGE_CHARS, len(text) // _MAX_PASSAGES)
         text = "\n".join(text[start : start + _PASSAGE_CHARS] for start in starts)
     lines = _CODE_SPAN.sub(" ", text).splitlines()
     for line in lines:
@@ -54,9 +54,9 @@ def _pieces(text: str) -> Iterator[str]:
 
 def _sample(pieces: list[str]) -> list[str]:
     """Prose is in the longer pieces, and the rest are mostly names and codes."""
-    if len(pieces) > _MOST_PASSAGES:
+    if len(pieces) > _MAX_PASSAGES:
         pieces = [piece for piece in pieces if len(piece) > 20] or pieces
-    return pieces[:: -(-len(pieces) // _MOST_PASSAGES) or 1]
+    return pieces[:: -(-len(pieces) // _MAX_PASSAGES) or 1]
 
 
 def _unless_technical(token: re.Match[str]) -> str:

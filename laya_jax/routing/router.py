@@ -4,25 +4,25 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
-from laya_jax.absent import absent_attribute, explains_absent
+from laya_jax._util.compat import absent_attribute, explains_absent
 from laya_jax.agent import Agent
 from laya_jax.calibration.abstention import MinConfidence
 from laya_jax.errors import require_count
+from laya_jax.inference.requests import Item, Made, Request, each_request, until_failure
+from laya_jax.inference.results import Result
 from laya_jax.prompt.prompts import HeadMaxLen
 from laya_jax.prompt.questions import Questions, parse_questions
 from laya_jax.prompt.states import parse_state, parse_states
-from laya_jax.requests import Item, Made, Request, each_request, until_failure
-from laya_jax.results import Result
 from laya_jax.routing import decision as rules
 from laya_jax.routing.decision import LanguageHint, RouteDecision
 from laya_jax.routing.language import detect_language
-from laya_jax.routing.shelf import (
+from laya_jax.routing.model_cache import (
     DEFAULT_MODELS,
     MULTILINGUAL,
     STANDALONE_MODELS,
     TYPED,
-    Place,
-    Shelf,
+    ModelCache,
+    ModelSource,
 )
 from laya_jax.runtime.devices import Device
 from laya_jax.strategies import schemas
@@ -47,7 +47,7 @@ class Router:
     @explains_absent
     def __init__(
         self,
-        models: Mapping[str, Place | Agent] | None = None,
+        models: Mapping[str, ModelSource | Agent] | None = None,
         device: Device | str | None = None,
         token: str | bool | None = None,
         revision: str | None = None,
@@ -64,7 +64,7 @@ class Router:
     ) -> None:
         options = {"device": device, "token": token, "revision": revision, **(agent_kwargs or {})}
         by_name: dict[str, dict[str, Any]] = {}
-        self._shelf = Shelf(require_count("max_loaded", max_loaded), options, by_name)
+        self._cache = ModelCache(require_count("max_loaded", max_loaded), options, by_name)
         published = STANDALONE_MODELS if standalone_repos else DEFAULT_MODELS
         for name, source in {**published, **(models or {})}.items():
             self.register(name, source)
@@ -207,10 +207,10 @@ class Router:
 
     def resolve(self, name: object) -> str:
         """A model's own name, from any of its aliases."""
-        return self._shelf.resolve(name)
+        return self._cache.resolve(name)
 
-    def register(self, name: str, source: Place | Agent) -> str:
-        return self._shelf.register(name, source)
+    def register(self, name: str, source: ModelSource | Agent) -> str:
+        return self._cache.register(name, source)
 
     def attach(self, name: str, agent: Agent) -> Agent:
         """Use an agent that is already loaded. It does not count toward `max_loaded`."""
@@ -218,34 +218,34 @@ class Router:
         return agent
 
     def load(self, name: str) -> Agent:
-        return self._shelf.load(self.resolve(name))
+        return self._cache.load(self.resolve(name))
 
     def preload(self, names: Iterable[str] | None = None) -> Self:
         """Load these models, or all, raising `max_loaded` to hold them."""
         keys = dict.fromkeys(map(self.resolve, self.models if names is None else names))
-        self._shelf.capacity = max(self.max_loaded, len({*keys, *self.loaded}))
+        self._cache.capacity = max(self.max_loaded, len({*keys, *self.loaded}))
         for key in keys:
             self.load(key)
         return self
 
     def unload(self, name: str | None = None) -> None:
-        self._shelf.unload(name and self.resolve(name))
+        self._cache.unload(name and self.resolve(name))
 
     @property
-    def models(self) -> dict[str, Place]:
-        return dict(self._shelf.places)
+    def models(self) -> dict[str, ModelSource]:
+        return dict(self._cache.sources)
 
     @property
     def max_loaded(self) -> int:
-        return self._shelf.capacity
+        return self._cache.capacity
 
     @property
     def loaded(self) -> list[str]:
-        return list(self._shelf.loaded())
+        return list(self._cache.loaded())
 
     @property
     def loaded_revisions(self) -> dict[str, str | None]:
-        return {name: agent.revision for name, agent in self._shelf.loaded().items()}
+        return {name: agent.revision for name, agent in self._cache.loaded().items()}
 
     def __enter__(self) -> Self:
         return self
@@ -262,7 +262,7 @@ class Router:
     def _decision(
         self, key: str, reason: str, workflow: str | None = None, detection: Any = None
     ) -> RouteDecision:
-        repo = self._shelf.describe(key)
+        repo = self._cache.describe(key)
         return RouteDecision(
             model=key, repo=repo, reason=reason, detection=detection, workflow=workflow
         )

@@ -19,14 +19,14 @@ import jaxlib
 import numpy as np
 from jax.experimental import serialize_executable
 
-from laya_jax.atomic import atomic_file
+from laya_jax._util.atomic import atomic_file
+from laya_jax._util.files import StrPath, expanded
 from laya_jax.errors import ArgumentError, brief, warn
-from laya_jax.files import StrPath, expanded
 from laya_jax.runtime.buckets import Bucket
 from laya_jax.runtime.program import Program
 from laya_jax.runtime.stats import Counters
 
-MOST_FILES = 128
+MAX_FILES = 128
 _SUFFIX = ".laya-step"
 _PACKAGE = Path(__file__).parents[1]
 # Those that change a compiled step, and that `jax_defaults` does not fix.
@@ -111,7 +111,7 @@ class DiskCache:
             warn(f"compiled steps cannot be saved in {self.folder}: {type(error).__name__}")
         with contextlib.suppress(OSError):  # Another process may be pruning too.
             files = sorted(self.folder.glob(f"*{_SUFFIX}"), key=lambda path: path.stat().st_mtime)
-            for stale in files[:-MOST_FILES]:
+            for stale in files[:-MAX_FILES]:
                 stale.unlink()
 
     def _file(self, bucket: Bucket) -> Path:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import jax
 
-from laya_jax.lru import LRU
+from laya_jax._util.lru import LRU
 from laya_jax.runtime.buckets import Bucket, Ladder
 from laya_jax.runtime.disk_cache import DiskCache
 from laya_jax.runtime.program import Program
@@ -18,7 +18,7 @@ Cache = LRU[tuple[Program, Bucket], jax.stages.Compiled]
 SHARED: Cache = LRU(48)  # For the whole process, so that agents of one architecture share.
 
 # A bucket earns its own executable by being wanted this often within so many steps...
-EARNING_USES, EARNING_STEPS = 4, 64
+MIN_USES, RECENT_STEPS = 4, 64
 # ...and no sooner than this many steps after the last compile; many more if it would evict another.
 COOLDOWN_STEPS, EVICTING_COOLDOWN_STEPS = 8, 512
 
@@ -33,7 +33,7 @@ class Executables:
         self._counters, self._disk, self._cache = counters, disk, cache
         self._lock = threading.Lock()
         self._building: dict[Bucket, threading.Lock] = collections.defaultdict(threading.Lock)
-        self._recent: collections.deque[Bucket] = collections.deque(maxlen=EARNING_STEPS)
+        self._recent: collections.deque[Bucket] = collections.deque(maxlen=RECENT_STEPS)
         self._steps_since_build = 0
         self._saved: set[Bucket] = set()
 
@@ -47,7 +47,7 @@ class Executables:
         if executable := self._in_memory(wanted):
             self._counters.add(hits=1)
             return wanted, executable
-        if not self._has_earned(wanted):
+        if not self._is_worth_compiling(wanted):
             # Past one budget's worth of padding, the compile is soon the cheaper of the two.
             most = wanted.tokens + ladder.token_budget * ladder.devices
             for bucket in ladder.buckets:
@@ -78,13 +78,11 @@ class Executables:
                 self._disk.store(bucket, executable)
         return executable
 
-    def _has_earned(self, bucket: Bucket) -> bool:
+    def _is_worth_compiling(self, bucket: Bucket) -> bool:
         full = len(self._cache.held()) >= self._cache.capacity
         cooldown = EVICTING_COOLDOWN_STEPS if full else COOLDOWN_STEPS
         with self._lock:
-            return (
-                self._steps_since_build >= cooldown and self._recent.count(bucket) >= EARNING_USES
-            )
+            return self._steps_since_build >= cooldown and self._recent.count(bucket) >= MIN_USES
 
     def _compile(self, bucket: Bucket) -> jax.stages.Compiled:
         start = time.perf_counter()

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from laya_jax.jax_defaults import jax_defaults
+from laya_jax._util.jax_defaults import jax_defaults
 from laya_jax.model import batch
 from laya_jax.model.network import DecisionModel
 from laya_jax.model.stacking import with_stacked_layers

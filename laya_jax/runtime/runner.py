@@ -14,8 +14,8 @@ from typing import NamedTuple
 import jax
 from flax import nnx
 
+from laya_jax._util.files import StrPath
 from laya_jax.errors import DeviceMemoryError
-from laya_jax.files import StrPath
 from laya_jax.model import batch
 from laya_jax.model.network import DecisionModel
 from laya_jax.prompt.rows import Row
@@ -29,7 +29,7 @@ from laya_jax.runtime.memory import when_out_of_memory
 from laya_jax.runtime.packing import Size
 from laya_jax.runtime.program import FlatWeights, prepare
 from laya_jax.runtime.stats import Counters
-from laya_jax.runtime.transfers import Parcel, transfers_for
+from laya_jax.runtime.transfers import StagedInput, transfers_for
 
 _STEPS_IN_FLIGHT = 3
 _SPARE_TOKENS = 8192  # Waiting rows beyond a step's worth, from which to fill its gaps.
@@ -41,7 +41,7 @@ class RowOutput(NamedTuple):
     action_logits: list[float]
 
 
-class _Ticket(NamedTuple):
+class _QueuedRow(NamedTuple):
     number: int
     row: Row
     size: Size
@@ -57,20 +57,20 @@ class _Loaded(NamedTuple):
     id: str
 
 
-class _Flight(NamedTuple):
-    lines: list[list[_Ticket]]
-    parcel: Parcel
+class _PendingStep(NamedTuple):
+    lines: list[list[_QueuedRow]]
+    staged: StagedInput
     output: jax.Array
 
 
 class _OutOfMemoryError(Exception):
-    def __init__(self, bucket: Bucket, tickets: list[_Ticket]) -> None:
-        self.bucket, self.tickets = bucket, tickets
+    def __init__(self, bucket: Bucket, queued_rows: list[_QueuedRow]) -> None:
+        self.bucket, self.queued_rows = bucket, queued_rows
 
 
-def _noticing_memory(bucket: Bucket, tickets: list[_Ticket]) -> AbstractContextManager[None]:
+def _noticing_memory(bucket: Bucket, queued_rows: list[_QueuedRow]) -> AbstractContextManager[None]:
     """Turn a failed allocation into an error that says which rows must run again."""
-    return when_out_of_memory(lambda: _OutOfMemoryError(bucket, tickets))
+    return when_out_of_memory(lambda: _OutOfMemoryError(bucket, queued_rows))
 
 
 class Runner:
@@ -84,7 +84,7 @@ class Runner:
         self._transfers = transfers_for(placement)
         self._lock = threading.Lock()
         self._disk: DiskCache | None = None
-        self._lent = False
+        self._may_be_edited = False
         self.set_model(model, cache_dir)
         self._original = [weakref.ref(value) for value in self._loaded.values]
         self._original_structure = self._loaded.executables.program.structure
@@ -102,9 +102,9 @@ class Runner:
         self.model = model
         self._loaded = _Loaded(variables, _values(variables), weights, steps, secrets.token_hex(4))
 
-    def lend_model(self) -> DecisionModel:
+    def acquire_model(self) -> DecisionModel:
         """The model, for code that may edit it. From now on each call looks for edits."""
-        self._lent = True
+        self._may_be_edited = True
         return self.model
 
     @property
@@ -124,33 +124,35 @@ class Runner:
         try:
             for bucket in sorted(builds, key=operator.attrgetter("tokens")):
                 with _noticing_memory(bucket, []):
-                    parcel = self._transfers.take(bucket)
-                    batch.fill(parcel.ids, [], bucket.length, bucket.options)
-                    output = builds[bucket].result()(loaded.weights, parcel.argument)
-                    self._transfers.read(parcel, output)
+                    staged = self._transfers.take(bucket)
+                    batch.fill(staged.ids, [], bucket.length, bucket.options)
+                    output = builds[bucket].result()(loaded.weights, staged.argument)
+                    self._transfers.read(staged, output)
         except _OutOfMemoryError as failure:
             self._shrink(failure.bucket, Size(1, 1))
 
-    def run(self, rows: Iterable[Row], most_rows: int | None = None) -> Iterator[RowOutput]:
+    def run(self, rows: Iterable[Row], max_rows: int | None = None) -> Iterator[RowOutput]:
         """Each row's logits, in order. Rows are drawn only as they are needed."""
         loaded = self._current()
         source = (
-            _Ticket(number, row, Size(len(row), len(row.prompt.markers)))
+            _QueuedRow(number, row, Size(len(row), len(row.prompt.markers)))
             for number, row in enumerate(rows)
         )
-        waiting: list[_Ticket] = []
-        flights: collections.deque[_Flight] = collections.deque()
+        waiting: list[_QueuedRow] = []
+        pending: collections.deque[_PendingStep] = collections.deque()
         finished: dict[int, RowOutput] = {}
         due = 0
-        while self._top_up(waiting, source) or flights:
+        while self._top_up(waiting, source) or pending:
             stop_if_abandoned()
             try:
-                if waiting and len(flights) < _STEPS_IN_FLIGHT:
-                    flights.append(self._launch(loaded, waiting, most_rows))
+                if waiting and len(pending) < _STEPS_IN_FLIGHT:
+                    pending.append(self._dispatch(loaded, waiting, max_rows))
                 else:
-                    finished.update(self._land(flights.popleft()))
+                    finished.update(self._collect(pending.popleft()))
             except _OutOfMemoryError as failure:
-                waiting[:] = sorted(waiting + failure.tickets, key=operator.attrgetter("number"))
+                waiting[:] = sorted(
+                    waiting + failure.queued_rows, key=operator.attrgetter("number")
+                )
                 self._shrink(failure.bucket, waiting[0].size)
             while due in finished:
                 yield finished.pop(due)
@@ -159,23 +161,27 @@ class Runner:
     def _current(self) -> _Loaded:
         """Take up any weights that were changed in place since the last call."""
         loaded = self._loaded
-        if self._lent and any(map(operator.is_not, _values(loaded.variables), loaded.values)):
+        if self._may_be_edited and any(
+            map(operator.is_not, _values(loaded.variables), loaded.values)
+        ):
             with self._lock:
                 if self._loaded is loaded:
                     self.set_model(self.model)
         return self._loaded
 
-    def _top_up(self, waiting: list[_Ticket], source: Iterator[_Ticket]) -> bool:
+    def _top_up(self, waiting: list[_QueuedRow], source: Iterator[_QueuedRow]) -> bool:
         missing = self.ladder.batched[-1].tokens + _SPARE_TOKENS
-        missing -= sum(ticket.size.tokens for ticket in waiting)
-        while missing > 0 and (ticket := next(source, None)):
-            waiting.append(ticket)
-            missing -= ticket.size.tokens
+        missing -= sum(queued.size.tokens for queued in waiting)
+        while missing > 0 and (queued := next(source, None)):
+            waiting.append(queued)
+            missing -= queued.size.tokens
         return bool(waiting)
 
-    def _launch(self, loaded: _Loaded, waiting: list[_Ticket], most_rows: int | None) -> _Flight:
+    def _dispatch(
+        self, loaded: _Loaded, waiting: list[_QueuedRow], max_rows: int | None
+    ) -> _PendingStep:
         """Start a step on some of the waiting rows, and strike them from the list."""
-        ladder, sizes = self.ladder, [ticket.size for ticket in waiting[:most_rows]]
+        ladder, sizes = self.ladder, [queued.size for queued in waiting[:max_rows]]
         wanted = packing.best_bucket(sizes, ladder)
 
         def fits(other: Bucket) -> bool:
@@ -188,23 +194,25 @@ class Runner:
             bucket, executable = loaded.executables.for_step(wanted, ladder, fits)
         with _noticing_memory(bucket, []):
             lines = [[waiting[index] for index in line] for line in packing.pack(sizes, bucket)]
-            parcel = self._transfers.take(bucket)
-            rows = [[ticket.row for ticket in line] for line in lines]
-            batch.fill(parcel.ids, rows, bucket.length, bucket.options)
-            output = executable(loaded.weights, parcel.argument)
-        launched = {ticket.number for line in lines for ticket in line}
-        waiting[:] = [ticket for ticket in waiting if ticket.number not in launched]
-        return _Flight(lines, parcel, output)
+            staged = self._transfers.take(bucket)
+            rows = [[queued.row for queued in line] for line in lines]
+            batch.fill(staged.ids, rows, bucket.length, bucket.options)
+            output = executable(loaded.weights, staged.argument)
+        dispatched = {queued.number for line in lines for queued in line}
+        waiting[:] = [queued for queued in waiting if queued.number not in dispatched]
+        return _PendingStep(lines, staged, output)
 
-    def _land(self, flight: _Flight) -> dict[int, RowOutput]:
-        bucket, tickets = flight.parcel.bucket, [ticket for line in flight.lines for ticket in line]
-        with _noticing_memory(bucket, tickets):
-            output = self._transfers.read(flight.parcel, flight.output)
-        tokens = sum(ticket.size.tokens for ticket in tickets)
-        self.counters.add(steps=1, rows=len(tickets), tokens=tokens, padded_tokens=bucket.tokens)
+    def _collect(self, step: _PendingStep) -> dict[int, RowOutput]:
+        bucket, queued_rows = step.staged.bucket, [queued for line in step.lines for queued in line]
+        with _noticing_memory(bucket, queued_rows):
+            output = self._transfers.read(step.staged, step.output)
+        tokens = sum(queued.size.tokens for queued in queued_rows)
+        self.counters.add(
+            steps=1, rows=len(queued_rows), tokens=tokens, padded_tokens=bucket.tokens
+        )
 
         outputs = {}
-        for line, values in zip(flight.lines, output, strict=True):
+        for line, values in zip(step.lines, output, strict=True):
             actions = values[bucket.options :].reshape(bucket.rows, -1)
             slot = 0
             for index, (number, row, size) in enumerate(line):

@@ -27,17 +27,17 @@ from laya_jax.runtime.devices import Placement
 Step = Callable[[Any, jax.Array], jax.Array]  # From weights and ids to logits.
 
 _KEPT_PER_BUCKET = 4
-_WATCHED_TOKENS = 2048  # Larger steps take so long that a wake-up is nothing beside them.
-_WATCH_SECONDS = 0.005
+_MAX_POLLED_TOKENS = 2048  # Larger steps take so long that a wake-up is nothing beside them.
+_POLL_SECONDS = 0.005
 
 
-class Parcel(NamedTuple):
+class StagedInput(NamedTuple):
     """The input of one step."""
 
     bucket: Bucket
     ids: Ids  # To be filled.
     argument: Any  # The same memory, as the step takes it.
-    stamp: Any = None  # A view of one integer of that memory, if it is pinned.
+    nonce: Any = None  # A view of one integer of that memory, if it is pinned.
 
 
 class Transfers:
@@ -53,11 +53,11 @@ class Transfers:
         """The step with the device's side of the transfers."""
         return step
 
-    def take(self, bucket: Bucket) -> Parcel:
+    def take(self, bucket: Bucket) -> StagedInput:
         ids = np.empty(bucket.buffer_shape, np.int32)
-        return Parcel(bucket, ids, ids)
+        return StagedInput(bucket, ids, ids)
 
-    def read(self, parcel: Parcel, output: jax.Array) -> NDArray[np.float32]:
+    def read(self, staged: StagedInput, output: jax.Array) -> NDArray[np.float32]:
         """Wait for a step's logits. The parcel must not be used again."""
         return np.asarray(output)
 
@@ -69,51 +69,51 @@ class PinnedTransfers(Transfers):
     the stamp and the logits. A seal that holds shows that this step's logits have all arrived.
     """
 
-    _stamps = itertools.count(int.from_bytes(os.urandom(3)))
+    _nonces = itertools.count(int.from_bytes(os.urandom(3)))
 
     def __init__(self, placement: Placement) -> None:
         self.sharding = placement.weights.with_memory_kind("pinned_host")
-        self._free: dict[Bucket, collections.deque[Parcel]] = {}
+        self._free: dict[Bucket, collections.deque[StagedInput]] = {}
 
     def input_type(self, bucket: Bucket) -> jax.ShapeDtypeStruct:
         lines, width = bucket.buffer_shape
         return jax.ShapeDtypeStruct((lines, width + 1), jnp.int32, sharding=self.sharding)
 
     def wrap(self, step: Step, bucket: Bucket) -> Step:
-        def sealed(weights: Any, pinned: jax.Array) -> jax.Array:
-            stamped = jax.device_put(pinned, jax.memory.Space.Device)
-            bits = step(weights, stamped[:, :-1]).view(jnp.uint32).ravel()
-            words = jnp.append(bits, stamped[0, -1].astype(jnp.uint32))
-            if bucket.tokens > _WATCHED_TOKENS:
+        def checksummed(weights: Any, pinned: jax.Array) -> jax.Array:
+            with_nonce = jax.device_put(pinned, jax.memory.Space.Device)
+            bits = step(weights, with_nonce[:, :-1]).view(jnp.uint32).ravel()
+            words = jnp.append(bits, with_nonce[0, -1].astype(jnp.uint32))
+            if bucket.tokens > _MAX_POLLED_TOKENS:
                 return words
             # Without the barriers, XLA fuses the sum and all that feeds it into a single thread.
             words = barrier(words)
             return words.at[-1].set(
-                barrier((words * _seal_weights(len(words))).sum(dtype=jnp.uint32))
+                barrier((words * _checksum_weights(len(words))).sum(dtype=jnp.uint32))
             )
 
-        return sealed
+        return checksummed
 
-    def take(self, bucket: Bucket) -> Parcel:
+    def take(self, bucket: Bucket) -> StagedInput:
         try:
-            parcel = self._free[bucket].pop()
+            staged = self._free[bucket].pop()
         except (KeyError, IndexError):
             zeros = np.zeros(self.input_type(bucket).shape, np.int32)
             pinned = jax.device_put(zeros, self.sharding).block_until_ready()
             memory = _memory_of(pinned).view(np.int32).reshape(zeros.shape)
-            parcel = Parcel(bucket, memory[:, :-1], pinned, memory[0, -1:])
-        parcel.stamp[0] = 1 + next(self._stamps) % (2**31 - 1)  # Never 0, which zeros would match.
-        return parcel
+            staged = StagedInput(bucket, memory[:, :-1], pinned, memory[0, -1:])
+        staged.nonce[0] = 1 + next(self._nonces) % (2**31 - 1)  # Never 0, which zeros would match.
+        return staged
 
-    def read(self, parcel: Parcel, output: jax.Array) -> NDArray[np.float32]:
+    def read(self, staged: StagedInput, output: jax.Array) -> NDArray[np.float32]:
         bits = None
-        if parcel.bucket.tokens <= _WATCHED_TOKENS:
-            bits = watch(_memory_of(output), int(parcel.stamp[0]), _WATCH_SECONDS)
+        if staged.bucket.tokens <= _MAX_POLLED_TOKENS:
+            bits = poll(_memory_of(output), int(staged.nonce[0]), _POLL_SECONDS)
         if bits is None:
             bits = np.asarray(output)
-        free = self._free.setdefault(parcel.bucket, collections.deque(maxlen=_KEPT_PER_BUCKET))
-        free.append(parcel)
-        return bits[:-1].view(np.float32).reshape(parcel.bucket.lines, -1)
+        free = self._free.setdefault(staged.bucket, collections.deque(maxlen=_KEPT_PER_BUCKET))
+        free.append(staged)
+        return bits[:-1].view(np.float32).reshape(staged.bucket.lines, -1)
 
 
 def transfers_for(placement: Placement) -> Transfers:
@@ -121,22 +121,22 @@ def transfers_for(placement: Placement) -> Transfers:
     return (PinnedTransfers if on_one_gpu else Transfers)(placement)
 
 
-def watch(memory: NDArray[np.uint32], stamp: int, seconds: float) -> NDArray[np.uint32] | None:
+def poll(memory: NDArray[np.uint32], nonce: int, seconds: float) -> NDArray[np.uint32] | None:
     """A copy of `memory` from when its seal first holds, or None if it does not in time."""
-    bits, weights = np.empty_like(memory), _seal_weights(len(memory))
+    bits, weights = np.empty_like(memory), _checksum_weights(len(memory))
     target, source = bits.ctypes.data, memory.ctypes.data
     deadline = time.perf_counter() + seconds
     while time.perf_counter() < deadline:
         ctypes.memmove(target, source, bits.nbytes)  # Releases the GIL, so other threads run.
-        seal, bits[-1] = bits[-1], stamp
-        if bits @ weights == seal:
-            bits[-1] = seal
+        checksum, bits[-1] = bits[-1], nonce
+        if bits @ weights == checksum:
+            bits[-1] = checksum
             return bits
     return None
 
 
 @functools.cache
-def _seal_weights(count: int) -> NDArray[np.uint32]:
+def _checksum_weights(count: int) -> NDArray[np.uint32]:
     """Odd, so that a change in any one word changes the seal."""
     return np.arange(1, 2 * count, 2, dtype=np.uint32) * np.uint32(2_654_435_761)
 

@@ -62,7 +62,7 @@ class _Service:
     def __init__(self, models: Models, protocol: str, api_key: str | None, queue_size: int) -> None:
         self.models, self._protocol = models, PROTOCOLS[protocol]
         self._bearer = api_key and api_key.encode(errors="surrogateescape")
-        self._batcher, self._vacancies = Batcher(models.predict), queue_size
+        self._batcher, self._free_slots = Batcher(models.predict), queue_size
 
     def guarded(self, route: Callable[[Request], Awaitable[Response]]) -> Any:
         async def guarding(request: Request) -> Response:
@@ -90,15 +90,15 @@ class _Service:
         return _json(self.models.listing())
 
     async def answer(self, request: Request) -> Response:
-        if not self._vacancies:
+        if not self._free_slots:
             raise RefusalError(503, "the queue is full; try again shortly")
-        self._vacancies -= 1
+        self._free_slots -= 1
         try:
             body = self._protocol.read(checks.parse_body(await _read_body(request)))
             answer = self._answer(body, is_batch=request.url.path.endswith("/batch"))
             return await _unless_hung_up(request, answer)
         finally:
-            self._vacancies += 1
+            self._free_slots += 1
 
     async def _answer(self, body: dict[str, Any], *, is_batch: bool) -> Response:
         states, questions = checks.states_in(body, is_batch=is_batch), checks.questions_in(body)
@@ -158,9 +158,9 @@ async def _unless_hung_up(request: Request, answer: Coroutine[Any, Any, Response
 
 
 async def _read_body(request: Request) -> bytes:
-    too_large = f"the body is over the limit of {checks.MOST_BYTES:,} bytes"
+    too_large = f"the body is over the limit of {checks.MAX_BYTES:,} bytes"
     declared, body = request.headers.get("content-length", ""), bytearray()
-    if declared.isdecimal() and int(declared) > checks.MOST_BYTES:
+    if declared.isdecimal() and int(declared) > checks.MAX_BYTES:
         raise RefusalError(413, too_large)
     if request.headers.get("content-encoding", "identity").lower() != "identity":
         raise RefusalError(415, "send the body uncompressed")
@@ -168,7 +168,7 @@ async def _read_body(request: Request) -> bytes:
         async with asyncio.timeout(BODY_SECONDS):
             async for chunk in request.stream():
                 body += chunk
-                if len(body) > checks.MOST_BYTES:
+                if len(body) > checks.MAX_BYTES:
                     raise RefusalError(413, too_large)
     except TimeoutError:
         raise RefusalError(408, f"the body did not arrive within {BODY_SECONDS:g} s") from None

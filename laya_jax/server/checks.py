@@ -6,17 +6,17 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from laya_jax.calibration.abstention import parse_thresholds
+from laya_jax.calibration.temperatures import is_misspelt_english
 from laya_jax.errors import LayaError, brief
+from laya_jax.inference.requests import refuse_misspelt
 from laya_jax.prompt.prompts import MAX_LEN
 from laya_jax.prompt.questions import parse_questions
-from laya_jax.requests import refuse_misspelt
-from laya_jax.temperatures import is_misspelt_english
 
-MOST_BYTES = 2 * 1024 * 1024
-MOST_STATE_CHARS = 50_000
-MOST_QUESTIONS = MOST_STATES = 64
-MOST_OPTIONS = {"choice": 255, "score": 32}
-MOST_OPTIONS_IN_ALL = 512
+MAX_BYTES = 2 * 1024 * 1024
+MAX_STATE_CHARS = 50_000
+MAX_QUESTIONS = MAX_STATES = 64
+MAX_OPTIONS = {"choice": 255, "score": 32}
+MAX_OPTIONS_IN_ALL = 512
 
 _IN_PROCESS = (
     "hooks",
@@ -54,14 +54,14 @@ def states_in(body: Mapping[str, Any], *, is_batch: bool) -> list[Any]:
     states = body.get(field) if is_batch else [body.get(field)]
     if not isinstance(states, list) or not states:
         raise RefusalError(400, "'states' must be a list of one state or more", field)
-    _require_at_most(len(states), MOST_STATES, "states")
+    _require_at_most(len(states), MAX_STATES, "states")
     for state in states:
         if state is None:
             raise RefusalError(
                 400, f"{field!r} is missing or holds null; 'states' is for /batch", field
             )
         text = state if isinstance(state, str) else json.dumps(state, ensure_ascii=False)
-        _require_at_most(len(text), MOST_STATE_CHARS, "characters in a state")
+        _require_at_most(len(text), MAX_STATE_CHARS, "characters in a state")
     return states
 
 
@@ -69,11 +69,11 @@ def questions_in(body: Mapping[str, Any]) -> dict[str, Any]:
     questions = body.get("questions")
     if not isinstance(questions, dict):
         raise RefusalError(400, "'questions' must be an object", "questions")
-    _require_at_most(len(questions), MOST_QUESTIONS, "questions")
+    _require_at_most(len(questions), MAX_QUESTIONS, "questions")
     counts = list(option_counts(questions))
     for name, kind, count in counts:
-        _require_at_most(count, MOST_OPTIONS[kind], f"options in the question {brief(name)}")
-    _require_at_most(sum(count for _, _, count in counts), MOST_OPTIONS_IN_ALL, "options in all")
+        _require_at_most(count, MAX_OPTIONS[kind], f"options in the question {brief(name)}")
+    _require_at_most(sum(count for _, _, count in counts), MAX_OPTIONS_IN_ALL, "options in all")
     for name, spec in questions.items():
         with refusing("questions", name):
             parse_questions({name: spec})

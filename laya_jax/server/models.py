@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from laya_jax.agent import Agent
-from laya_jax.convert import layout
-from laya_jax.convert.hub import DEFAULT_REPO
+from laya_jax.checkpoints import filenames
+from laya_jax.checkpoints.hub import DEFAULT_REPO
 from laya_jax.errors import brief
-from laya_jax.requests import Request
-from laya_jax.results import Result
+from laya_jax.inference.requests import Request
+from laya_jax.inference.results import Result
+from laya_jax.routing.model_cache import DEFAULT_MODELS, STANDALONE_MODELS, TYPED, canonical
 from laya_jax.routing.router import Router
-from laya_jax.routing.shelf import DEFAULT_MODELS, STANDALONE_MODELS, TYPED, canonical
 from laya_jax.server.checks import RefusalError
 
 _PUBLISHED = {str(repo): name for name, repo in STANDALONE_MODELS.items() if repo != DEFAULT_REPO}
@@ -90,6 +90,6 @@ def _wanted(router: Router) -> list[str]:
 
 def _described(name: str, agent: Agent) -> dict[str, str]:
     """A checkpoint records no release date, so that of its files stands in."""
-    written = datetime.date.fromtimestamp((agent.folder / layout.SETTINGS).stat().st_mtime)
+    written = datetime.date.fromtimestamp((agent.folder / filenames.SETTINGS).stat().st_mtime)
     description = f"A Laya checkpoint (encoder: {agent.cfg['encoder']})"
     return {"name": name, "description": description, "release_date": written.isoformat()}

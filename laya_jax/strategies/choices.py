@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from laya_jax.errors import QuestionError, brief, warn
 from laya_jax.prompt.questions import Label, QuestionId, Questions, parse_choices, parse_questions
 
-MOST_LABELS = 100_000
+MAX_LABELS = 100_000
 
 
 class Choice(NamedTuple):
@@ -22,7 +22,7 @@ class Choice(NamedTuple):
 def read_choice(name: QuestionId, spec: Mapping[str, Any]) -> Choice:
     criteria = spec.get("criteria")
     try:
-        labels, options = parse_choices(criteria, MOST_LABELS)
+        labels, options = parse_choices(criteria, MAX_LABELS)
     except ValueError as error:
         raise QuestionError(f"question {brief(name)}: {error}") from None
     described = criteria.values() if isinstance(criteria, Mapping) else ()

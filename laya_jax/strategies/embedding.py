@@ -9,9 +9,9 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from laya_jax._util.jax_defaults import jax_defaults
+from laya_jax._util.lru import LRU
 from laya_jax.errors import ArgumentError, InputTypeError, require_count
-from laya_jax.jax_defaults import jax_defaults
-from laya_jax.lru import LRU
 from laya_jax.model.batch import Batch
 from laya_jax.model.network import DecisionModel
 from laya_jax.prompt.prompts import Budget

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from laya_jax.errors import SchemaError, brief
 
-MOST_FIELDS, MOST_VALUES, MOST_LEVELS = 32, 32, 10
-_MOST_WRAPPERS = 20
+MAX_FIELDS, MAX_VALUES, MAX_LEVELS = 32, 32, 10
+_MAX_WRAPPERS = 20
 _REMEDIES = {
     "string": "free text cannot be chosen; list its values in 'enum'",
     "array": "a list cannot be chosen; make a boolean field for each item",
@@ -29,8 +29,8 @@ def fields_of(schema: Any) -> dict[str, Field]:
             "a schema is a pydantic model, or a JSON Schema of an object with 'properties', "
             f"not {brief(schema)}"
         )
-    if len(properties) > MOST_FIELDS:
-        raise SchemaError(f"the schema has {len(properties)} fields; the limit is {MOST_FIELDS}")
+    if len(properties) > MAX_FIELDS:
+        raise SchemaError(f"the schema has {len(properties)} fields; the limit is {MAX_FIELDS}")
     fields = {}
     for name, spec in properties.items():
         try:
@@ -42,7 +42,7 @@ def fields_of(schema: Any) -> dict[str, Field]:
 
 def _unwrapped(spec: Any, root: Mapping[str, Any]) -> Mapping[str, Any]:
     """Follow references, lone `allOf`s and optionals down to the definition."""
-    for _ in range(_MOST_WRAPPERS):
+    for _ in range(_MAX_WRAPPERS):
         if not isinstance(spec, Mapping):
             raise SchemaError(f"its definition must be an object, not {brief(spec)}")
         match spec:
@@ -101,8 +101,8 @@ def _are_both_bools(values: Any) -> bool:
 
 
 def _labels(values: Any) -> list[str]:
-    if not isinstance(values, list | tuple) or not 1 <= len(values) <= MOST_VALUES:
-        raise SchemaError(f"'enum' must list 1 to {MOST_VALUES} values, not {brief(values)}")
+    if not isinstance(values, list | tuple) or not 1 <= len(values) <= MAX_VALUES:
+        raise SchemaError(f"'enum' must list 1 to {MAX_VALUES} values, not {brief(values)}")
     labels = ["null" if value is None else str(value) for value in values]
     if len(set(labels)) < len(labels):
         raise SchemaError(f"two of its values read the same: {brief(values)}")
@@ -110,9 +110,9 @@ def _labels(values: Any) -> list[str]:
 
 
 def _levels(low: Any, high: Any) -> range:
-    if not (type(low) is type(high) is int and 0 <= high - low < MOST_LEVELS):
+    if not (type(low) is type(high) is int and 0 <= high - low < MAX_LEVELS):
         raise SchemaError(
-            f"a number needs an integer 'minimum' and 'maximum' that span 1 to {MOST_LEVELS} "
+            f"a number needs an integer 'minimum' and 'maximum' that span 1 to {MAX_LEVELS} "
             f"values, not {brief(low)} and {brief(high)}"
         )
     return range(low, high + 1)

@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from laya_jax.errors import ArgumentError, QuestionError, require_count, warn
+from laya_jax.inference.results import Answer, Result, Usage, Window
 from laya_jax.prompt.prompts import Budget, Prompt
 from laya_jax.prompt.questions import QuestionId
 from laya_jax.prompt.states import State
 from laya_jax.prompt.tokenizer import Tokenizer
-from laya_jax.results import Answer, Result, Usage, Window
 
 
-class Scan(NamedTuple):
+class SlidingWindow(NamedTuple):
     """In tokens."""
 
     window: int
@@ -21,7 +21,7 @@ class Scan(NamedTuple):
     @classmethod
     def of(
         cls, budget: Budget, prompts: Sequence[Prompt], window: int | None, stride: int | None
-    ) -> "Scan":
+    ) -> "SlidingWindow":
         window = require_count("window", window or 0, 0)
         stride = require_count("stride", stride or 0, 0)
         wanted = window or max(64, budget.max_len - budget.head_max_len - 8)
@@ -45,24 +45,24 @@ class Scan(NamedTuple):
 def read(
     state: State,
     tokenizer: Tokenizer,
-    scan: Scan,
+    windows: SlidingWindow,
     answer: Callable[[Iterable[State]], Iterator[Result]],
 ) -> Result:
     """All windows go through `answer` as one stream, and only the best answers are kept."""
     ids = tokenizer.encode_all(state.text)
-    if len(ids) <= scan.fits_whole:
+    if len(ids) <= windows.fits_whole:
         (whole,) = answer([state])
         whole["usage"]["windows"] = 1
         return whole
 
-    starts = range(0, len(ids) - scan.window + scan.stride, scan.stride)
-    texts = (tokenizer.decode(ids[start : start + scan.window]) for start in starts)
+    starts = range(0, len(ids) - windows.window + windows.stride, windows.stride)
+    texts = (tokenizer.decode(ids[start : start + windows.window]) for start in starts)
     results = answer(State(text, keeps_end=False) for text in texts)
     best: dict[QuestionId, Answer] = {}
     usage: Usage = {"input_tokens": 0, "output_tokens": 0}
     unread, cut = 0, dict[QuestionId, None]()
     for index, (start, result) in enumerate(zip(starts, results, strict=True)):
-        end = min(start + scan.window, len(ids))
+        end = min(start + windows.window, len(ids))
         for name, given in result["answers"].items():
             if name not in best or _strength(given) > _strength(best[name]):
                 given["window"] = Window(
@@ -72,7 +72,7 @@ def read(
         used = result["usage"]
         usage = used | {"input_tokens": usage["input_tokens"] + used["input_tokens"]}
         # Tokenised again, a window can outgrow its room. The next one usually covers the loss.
-        overlap = 0 if end == len(ids) else scan.window - scan.stride
+        overlap = 0 if end == len(ids) else windows.window - windows.stride
         if (missed := used.get("state_tokens_dropped", 0) - overlap) > 0:
             unread += missed
             cut |= dict.fromkeys(used["truncated_questions"])

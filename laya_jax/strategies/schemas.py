@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from laya_jax.errors import ArgumentError
+from laya_jax.inference.requests import Predictor, listed_states, predict_each
+from laya_jax.inference.results import Result, Usage
 from laya_jax.prompt.questions import Questions
-from laya_jax.requests import Predictor, listed_states, predict_each
-from laya_jax.results import Result, Usage
 from laya_jax.strategies.fields import Field, fields_of
 
 

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from laya_jax.errors import ArgumentError, require_count
+from laya_jax.inference.requests import Predictor, listed_states, predict_each
+from laya_jax.inference.results import Result
 from laya_jax.prompt.questions import Label, Questions, parse_instructions
 from laya_jax.prompt.states import State, parse_state, parse_states
-from laya_jax.requests import Predictor, listed_states, predict_each
-from laya_jax.results import Result
 from laya_jax.strategies.choices import Choice, choices_in, read_choice
 from laya_jax.strategies.embedding import EmbedFn, vectors_of
 

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from laya_jax.errors import require_count
+from laya_jax.inference.requests import Predictor, listed_states, predict_each
+from laya_jax.inference.results import Result
 from laya_jax.prompt.questions import Label, QuestionId, Questions
-from laya_jax.requests import Predictor, listed_states, predict_each
-from laya_jax.results import Result
 from laya_jax.strategies.choices import choices_in
 
-Standing = dict[QuestionId, dict[str, Any]]  # For one state: each choice's labels, n and rounds.
+Survivors = dict[QuestionId, dict[str, Any]]  # For one state: each choice's labels, n and rounds.
 
 
 def predict_tournament(
@@ -34,39 +34,39 @@ def predict_tournament_batch(
     """`predict_tournament` for each state. Each round is one pass for all of them."""
     states, size = listed_states(states), require_count("group_size", group_size, 2)
     choices = choices_in(questions, size)
-    standings: list[Standing] = [
+    all_survivors: list[Survivors] = [
         {
             name: {"labels": list(choice.options), "n": len(choice.options), "rounds": 0}
             for name, choice in choices.items()
         }
         for _ in states
     ]
-    while any(rounds := [_groups(standing, size) for standing in standings]):
+    while any(rounds := [_groups(survivors, size) for survivors in all_survivors]):
         asked = [
             {str(index): choices[name].among(labels) for index, (name, labels) in enumerate(groups)}
             for groups in rounds
         ]
         results = predict_each(agent, list(zip(states, asked, strict=True)), settings)
-        for standing, groups, result in zip(standings, rounds, results, strict=True):
-            _advance(standing, groups, result["answers"])
+        for survivors, groups, result in zip(all_survivors, rounds, results, strict=True):
+            _advance(survivors, groups, result["answers"])
 
     finals = [
         {
             **questions,
-            **{n: choices[n].among(it["labels"]) for n, it in standing.items() if it["rounds"]},
+            **{n: choices[n].among(it["labels"]) for n, it in survivors.items() if it["rounds"]},
         }
-        for standing in standings
+        for survivors in all_survivors
     ]
     results = predict_each(agent, list(zip(states, finals, strict=True)), settings)
-    for result, standing in zip(results, standings, strict=True):
-        result["tournament"] = standing
+    for result, survivors in zip(results, all_survivors, strict=True):
+        result["tournament"] = survivors
     return results
 
 
-def _groups(standing: Standing, size: int) -> list[tuple[QuestionId, list[Label]]]:
+def _groups(survivors: Survivors, size: int) -> list[tuple[QuestionId, list[Label]]]:
     """Consecutive labels, in as few groups as will do, of nearly equal size."""
     groups = []
-    for name, entry in standing.items():
+    for name, entry in survivors.items():
         labels = entry["labels"]
         if (count := math.ceil(len(labels) / size)) > 1:
             edges = [index * len(labels) // count for index in range(count + 1)]
@@ -75,8 +75,8 @@ def _groups(standing: Standing, size: int) -> list[tuple[QuestionId, list[Label]
 
 
 def _advance(
-    standing: Standing, groups: list[tuple[QuestionId, list[Label]]], answers: Mapping[Any, Any]
+    survivors: Survivors, groups: list[tuple[QuestionId, list[Label]]], answers: Mapping[Any, Any]
 ) -> None:
     for name, played in itertools.groupby(enumerate(groups), key=lambda item: item[1][0]):
-        standing[name]["labels"] = [answers[str(index)]["choice"] for index, _ in played]
-        standing[name]["rounds"] += 1
+        survivors[name]["labels"] = [answers[str(index)]["choice"] for index, _ in played]
+        survivors[name]["rounds"] += 1

@@ -69,19 +69,19 @@ class Batches:
         self._builder, self._words = RowBuilder(tokenizer, layout), RememberingTokenizer(tokenizer)
         self._prompts: dict[int, Prompt] = {}
         self._epoch = functools.lru_cache(1)(self._deal)
-        self._width = max(map(self._most_options, self.items))
+        self._width = max(map(self._max_options, self.items))
 
         # One draw of everything finds the lengths, and whatever cannot fit, before work begins.
-        self.losses: dict[str, None] = {}  # What the budget cut, in words.
+        self.truncations: dict[str, None] = {}  # What the budget cut, in words.
         self.truncated, sizes, rng = 0, [], random.Random(config.seed)
         for start in range(0, len(self.items), 4096):
             items = self.items[start : start + 4096]
             for item, drawn in zip(items, self._draw(items, rng), strict=True):
                 sizes.append(drawn.size)
                 self.truncated += drawn.row.dropped > 0
-                if drawn.row.prompt.losses:
-                    cuts = "; ".join(drawn.row.prompt.losses)
-                    self.losses[f"question {brief(item.question.id)}: {cuts}"] = None
+                if drawn.row.prompt.truncations:
+                    cuts = "; ".join(drawn.row.prompt.truncations)
+                    self.truncations[f"question {brief(item.question.id)}: {cuts}"] = None
         self._tokens = np.array([size.tokens for size in sizes])
         roomy = min(_USUAL_LINE, _ROWS_TO_A_LINE * self._tokens.mean())
         self.length = _line_for(set(sizes), roomy)
@@ -147,9 +147,9 @@ class Batches:
                 self._prompts[id(shown)] = build()
             return self._prompts[id(shown)]
         except QuestionError as error:
-            raise QuestionError(f"{item.example.place}: {error}") from None
+            raise QuestionError(f"{item.example.location}: {error}") from None
 
-    def _most_options(self, item: Item) -> int:
+    def _max_options(self, item: Item) -> int:
         count, most = len(item.question.options), self._config.max_options
         return min(count, most) if most and item.question.type == "choice" else count
 

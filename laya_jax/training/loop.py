@@ -10,18 +10,18 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from laya_jax.atomic import remove_folder
-from laya_jax.convert.checkpoint import Checkpoint
-from laya_jax.convert.formats import Weights
+from laya_jax._util.atomic import remove_folder
+from laya_jax._util.jax_defaults import jax_defaults
+from laya_jax.checkpoints.checkpoint import Checkpoint
+from laya_jax.checkpoints.formats import Weights
 from laya_jax.errors import DeviceMemoryError, NonFiniteError, brief, warn
-from laya_jax.jax_defaults import jax_defaults
 from laya_jax.runtime.devices import Placement
 from laya_jax.runtime.memory import when_out_of_memory
 from laya_jax.training import parameters, step
 from laya_jax.training.batches import Batches, MicroBatch
 from laya_jax.training.config import TrainConfig
 from laya_jax.training.losses import noise_scale
-from laya_jax.training.state_file import Job
+from laya_jax.training.state_file import RunIdentity
 from laya_jax.training.step import TrainState
 from laya_jax.training.workspace import Workspace
 
@@ -29,14 +29,14 @@ Progress = Callable[[int, int, float], None]  # Updates done, their total, and t
 
 _UPDATES_IN_FLIGHT = 2
 _CHEAP_TO_REDO_SECONDS = 20
-_CPU_TOKENS, _MOST_TOKENS = 1024, 16_384
+_CPU_TOKENS, _MAX_TOKENS = 1024, 16_384
 _NO_MEMORY = (
     "the device ran out of memory while training; try --remat, a lower --token-budget or "
     "--max-len, or --tune lora"
 )
 
 
-class Outcome(NamedTuple):
+class LoopResult(NamedTuple):
     tensors: dict[str, np.ndarray]  # float32
     losses: list[float]
     resumed_from: int
@@ -49,7 +49,7 @@ class Loop:
     config: TrainConfig
     placement: Placement
     workspace: Workspace
-    job: Job
+    identity: RunIdentity
 
     def __post_init__(self) -> None:
         config, device = self.config, self.placement.devices[0]
@@ -63,7 +63,7 @@ class Loop:
         settings = TrainConfig(**{name: getattr(config, name) for name in rates})
         self._optimiser = step.Optimiser(settings, self.batches.updates)
 
-    def run(self, save_seconds: float, progress: Progress) -> Outcome:
+    def run(self, save_seconds: float, progress: Progress) -> LoopResult:
         trained, frozen = parameters.partition(self.checkpoint.weights.tensors, self.config)
         with when_out_of_memory(lambda: DeviceMemoryError(_NO_MEMORY)):
             self._frozen, params = jax.device_put((frozen, trained), self.placement.weights)
@@ -71,7 +71,7 @@ class Loop:
                 begun = step.begin(self._optimiser, params)
             self._state, self._sums = jax.device_put(begun, self.placement.weights)
             del params, trained, begun
-            if saved := self.workspace.restore(self._state, self.job):
+            if saved := self.workspace.restore(self._state, self.identity):
                 del self._state  # Or the device would hold both.
                 self._state = jax.device_put(saved, self.placement.weights)
             first = int(self._state.step)
@@ -80,30 +80,30 @@ class Loop:
             except (KeyboardInterrupt, SystemExit):
                 # An interrupt within `apply` leaves no state, and then the last one saved stands.
                 if not any(leaf.is_deleted() for leaf in jax.tree.leaves(self._state)):
-                    self.workspace.save(self._state, self.job)
+                    self.workspace.save(self._state, self.identity)
                     warn(f"interrupted; run the same again to resume from {self.workspace.folder}")
                 raise
         tensors = self._tensors(self._state, frozen)
         if (done := int(self._state.step)) < self.batches.updates:
             raise self._halted(done, tensors)
-        return Outcome(tensors, np.asarray(self._state.losses).tolist(), first)
+        return LoopResult(tensors, np.asarray(self._state.losses).tolist(), first)
 
     def _update_from(self, first: int, save_seconds: float, progress: Progress) -> None:
         total = self.batches.updates
         bucket = self.batches.choose_bucket(self._token_budget(), len(self.placement.devices))
-        flights: collections.deque[jax.Array] = collections.deque()
+        pending: collections.deque[jax.Array] = collections.deque()
         saved, done = time.monotonic(), first
         for number in range(first, total):
-            flights.append(self._update(number, self.batches.micro_batches(number, bucket)))
-            while len(flights) > (_UPDATES_IN_FLIGHT if number < total - 1 else 0):
-                if not math.isfinite(loss := float(flights.popleft())):
+            pending.append(self._update(number, self.batches.micro_batches(number, bucket)))
+            while len(pending) > (_UPDATES_IN_FLIGHT if number < total - 1 else 0):
+                if not math.isfinite(loss := float(pending.popleft())):
                     return
                 done += 1
                 progress(done, total, loss)
             # Measuring and writing the result can fail too, and should not cost the training.
             patience = save_seconds if done < total else min(save_seconds, _CHEAP_TO_REDO_SECONDS)
             if time.monotonic() - saved >= patience:
-                self.workspace.save(self._state, self.job)
+                self.workspace.save(self._state, self.identity)
                 saved = time.monotonic()
 
     @jax_defaults()
@@ -137,19 +137,19 @@ class Loop:
         kept_layers = model.head_layers + (3 if self.config.remat else len(model.global_layers))
         per_token = kept_layers * (80 * model.width + 10 * model.heads * self.batches.length)
         weights = sum(leaf.nbytes for leaf in jax.tree.leaves((self._state, self._frozen)))
-        return min(_MOST_TOKENS, max(1, (limit - 2 * weights) // per_token))
+        return min(_MAX_TOKENS, max(1, (limit - 2 * weights) // per_token))
 
     def _tensors(self, state: TrainState, frozen: dict[str, Any]) -> dict[str, np.ndarray]:
         return parameters.merged(jax.device_get(state.params), frozen)
 
     def _halted(self, number: int, tensors: dict[str, np.ndarray]) -> NonFiniteError:
-        self.workspace.save(self._state, self.job)
+        self.workspace.save(self._state, self.identity)
         folder = self.workspace.last_good
         remove_folder(folder)
         dataclasses.replace(self.checkpoint, weights=Weights(tensors)).save(folder)
-        places = [item.example.place for item in self.batches.items_of(number)]
+        locations = [item.example.location for item in self.batches.items_of(number)]
         return NonFiniteError(
             f"the loss or its gradient is not finite at update {number + 1} of "
-            f"{self.batches.updates}, on {brief(places)}. The weights from before it are in "
+            f"{self.batches.updates}, on {brief(locations)}. The weights from before it are in "
             f"{folder}; try a lower learning rate, or dtype='float32'"
         )

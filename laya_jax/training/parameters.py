@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from laya_jax.convert.tensors import UNUSED, Tensors
+from laya_jax.checkpoints.tensors import UNUSED, Tensors
 from laya_jax.training.config import TrainConfig
 
 Params = dict[str, Any]

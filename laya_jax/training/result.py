@@ -8,7 +8,7 @@ import numpy as np
 
 from laya_jax.calibration.fit import Fit
 from laya_jax.display.blocks import Document, Notes, Table, interval, number
-from laya_jax.display.shown import Shown
+from laya_jax.display.displayable import Displayable
 from laya_jax.evaluation.report import Report
 from laya_jax.training.config import TrainConfig
 
@@ -17,7 +17,7 @@ _HEADLINES = ("accuracy", "macro_f1", "nll", "score_mae", "ece")
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
-class Training(Shown):
+class Training(Displayable):
     """A finished run. The reports are on the held-out rows, and None if there were none."""
 
     out: Path

@@ -12,24 +12,24 @@ from typing import Any
 import jax
 import numpy as np
 
+from laya_jax._util.atomic import atomic_folder, require_writable, write_json
+from laya_jax._util.files import StrPath
 from laya_jax.agent import Agent
-from laya_jax.atomic import atomic_folder, require_writable, write_json
 from laya_jax.calibration.fit import Fit
-from laya_jax.calibration.methods import LEAST_ROWS
+from laya_jax.calibration.methods import MIN_ROWS
 from laya_jax.calibration.provenance import TrainingRows
 from laya_jax.calibration.refit import calibrate
-from laya_jax.calibration.selection import LEAST_STATES
-from laya_jax.convert import layout
-from laya_jax.convert.checkpoint import Checkpoint
-from laya_jax.convert.formats import Weights
+from laya_jax.calibration.selection import MIN_STATES
+from laya_jax.checkpoints import filenames
+from laya_jax.checkpoints.checkpoint import Checkpoint
+from laya_jax.checkpoints.formats import Weights
 from laya_jax.datasets.examples import Dataset, Example, digest_examples
 from laya_jax.datasets.reader import read_dataset
 from laya_jax.datasets.sources import Data
-from laya_jax.engine import prompted
 from laya_jax.errors import ArgumentError, DataError, NonFiniteError, brief, warn
 from laya_jax.evaluation.report import Report
 from laya_jax.evaluation.run import evaluate
-from laya_jax.files import StrPath
+from laya_jax.inference.engine import prompted
 from laya_jax.logits.origin import digest_of
 from laya_jax.logits.sketch import Sketch, text_hashes
 from laya_jax.prompt.prompts import fitted
@@ -42,10 +42,10 @@ from laya_jax.training.config import TrainConfig, with_rates, with_settings
 from laya_jax.training.loop import Loop, Progress
 from laya_jax.training.result import Training
 from laya_jax.training.start import Start, Trainable, resolve_start
-from laya_jax.training.state_file import Job
+from laya_jax.training.state_file import RunIdentity
 from laya_jax.training.workspace import Workspace
 
-_MOST_HELD_OUT_STATES = 5000
+_MAX_HELD_OUT_STATES = 5000
 _FEW_UPDATES = 30
 
 
@@ -106,8 +106,8 @@ def train(
         before = _measure_start(start, held_out, config, placement)
 
         settled = dataclasses.replace(config, **dataclasses.asdict(checkpoint.budget))
-        job = Job(checkpoint.digest(), digest_examples(training.examples), settled)
-        loop = Loop(checkpoint, batches, config, placement, workspace, job)
+        identity = RunIdentity(checkpoint.digest(), digest_examples(training.examples), settled)
+        loop = Loop(checkpoint, batches, config, placement, workspace, identity)
         outcome = loop.run(save_seconds, progress or (lambda *_: None))
         del loop  # Frees the device for the evaluation.
         if outcome.resumed_from:
@@ -135,9 +135,9 @@ def train(
                 seconds=time.perf_counter() - started,
                 notes=(*whole.notes, *notes, *(fit.notes if fit and fit.method != "none" else ())),
             )
-            write_json(folder / layout.TRAINING_REPORT, result.to_json())
+            write_json(folder / filenames.TRAINING_REPORT, result.to_json())
             if whole.questions:
-                (folder / layout.QUESTIONS).write_text(to_json(whole.questions) + "\n", "utf-8")
+                (folder / filenames.QUESTIONS).write_text(to_json(whole.questions) + "\n", "utf-8")
     workspace.remove()
     return result
 
@@ -148,7 +148,7 @@ def _split(whole: Dataset, given: Dataset | None, config: TrainConfig) -> tuple[
         held = {example.state.text for example in given.examples}
     else:
         texts = list(dict.fromkeys(example.state.text for example in whole.examples))
-        count = min(math.ceil(config.holdout * len(texts)), _MOST_HELD_OUT_STATES, len(texts) - 1)
+        count = min(math.ceil(config.holdout * len(texts)), _MAX_HELD_OUT_STATES, len(texts) - 1)
         held = {
             texts[n] for n in np.random.default_rng(config.seed).permutation(len(texts))[:count]
         }
@@ -193,7 +193,7 @@ def _training_rows(start: Checkpoint, batches: Batches) -> TrainingRows:
 
 
 def _notes(batches: Batches, held_out: Dataset) -> Iterator[str]:
-    yield from itertools.islice(batches.losses, 3)
+    yield from itertools.islice(batches.truncations, 3)
     if batches.truncated:
         yield f"the model sees only part of the text in {batches.truncated:,} rows; see max_len"
     if batches.updates < _FEW_UPDATES:
@@ -242,7 +242,7 @@ def _write(
     if held_out:
         with Agent(trained, placement.devices[0]) as agent:
             logits = evaluate(agent, held_out, draws=0).logits
-        is_enough = logits.states.max() + 1 >= LEAST_STATES and logits.buckets.groups(LEAST_ROWS)
+        is_enough = logits.states.max() + 1 >= MIN_STATES and logits.buckets.groups(MIN_ROWS)
         fit = calibrate(logits, "temperature" if is_enough else "none", seed=seed)
         report = Report.of(logits, fit, seed=seed, config={"data": held_out.name})
         tables = fit.calibration.temperatures.to_tables()

@@ -9,15 +9,15 @@ import tokenizers
 from flax import nnx
 from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
+from laya_jax._util.files import StrPath
+from laya_jax._util.jax_defaults import jax_defaults
 from laya_jax.agent import Agent, engine_of
-from laya_jax.convert import hub, layout, standin
-from laya_jax.convert.checkpoint import Checkpoint, read_checkpoint
-from laya_jax.convert.formats import Weights
-from laya_jax.convert.tensors import model_tensors
+from laya_jax.checkpoints import filenames, hub, standin
+from laya_jax.checkpoints.checkpoint import Checkpoint, read_checkpoint
+from laya_jax.checkpoints.formats import Weights
+from laya_jax.checkpoints.tensors import model_tensors
 from laya_jax.datasets.examples import Example
 from laya_jax.errors import CheckpointError, CheckpointNotFoundError
-from laya_jax.files import StrPath
-from laya_jax.jax_defaults import jax_defaults
 from laya_jax.model.config import ModelConfig
 from laya_jax.model.network import DecisionModel
 from laya_jax.training.config import Scratch, TrainConfig
@@ -53,7 +53,7 @@ def resolve_start(
     if folder := _checkpoint_at(model):
         return Start(read_checkpoint(folder), str(model), "checkpoint")
     # Transformers takes seconds to import, and only a backbone needs it.
-    from laya_jax.convert.backbone import from_backbone
+    from laya_jax.checkpoints.backbone import from_backbone
 
     from_backbone(str(model), made, seed=config.seed)
     return Start(read_checkpoint(made), str(model), "backbone")
@@ -67,8 +67,8 @@ def _checkpoint_at(model: StrPath) -> Path | None:
         if not hub.is_hub_id(model):
             raise
         return None
-    is_backbone = (folder / layout.ENCODER_CONFIG).is_file() and not (
-        folder / layout.SETTINGS
+    is_backbone = (folder / filenames.ENCODER_CONFIG).is_file() and not (
+        folder / filenames.SETTINGS
     ).exists()
     return None if is_backbone else folder
 

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import jax
 import safetensors
 
-from laya_jax.atomic import atomic_path
-from laya_jax.convert.formats import Weights, checksum, write_safetensors
+from laya_jax._util.atomic import atomic_path
+from laya_jax._util.files import require_format
+from laya_jax.checkpoints.formats import Weights, checksum, write_safetensors
 from laya_jax.errors import DataError, warn
-from laya_jax.files import require_format
 from laya_jax.logits.origin import same_weights
 from laya_jax.training.config import TrainConfig
 from laya_jax.training.step import TrainState
@@ -23,7 +23,7 @@ _KEY = "laya_jax"
 _INESSENTIAL = ("remat", "token_budget")
 
 
-class Job(NamedTuple):
+class RunIdentity(NamedTuple):
     model: str  # A digest, as is `data`.
     data: str
     settings: TrainConfig
@@ -40,21 +40,26 @@ class Job(NamedTuple):
                 yield f"{name}={old[name]!r}"
 
 
-def write_state(file: Path, state: TrainState, job: Job) -> None:
+def write_state(file: Path, state: TrainState, identity: RunIdentity) -> None:
     tensors = jax.device_get(_by_name(state))
-    header = {"format": FORMAT, "version": VERSION, **job._asdict(), "checksum": checksum(tensors)}
+    header = {
+        "format": FORMAT,
+        "version": VERSION,
+        **identity._asdict(),
+        "checksum": checksum(tensors),
+    }
     metadata = {_KEY: json.dumps(header, default=dataclasses.asdict)}
     with atomic_path(file) as draft:
         write_safetensors(draft, Weights(tensors, metadata))
 
 
-def read_state(file: Path, like: TrainState, job: Job) -> TrainState:
+def read_state(file: Path, like: TrainState, identity: RunIdentity) -> TrainState:
     """The state on the host, if it is this job's."""
     try:
         with safetensors.safe_open(file, framework="numpy") as stored:
             header = json.loads((stored.metadata() or {}).get(_KEY, "null"))
             require_format(header, FORMAT, VERSION, file)
-            if differences := ", ".join(job.differences(header)):
+            if differences := ", ".join(identity.differences(header)):
                 raise DataError(f"{file} is from a run with {differences}")
             tensors = {name: stored.get_tensor(name) for name in _by_name(like)}
         if header["version"] == 1:

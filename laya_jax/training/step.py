@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 
-from laya_jax.convert.tensors import assemble_model
+from laya_jax.checkpoints.tensors import assemble_model
 from laya_jax.kernels.backend import Backend
 from laya_jax.kernels.residual import Residual
 from laya_jax.model.config import ModelConfig
-from laya_jax.model.encoder import Geometry
+from laya_jax.model.encoder import LayerInputs
 from laya_jax.model.head import Dropout
 from laya_jax.training import losses, parameters
 from laya_jax.training.batches import MicroBatch
@@ -45,10 +45,10 @@ class Rematerialised(nnx.Module):
         self.layer = layer
 
     def __call__(
-        self, stream: Residual, geometries: Mapping[bool, Geometry], backend: Backend
+        self, stream: Residual, layer_inputs: Mapping[bool, LayerInputs], backend: Backend
     ) -> Residual:
         run = jax.checkpoint(lambda layer, *inputs: layer(*inputs, backend))
-        return run(self.layer, stream, geometries)
+        return run(self.layer, stream, layer_inputs)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,15 +1,15 @@
 """The folder beside the output in which an unfinished run keeps its state."""
 
-from laya_jax.atomic import remove_abandoned, remove_folder, require_movable
-from laya_jax.convert import layout
+from laya_jax._util.atomic import remove_abandoned, remove_folder, require_movable
+from laya_jax._util.files import StrPath, expanded
+from laya_jax.checkpoints import filenames
 from laya_jax.errors import ArgumentError, DataError, brief
-from laya_jax.files import StrPath, expanded
-from laya_jax.training.state_file import Job, read_state, write_state
+from laya_jax.training.state_file import RunIdentity, read_state, write_state
 from laya_jax.training.step import TrainState
 
 _REPLACEABLE = {
-    *(layout.SETTINGS, layout.ENCODER, layout.TOKENIZER, layout.SAFETENSORS),
-    *(layout.MANIFEST, layout.PARAMS, layout.TRAINING_REPORT, layout.QUESTIONS),
+    *(filenames.SETTINGS, filenames.ENCODER, filenames.TOKENIZER, filenames.SAFETENSORS),
+    *(filenames.MANIFEST, filenames.PARAMS, filenames.TRAINING_REPORT, filenames.QUESTIONS),
 }
 
 
@@ -27,22 +27,22 @@ class Workspace:
         require_movable(out)
         if not out.exists() or (out.is_dir() and not any(out.iterdir())):
             return
-        if not (out / layout.SETTINGS).is_file():
+        if not (out / filenames.SETTINGS).is_file():
             raise ArgumentError(f"{out} exists and is not a checkpoint; choose a new folder")
         if not self.overwrite:
             raise ArgumentError(f"{out} already exists; choose a new folder, or pass --overwrite")
         if others := sorted({path.name for path in out.iterdir()} - _REPLACEABLE):
             raise ArgumentError(f"replacing {out} would lose {brief(others)}; move them out first")
 
-    def save(self, state: TrainState, job: Job) -> None:
-        write_state(self.state_file, state, job)
+    def save(self, state: TrainState, identity: RunIdentity) -> None:
+        write_state(self.state_file, state, identity)
 
-    def restore(self, like: TrainState, job: Job) -> TrainState | None:
+    def restore(self, like: TrainState, identity: RunIdentity) -> TrainState | None:
         """The saved state of this same job, on the host, if there is one."""
         if not self.state_file.exists():
             return None
         try:
-            return read_state(self.state_file, like, job)
+            return read_state(self.state_file, like, identity)
         except DataError as error:
             if self.overwrite:
                 return None

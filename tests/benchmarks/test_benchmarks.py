@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from benchmarks import races, report
+from benchmarks import comparisons, report
 from benchmarks.contenders import Contender, ours
 from benchmarks.workloads import Texts, passages
 from tests.support.requests import NOUL, text_of
@@ -20,7 +20,7 @@ def scripted(name, share, log):
 def test_contenders_take_turns_on_the_same_requests():
     log = []
     field = [scripted("a", 0.5, log), scripted("b", 0.501, log)]
-    entries = races.race_requests(field, "wxy", warm_ups=1, block=1)
+    entries = comparisons.compare_requests(field, "wxy", warm_ups=1, block=1)
     assert log[2:] == [("a", "x"), ("b", "x"), ("b", "y"), ("a", "y")]
     assert (len(entries["b"]["ms"]), entries["b"]["gap"]) == (2, 0.001)
 
@@ -29,9 +29,9 @@ def test_contenders_take_turns_on_the_same_requests():
 def test_a_contender_with_other_answers_stops_the_run(share):
     field = [scripted("a", 0.5, []), scripted("b", share, [])]
     with pytest.raises(ValueError, match="b disagrees"):
-        races.race_requests(field, "wx", warm_ups=1, block=1)
+        comparisons.compare_requests(field, "wx", warm_ups=1, block=1)
     with pytest.raises(ValueError, match="b disagrees"):
-        races.race_batches(field, ["w", "x"])
+        comparisons.compare_batches(field, ["w", "x"])
 
 
 def test_texts_are_new_and_of_exact_length(checkpoints, agent, tmp_path):
@@ -42,8 +42,8 @@ def test_texts_are_new_and_of_exact_length(checkpoints, agent, tmp_path):
     )
     assert len(set(states)) == 25
     assert {result["usage"]["state_tokens"] for result in agent.predict_batch(states, NOUL)} == {30}
-    race = races.race_batches([ours(agent)], [states[:2], states])
-    assert race["tokens"] == [
+    comparison = comparisons.compare_batches([ours(agent)], [states[:2], states])
+    assert comparison["tokens"] == [
         sum(result["usage"]["input_tokens"] for result in ours(agent).many(states))
     ]
 

@@ -10,9 +10,9 @@ from sklearn.isotonic import IsotonicRegression
 
 from laya_jax import ArgumentError, Calibration, DataError, Logits, Report, calibrate
 from laya_jax.calibration import binning, file, scaling
+from laya_jax.calibration.temperatures import Temperatures
 from laya_jax.logits.column import Column
 from laya_jax.logits.origin import Source
-from laya_jax.temperatures import Temperatures
 from tests.support.standins import SHARED, needs_shared, read_json_lines
 from tests.support.tables import draw, simulated
 

@@ -12,8 +12,8 @@ import time
 
 import pytest
 
-from laya_jax.convert.upstream import differences
 from tests.support.standins import ROOT, read_json_lines
+from tests.support.upstream import differences
 
 QUESTIONS_FILE = ROOT / "examples/questions.json"
 QUESTIONS = json.loads(QUESTIONS_FILE.read_text())

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from laya_jax import Backend
-from laya_jax.kernels.attention import Plan, attention
-from laya_jax.kernels.visibility import Visibility
+from laya_jax.kernels.attention import AttentionPlan, attention
+from laya_jax.kernels.mask import AttentionMask
 from tests.support.arrays import assert_close, f64, normal
 
 
@@ -48,8 +48,8 @@ def test_attention(backend, name, window):
     )
     expected = (weights / np.maximum(weights.sum(-1, keepdims=True), 1e-300)) @ v
 
-    visibility = Visibility.of(segments, positions, options if options.any() else None, window)
-    actual = attention(qkv, Plan.of(visibility, backend), heads=2, backend=backend)
+    mask = AttentionMask.of(segments, positions, options if options.any() else None, window)
+    actual = attention(qkv, AttentionPlan.of(mask, backend), heads=2, backend=backend)
     assert jnp.isfinite(actual).all()
     real = segments > 0
     assert_close(
@@ -60,14 +60,14 @@ def test_attention(backend, name, window):
 def test_the_window_ends_at_exactly_64(backend):
     segments, positions, _ = line(256, 256)[:, None]
     qkv = jnp.zeros((1, 256, 192), backend.dtype).at[0, 128, 128:].set(1)
-    plan = Plan.of(Visibility.of(segments, positions, window=64), backend)
+    plan = AttentionPlan.of(AttentionMask.of(segments, positions, window=64), backend)
     reached = attention(qkv, plan, heads=1, backend=backend)[0, :, 0]
     assert np.flatnonzero(f64(reached)).tolist() == list(range(64, 193))
 
 
 def test_the_reference_holds_no_square_of_a_long_line():
     segments, positions, _ = line(8192, 8192)[:, None]
-    plan = Plan.of(Visibility.of(segments, positions), Backend())
+    plan = AttentionPlan.of(AttentionMask.of(segments, positions), Backend())
     qkv = jax.ShapeDtypeStruct((1, 8192, 192), "float32")
     memory = attention.lower(qkv, plan, heads=1, backend=Backend()).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 8192 * 8192
@@ -87,7 +87,7 @@ def test_block_ranges_hold_every_visible_key_and_call_only_clear_blocks_clear(se
     segments, positions, options = line(1024, *rows)[:, None]
     window = [None, 64, 7][seed % 3]
     blocks = allowed(segments, positions, options, window).reshape(16, 64, 16, 64)
-    ranges = Visibility.of(segments, positions, options, window).block_ranges(64, 64)
+    ranges = AttentionMask.of(segments, positions, options, window).block_ranges(64, 64)
     for block, (first, stop, clear, clear_stop) in enumerate(ranges[0].tolist()):
         assert blocks[block, :, first:stop].sum() == blocks[block].sum()
         assert blocks[block, :, clear:clear_stop].all()
@@ -95,7 +95,7 @@ def test_block_ranges_hold_every_visible_key_and_call_only_clear_blocks_clear(se
 
 def test_blocks_outside_the_window_or_the_segment_are_skipped():
     segments, positions, _ = line(1024, 512, 128)[:, None]
-    local = Visibility.of(segments, positions, window=64).block_ranges(64, 64)[0].tolist()
-    whole = Visibility.of(segments, positions).block_ranges(64, 64)[0].tolist()
+    local = AttentionMask.of(segments, positions, window=64).block_ranges(64, 64)[0].tolist()
+    whole = AttentionMask.of(segments, positions).block_ranges(64, 64)[0].tolist()
     assert local[3] == [2, 5, 3, 4]
     assert (whole[3], whole[9], whole[12][:2]) == ([0, 8, 0, 8], [8, 10, 8, 10], [12, 13])

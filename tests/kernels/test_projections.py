@@ -65,20 +65,20 @@ def test_the_stream_keeps_float32_precision_past_float16s_range(backend, width, 
     normed = centred / np.sqrt(centred.var(-1, keepdims=True) + 1e-2) * f64(norm.weight)
 
     stream = project_add(Residual(total), x, weights, backend=backend)
-    settled, actual = read_normed(stream, norm, epsilon=1e-2, backend=backend)
-    assert settled.pending is None
-    for result in (stream.total(), settled.total()):
+    summed, actual = read_normed(stream, norm, epsilon=1e-2, backend=backend)
+    assert summed.partials is None
+    for result in (stream.total(), summed.total()):
         np.testing.assert_allclose(result, expected, rtol=1e-6, atol=1e-5)
     assert_close(actual, normed + (f64(norm.bias) if bias else 0), backend.dtype)
 
 
 def test_adding_within_the_projection(backend, monkeypatch):
-    monkeypatch.setattr(residual, "TILES", {64: Tiles(128, 128, teams=2)})
+    monkeypatch.setattr(residual, "TILES", {64: Tiles(128, 128, ping_pong=2)})
     total, x = normal(3, 128, 128), normal(3, 128, 64, dtype=backend.dtype)
     weights = linear(128, 64, backend.dtype, bias=True)
     stream = project_add(Residual(total), x, weights, backend=backend)
-    assert stream.pending is None
-    assert_close(stream.settled, f64(total) + product(x, weights), "float32")
+    assert stream.partials is None
+    assert_close(stream.summed, f64(total) + product(x, weights), "float32")
 
 
 def test_stacked_weights_are_read_from_their_layer(backend):

@@ -5,8 +5,8 @@ import pytest
 from flax import nnx
 
 import laya_jax
-from laya_jax.convert.checkpoint import read_checkpoint
-from laya_jax.convert.tensors import build_model
+from laya_jax.checkpoints.checkpoint import read_checkpoint
+from laya_jax.checkpoints.tensors import build_model
 from laya_jax.model.batch import buffer_width, fill
 from laya_jax.model.stacking import Repeated, with_stacked_layers
 from laya_jax.prompt.prompts import Budget

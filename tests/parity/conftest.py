@@ -1,6 +1,6 @@
 import pytest
 
-from laya_jax.convert import hub
+from laya_jax.checkpoints import hub
 
 
 @pytest.fixture(scope="session")

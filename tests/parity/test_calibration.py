@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 import laya_jax
-from laya_jax.convert.upstream import Upstream, differences
 from laya_jax.metrics import calibration_error
 from laya_jax.metrics.bootstrap import Resampling
 from laya_jax.metrics.selective import Ranking
 from tests.support.requests import QUESTIONS
 from tests.support.tables import labelled_rows, simulated
+from tests.support.upstream import Upstream, differences
 
 pytestmark = pytest.mark.parity
 

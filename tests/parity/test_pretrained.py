@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import laya_jax
-from laya_jax.convert import formats, hub, standin
-from laya_jax.convert.upstream import Upstream
+from laya_jax.checkpoints import formats, hub, standin
 from tests.support.oracle import assert_matches, record
 from tests.support.standins import ROOT
+from tests.support.upstream import Upstream
 
 pytestmark = pytest.mark.parity
 STORY = " ".join(f"Parcel {n} reached depot {n % 9} late, so it was sent on." for n in range(60))

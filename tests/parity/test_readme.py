@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import laya_jax
-from laya_jax.convert import hub
+from laya_jax.checkpoints import hub
 from tests.support.requests import NOUL
 
 pytestmark = pytest.mark.parity
@@ -42,7 +42,7 @@ class Embedder:
 
 def test_each_example_runs_or_says_what_to_use(small_folder, monkeypatch):
     monkeypatch.setattr(
-        hub, "locate", lambda name, **_: hub.Location(small_folder, name, None, None)
+        hub, "locate", lambda name, **_: hub.ResolvedCheckpoint(small_folder, name, None, None)
     )
     embedders = types.SimpleNamespace(SentenceTransformer=Embedder)
     monkeypatch.setitem(sys.modules, "sentence_transformers", embedders)

@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 
 import laya_jax
-from laya_jax.convert import standin
-from laya_jax.convert.upstream import differences
+from laya_jax.checkpoints import standin
 from laya_jax.server.app import create_app
 from tests.support.http_cases import CASES, path_for
 from tests.support.requests import QUESTIONS, choice, words
 from tests.support.schemas import Repair
 from tests.support.servers import ask, running
 from tests.support.standins import edit_json
+from tests.support.upstream import differences
 
 pytestmark = pytest.mark.parity
 

@@ -5,15 +5,15 @@ import numpy as np
 import pytest
 
 import laya_jax
-from laya_jax.convert import hub
-from laya_jax.convert.checkpoint import read_checkpoint
-from laya_jax.convert.upstream import Upstream, differences
+from laya_jax.checkpoints import hub
+from laya_jax.checkpoints.checkpoint import read_checkpoint
 from laya_jax.training import parameters
 from laya_jax.training.batches import Batches
 from laya_jax.training.step import Objective
 from tests.support.requests import QUESTIONS, choice
 from tests.support.standins import write_variant
 from tests.support.tables import labelled_rows
+from tests.support.upstream import Upstream, differences
 
 pytestmark = pytest.mark.parity
 

@@ -48,7 +48,7 @@ def backend():
 
 
 def test_the_ids_are_the_tokenizers_own_and_the_cache_is_bounded(backend, monkeypatch):
-    monkeypatch.setattr(words, "MOST_WORDS", 300)
+    monkeypatch.setattr(words, "MAX_WORDS", 300)
     assert words.splits_at_spaces(backend)
     cache, rng = words.WordCache(backend), random.Random(0)
     for _ in range(5000):

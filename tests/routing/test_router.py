@@ -12,9 +12,9 @@ from laya_jax import (
     calibrate,
     evaluate,
 )
-from laya_jax.convert.upstream import differences
 from tests.support.requests import NOUL, QUESTIONS
 from tests.support.standins import LANG_TEMPERATURES
+from tests.support.upstream import differences
 
 ENGLISH, GERMAN = "The rear brake squeals on hills.", "Die hintere Bremse quietscht am Berg."
 WORKFLOW = dict.fromkeys(["action", "category", "churn_risk", "needs_human", "urgency"])

@@ -63,7 +63,7 @@ sizes = {"global_layers": (True,), "mlp_width": 64, "head_layers": 0}
 folder = write_variant(pathlib.Path(sys.argv[1]), **sizes)
 states = [text_of(20), text_of(15)]
 expected = laya_jax.load(folder).logits(states, NOUL)
-laya_jax.engine.choose_backend = lambda *_, **__: laya_jax.Backend("pallas", "float16")
+laya_jax.inference.engine.choose_backend = lambda *_, **__: laya_jax.Backend("pallas", "float16")
 agent = laya_jax.load(folder, devices=2)
 with plgpu.force_gpu_interpret_mode():
     np.testing.assert_allclose(agent.logits(states, NOUL).values, expected.values, atol=5e-3)

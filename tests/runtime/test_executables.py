@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import laya_jax
-from laya_jax.lru import LRU
+from laya_jax._util.lru import LRU
 from laya_jax.runtime import disk_cache, executables
 from tests.support.requests import NOUL, text_of
 from tests.support.standins import edit_json
@@ -41,12 +41,12 @@ def test_agents_of_one_architecture_share_executables_but_not_weights(load):
 def test_a_rare_shape_borrows_and_a_frequent_one_earns_its_own(load):
     agent = load()
     agent.predict(LONG, NOUL)
-    for _ in range(executables.EARNING_USES + 1):  # Each time too long after the last.
+    for _ in range(executables.MIN_USES + 1):  # Each time too long after the last.
         agent.predict(SHORT, NOUL)
-        for _ in range(executables.EARNING_STEPS):
+        for _ in range(executables.RECENT_STEPS):
             agent.predict(LONG, NOUL)
-    assert (agent.stats.compiles, agent.stats.borrowed) == (1, executables.EARNING_USES + 1)
-    for _ in range(executables.EARNING_USES):
+    assert (agent.stats.compiles, agent.stats.borrowed) == (1, executables.MIN_USES + 1)
+    for _ in range(executables.MIN_USES):
         assert agent.stats.compiles == 1
         agent.predict(SHORT, NOUL)
     assert agent.stats.compiles == 2
@@ -116,7 +116,7 @@ def test_an_unwritable_cache_is_only_a_warning(restart, tmp_path):
 
 
 def test_the_disk_cache_is_bounded_and_leaves_other_files(restart, tmp_path, monkeypatch):
-    monkeypatch.setattr(disk_cache, "MOST_FILES", 1)
+    monkeypatch.setattr(disk_cache, "MAX_FILES", 1)
     agent, _ = restart()
     (tmp_path / "steps/notes.txt").touch()
     agent.predict(MIDDLE, NOUL)

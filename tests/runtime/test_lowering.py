@@ -7,7 +7,7 @@ import pytest
 from flax import nnx
 
 from laya_jax import Backend, DecisionModel
-from laya_jax.convert.standin import FULL_SIZE
+from laya_jax.checkpoints.standin import FULL_SIZE
 from laya_jax.model.batch import view
 from laya_jax.model.stacking import with_stacked_layers
 from laya_jax.runtime.buckets import Bucket, default_ladder

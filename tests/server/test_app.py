@@ -14,7 +14,6 @@ import pytest
 import typesafe_sdk as sdk
 
 import laya_jax
-from laya_jax.convert.upstream import differences
 from laya_jax.server import app as app_module
 from laya_jax.server import connections
 from laya_jax.server.app import create_app
@@ -23,6 +22,7 @@ from tests.support.http_cases import CASES, GOOD, path_for
 from tests.support.requests import NOUL, QUESTIONS, choice, text_of
 from tests.support.servers import ask, begin, running
 from tests.support.standins import ROOT, write_variant
+from tests.support.upstream import differences
 
 
 @pytest.fixture(scope="module")

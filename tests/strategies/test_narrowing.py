@@ -3,8 +3,8 @@ import pytest
 
 import laya_jax
 from laya_jax import ArgumentError, LayaWarning, QuestionError
-from laya_jax.convert.upstream import differences
 from tests.support.requests import QUESTIONS, choice, text_of
+from tests.support.upstream import differences
 
 STATES = ["the brake", {"note": "bin 17"}, text_of(30)]
 

@@ -16,9 +16,9 @@ import numpy as np
 import orbax.checkpoint  # noqa: F401 (once, and not in every fork)
 
 from laya_jax import Logits, Report, TrainConfig, load_calibration
-from laya_jax.atomic import atomic_folder
+from laya_jax._util.atomic import atomic_folder
 from laya_jax.calibration.file import save_calibration
-from laya_jax.convert.checkpoint import read_checkpoint
+from laya_jax.checkpoints.checkpoint import read_checkpoint
 from laya_jax.evaluation.chunks import ChunkStore
 from laya_jax.training.state_file import Job, read_state, write_state
 from laya_jax.training.step import TrainState

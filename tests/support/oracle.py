@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import laya_jax
-from laya_jax.convert.upstream import differences
 from tests.support.requests import CASES, random_request
+from tests.support.upstream import differences
 
 RECORDED_REQUESTS = CASES + [random_request(seed) for seed in range(30)]
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from laya_jax.convert import standin
+from laya_jax.checkpoints import standin
 
 ROOT = Path(__file__).parents[2]
 FIXTURES = ROOT / "tests/fixtures"

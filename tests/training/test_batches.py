@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from laya_jax import TrainConfig, read_dataset
-from laya_jax.convert.checkpoint import read_checkpoint
+from laya_jax.checkpoints.checkpoint import read_checkpoint
 from laya_jax.kernels.weights import multiply
 from laya_jax.training import losses, parameters
 from laya_jax.training.batches import Batches
@@ -33,7 +33,7 @@ def test_each_epoch_shows_every_row_once_in_updates_of_even_size(checkpoints):
     batches = batches_of(checkpoints(), rows, epochs=2)
     epochs = [[batches.items_of(10 * epoch + n) for n in range(10)] for epoch in range(2)]
     for updates in epochs:
-        assert len({item.example.place for items in updates for item in items}) == 630
+        assert len({item.example.location for items in updates for item in items}) == 630
         assert {len(items) for items in updates} == {63}
     assert epochs[0][0] != epochs[1][0]
     bucket = batches.choose_bucket(4096, devices=1)

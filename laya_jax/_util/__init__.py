@@ -1,0 +1,1 @@
+"""Plumbing that the other parts share: files, a bounded cache, JAX's defaults."""

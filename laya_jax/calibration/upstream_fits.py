@@ -1,0 +1,233 @@
+"""Upstream's fitting functions, with its arguments, minimum counts and results.
+
+A record is (type id, raw logits, target distribution[, option count]). A `Logits` table does too.
+"""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from laya_jax.calibration.abstention import ABSTAIN_ALWAYS
+from laya_jax.calibration.binning import fit_maps
+from laya_jax.calibration.file import parse_binning
+from laya_jax.calibration.reuse import recording_fit
+from laya_jax.calibration.rules import Bins, Calibration
+from laya_jax.calibration.scaling import FLAT_PRIOR, fit_groups, tabulate_slopes
+from laya_jax.calibration.stale import changed_buckets, dropped_from, without_fits_on
+from laya_jax.calibration.temperatures import (
+    MAX_TEMPERATURE,
+    MIN_TEMPERATURE,
+    Temperatures,
+    parse_temperatures,
+)
+from laya_jax.errors import ArgumentError, DataError, brief, require_count, warn
+from laya_jax.logits.arrays import naming_rows
+from laya_jax.logits.reading import labelled_logits
+from laya_jax.logits.table import Logits
+from laya_jax.metrics.bootstrap import Array, Resampling
+from laya_jax.metrics.calibration_error import equal_width
+from laya_jax.metrics.outcomes import DECIMALS
+from laya_jax.prompt.questions import QUESTION_TYPES
+
+Records = Logits | Iterable[Sequence[Any]]
+
+_MIN_TYPE_ROWS, _MIN_BUCKET_ROWS = 10, 2000
+_FOLDS = 5
+
+
+def fit_temperatures(records: Records, compute_ece: bool = False, seed: int = 0) -> dict[str, Any]:
+    """A temperature for each type with 10 records and each bucket with 2,000, without shrinkage.
+
+    `compute_ece` adds a `report`, cross-validated over all records.
+    """
+    return _fit_temperatures(records, Temperatures(), compute_ece, seed)
+
+
+def refit_temperatures(
+    old: Calibration, records: Records, compute_ece: bool, seed: int
+) -> tuple[Calibration, dict[str, Any]]:
+    table = _table(records)
+    result = _fit_temperatures(table, old.temperatures, compute_ece, seed)
+    fitted = parse_temperatures(result, "the fit")
+    stale = changed_buckets(old, fitted)
+    questions = {key: it for key, it in old.questions.items() if key.bucket not in stale}
+    return _updated(
+        old, table, "temperature", stale, temperatures=fitted, questions=questions
+    ), result
+
+
+def refit_binning(
+    old: Calibration, records: Records, min_bucket_n: int
+) -> tuple[Calibration, dict[str, Bins]]:
+    by_type, by_options = old.temperatures.by_type, old.temperatures.by_options
+    table = _table(records)
+    fitted = fit_binning_map(table, by_type, by_options, min_bucket_n=min_bucket_n)
+    # The map is fitted on temperatures alone, so a question's own scaling would not suit it.
+    questions = {key: it for key, it in old.questions.items() if key.bucket not in fitted}
+    binning = {**old.binning, **fitted}
+    return _updated(
+        old, table, "histogram", set(fitted), binning=binning, questions=questions
+    ), fitted
+
+
+def _updated(
+    old: Calibration, table: Logits, method: str, stale_buckets: set[str], **changes: Any
+) -> Calibration:
+    new = dataclasses.replace(without_fits_on(old, stale_buckets), **changes)
+    new = recording_fit(new, old, table, method)
+    if new.binning != old.binning and not all(source.weights for source in table.sources.values):
+        # Bare records have no texts, by which later logits of the same rows would be known.
+        new = dataclasses.replace(new, provenance=new.provenance._replace(is_complete=False))
+    for note in dropped_from(new, old):
+        warn(note)
+    return new
+
+
+def _fit_temperatures(
+    records: Records, served: Temperatures, compute_ece: bool, seed: int | None
+) -> dict[str, Any]:
+    """Whatever the records cannot speak for is kept from `served`."""
+    table, seed = _table(records), require_count("seed", seed or 0, 0)
+    buckets = table.buckets
+    sample = Resampling.folds(table.states, _FOLDS, seed)
+    slopes, fitted = tabulate_slopes(table), dict[str, Array]()
+    for groups in (
+        table.questions.map(lambda key: str(key.type)).groups(_MIN_TYPE_ROWS),
+        buckets.groups(_MIN_BUCKET_ROWS),
+    ):
+        if groups:
+            fitted |= fit_groups(slopes, groups, sample, dict.fromkeys(groups, 1.0), FLAT_PRIOR)
+
+    def temperatures(resample: int) -> Temperatures:
+        new = {
+            name: float(np.clip(each[resample], MIN_TEMPERATURE, MAX_TEMPERATURE))
+            for name, each in fitted.items()
+        }
+        by_type = tuple(map(new.get, QUESTION_TYPES, served.by_type))
+        stale = [bucket for bucket in buckets.values if bucket.partition(":")[0] in new]
+        kept = {bucket: t for bucket, t in served.by_options.items() if bucket not in stale}
+        return Temperatures(by_type, kept | {name: new[name] for name in stale if name in new})
+
+    result: dict[str, Any] = {
+        "temperature": list(temperatures(0).by_type),
+        "temperature_by_options": temperatures(0).by_options,
+        "n_by_bucket": {bucket: len(rows) for bucket, rows in buckets.groups().items()},
+        "temperature_clamped": {
+            name: {
+                "fitted": float(each[0]),
+                "applied": MIN_TEMPERATURE if each[0] < MIN_TEMPERATURE else MAX_TEMPERATURE,
+                "bound": "min" if each[0] < MIN_TEMPERATURE else "max",
+            }
+            for name, each in fitted.items()
+            if not MIN_TEMPERATURE <= each[0] <= MAX_TEMPERATURE
+        },
+    }
+    if compute_ece:
+        after = np.empty(len(table))
+        for fold in range(sample.weights.shape[1]):
+            rows = sample.block == fold
+            after[rows] = Calibration(temperatures(1 + fold)).apply(table.take(rows)).confidence
+        result["report"] = {
+            "ece_before": _ece(table, Calibration(served).apply(table).confidence),
+            "ece_after": _ece(table, after),
+            "n": float(len(table)),
+            "n_eval": float(len(table)),
+            "buckets_excluded_from_eval": [],
+        }
+    return result
+
+
+def fit_binning_map(
+    records: Records,
+    temperature: Sequence[float],
+    temperature_by_options: Mapping[str, float],
+    *,
+    bins: int = 15,
+    min_bucket_n: int = 200,
+) -> dict[str, Bins]:
+    """For each bucket with enough records, the accuracy in each bin of the top probability."""
+    table, bins = _table(records), require_count("bins", bins)
+    groups = table.buckets.groups(require_count("min_bucket_n", min_bucket_n))
+    confidence = _calibration(temperature, temperature_by_options).apply(table).confidence
+    return fit_maps(
+        "histogram", confidence, _correct(table), groups, Resampling.once(len(table)), bins
+    )[0]
+
+
+def fit_abstention_thresholds(
+    records: Records,
+    temperature: Sequence[float],
+    temperature_by_options: Mapping[str, float],
+    *,
+    binning_map: Mapping[str, Bins] | None = None,
+    target_error: float = 0.1,
+    min_bucket_n: int = 100,
+    conservative: bool = True,
+) -> dict[str, float]:
+    """For `min_confidence`: each bucket's lowest confidence at which the error seen meets a target.
+
+    This promises nothing about new data; `calibrate(target_error=...)` does.
+    """
+    if not isinstance(target_error, numbers.Real) or not 0 <= target_error <= 1:
+        raise ArgumentError(f"target_error must be from 0 to 1, not {brief(target_error)}")
+    table, thresholds = _table(records), {}
+    calibration = dataclasses.replace(
+        _calibration(temperature, temperature_by_options), binning=parse_binning(binning_map)
+    )
+    confidence, wrong = calibration.apply(table).confidence.round(DECIMALS), 1 - _correct(table)
+    groups = table.buckets.groups(require_count("min_bucket_n", min_bucket_n))
+    for bucket, rows in groups.items():
+        levels, level, counts = np.unique(
+            -confidence[rows], return_inverse=True, return_counts=True
+        )
+        errors = np.bincount(level, wrong[rows]).cumsum()
+        meets = (errors + conservative) / (counts.cumsum() + conservative) <= target_error
+        thresholds[bucket] = float(-levels[meets][-1]) if meets.any() else ABSTAIN_ALWAYS
+        if not meets.any():
+            warn(
+                f"no threshold brings {bucket} to an error of {target_error:g}; it abstains on all"
+            )
+    return thresholds
+
+
+def _table(records: Records) -> Logits:
+    if isinstance(records, Logits):
+        return labelled_logits(records) if len(records) else records
+    kinds, logits, targets = [], [], []
+    for index, record in enumerate(records):
+        try:
+            kind, values, target, *count = record
+            (count,) = count or [len(values)]
+            if not (kind >= 0 and 1 <= count <= len(values) == len(target)):
+                raise ValueError
+            kinds.append(QUESTION_TYPES[kind])
+            logits.append(values[:count])
+            targets.append(target[:count])
+        except (TypeError, ValueError, IndexError):
+            raise DataError(
+                f"records[{index}] must be (type id from 0 to 2, logits, a target as long[, option "
+                f"count]), not {brief(record)}"
+            ) from None
+    with naming_rows("records[{}]".format):
+        return Logits.from_logits(logits, targets, types=kinds)
+
+
+def _calibration(by_type: Sequence[float], by_options: Mapping[str, float]) -> Calibration:
+    tables = {"temperature": list(by_type), "temperature_by_options": by_options}
+    return Calibration(parse_temperatures(tables, "the temperatures"))
+
+
+def _correct(table: Logits) -> Array:
+    return (table.values.argmax(1) == table.labels).astype(float) if len(table) else np.zeros(0)
+
+
+def _ece(table: Logits, confidence: Array) -> float:
+    return (
+        equal_width(Resampling.once(len(table)), confidence, _correct(table)).value
+        if len(table)
+        else math.nan
+    )

@@ -1,0 +1,86 @@
+"""An untrained Laya checkpoint around a pretrained ModernBERT encoder."""
+
+from pathlib import Path
+
+import numpy as np
+from flax import nnx
+from transformers import AutoConfig, AutoTokenizer
+
+from laya_jax._util.atomic import atomic_folder, write_json
+from laya_jax._util.files import StrPath, expanded
+from laya_jax._util.jax_defaults import jax_defaults
+from laya_jax.checkpoints import configs, filenames, formats, hub
+from laya_jax.checkpoints.tensors import mismatches, model_tensors
+from laya_jax.errors import CheckpointError
+from laya_jax.model.network import DecisionModel
+from laya_jax.prompt.prompts import Budget, OptionLayout
+
+_PRETRAINING_HEAD = ("head.", "decoder.", "classifier.")
+
+
+@jax_defaults()
+def from_backbone(
+    backbone: str,
+    destination: StrPath,
+    *,
+    head_layers: int = 2,
+    budget: Budget | None = None,
+    option_layout: OptionLayout = "sequential",
+    seed: int = 0,
+    revision: str | None = None,
+) -> None:
+    """Write a checkpoint in Laya's format whose head is freshly initialised from `seed`."""
+    budget = budget or Budget()
+    settings = {
+        "encoder": backbone,
+        "head_layers": head_layers,
+        "max_len": budget.max_len,
+        "head_max_len": budget.head_max_len,
+        "act_costs": {"escalate": 0.5},
+        "option_layout": option_layout,
+        "temperature": [1.0, 1.0, 1.0],
+        "temperature_by_options": {},
+    }
+    with atomic_folder(destination) as folder:
+        source = expanded(backbone)
+        wanted = [filenames.ENCODER_CONFIG, filenames.SAFETENSORS, *filenames.TOKENIZER_FILES]
+        if not source.is_dir():
+            source = hub.download(
+                backbone,
+                wanted,
+                revision=revision,
+                token=None,
+                is_whole=lambda it: all((it / name).is_file() for name in wanted[:3]),
+            )
+        if missing := [name for name in wanted[:3] if not (source / name).is_file()]:
+            raise CheckpointError(backbone, [f"{name} is missing" for name in missing])
+
+        encoder = AutoConfig.from_pretrained(source)
+        problems: list[str] = []
+        head, _ = configs.read_settings(settings, problems)
+        config = configs.read_encoder(encoder.to_dict(), head, problems)
+        if problems or config is None:
+            raise CheckpointError(backbone, problems)
+
+        def draw_head() -> DecisionModel:
+            model = DecisionModel(config, rngs=nnx.Rngs(seed))
+            del model.encoder  # Under jit, what is not returned is never computed.
+            return model
+
+        tensors = model_tensors(nnx.jit(draw_head)()) | _encoder_tensors(source)
+        if problems := mismatches(tensors, config):
+            raise CheckpointError(backbone, problems)
+
+        write_json(folder / filenames.SETTINGS, settings)
+        encoder.save_pretrained(folder / filenames.ENCODER)
+        AutoTokenizer.from_pretrained(source).save_pretrained(folder / filenames.TOKENIZER)
+        halved = {name: tensor.astype(np.float16) for name, tensor in tensors.items()}
+        formats.write_laya(folder, formats.Weights(halved))
+
+
+def _encoder_tensors(source: Path) -> dict[str, np.ndarray]:
+    return {
+        f"encoder.{name.removeprefix('model.')}": tensor
+        for name, tensor in formats.read_laya(source).tensors.items()
+        if not name.startswith(_PRETRAINING_HEAD)
+    }

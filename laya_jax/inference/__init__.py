@@ -1,0 +1,1 @@
+"""From requests to raw logits, and from those to typed answers."""

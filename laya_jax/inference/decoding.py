@@ -1,0 +1,102 @@
+"""From logits to typed answers.
+
+Plain floats do the work: on a handful of options they are several times quicker than NumPy.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, cast
+
+from laya_jax.calibration.rules import Rule
+from laya_jax.inference.results import Answer, CollapsedOptions, Result, Usage
+from laya_jax.logits.tabulate import Scored
+
+MODEL_NAME = "laya-rl-agent"
+DECIMALS = 4
+
+
+def decode(state: Sequence[Scored], rules: Sequence[Rule]) -> Result:
+    """The result for one state, given its scored rows and the rule for each."""
+    answers = {s.question.id: _answer(s, rule) for s, rule in zip(state, rules, strict=True)}
+    return {"model": MODEL_NAME, "answers": answers, "usage": _usage(state)}
+
+
+def _answer(scored: Scored, rule: Rule) -> Answer:
+    question = scored.question
+    p = _probabilities(scored.logits, rule)
+    top = max(p)
+    answer: dict[str, Any] = {"type": question.type}
+    if question.type == "noul":
+        answer["noul"] = round(p[1], DECIMALS)
+        answer["confidence"] = round(top, DECIMALS)
+    else:
+        if question.type == "choice":
+            answer["choice"] = question.labels[p.index(top)]
+        else:
+            answer["score"] = round(sum(level * share for level, share in enumerate(p)), DECIMALS)
+            answer["legend"] = dict(zip(question.labels, question.legend, strict=True))
+        answer["probabilities"] = {
+            label: round(share, DECIMALS) for label, share in zip(question.labels, p, strict=True)
+        }
+        answer["confidence"] = round(_certainty(p), DECIMALS)
+    mapped = rule.bins[min(int(top * len(rule.bins)), len(rule.bins) - 1)] if rule.bins else top
+    answer["answer_confidence"] = round(mapped, DECIMALS)
+    answer["action"] = {"act_probability": round(_softmax(scored.action_logits)[0], DECIMALS)}
+
+    if rule.set_floor is not None:
+        ranked = sorted(zip(p, question.labels, strict=True), key=lambda pair: -pair[0])
+        floor = min(rule.set_floor, top)
+        answer["prediction_set"] = [label for share, label in ranked if share >= floor]
+    if (threshold := rule.min_confidence) is not None:
+        abstained = answer["answer_confidence"] < threshold
+        if abstained:
+            answer["low_confidence"] = True
+        answer["abstention"] = "abstained" if abstained else "passed"
+        answer["abstention_threshold"] = threshold
+    return cast(Answer, answer)
+
+
+def _probabilities(logits: Sequence[float], rule: Rule) -> list[float]:
+    if rule.scaling is None:
+        return _softmax(logits, rule.temperature)
+    centre = sum(logits) / len(logits)
+    terms = zip(logits, *rule.scaling, strict=True)
+    return _softmax([(logit - centre) * scale + bias for logit, scale, bias in terms])
+
+
+def _softmax(logits: Sequence[float], temperature: float = 1.0) -> list[float]:
+    highest = max(logits)
+    weights = [math.exp((logit - highest) / temperature) for logit in logits]
+    total = sum(weights)
+    return [weight / total for weight in weights]
+
+
+def _certainty(p: Sequence[float]) -> float:
+    """One minus the entropy's share of its maximum."""
+    if len(p) == 1:
+        return 1.0
+    entropy = -sum(share * math.log(share) for share in p if share > 0)
+    return max(0.0, 1 - entropy / math.log(len(p)))
+
+
+def _usage(state: Sequence[Scored]) -> Usage:
+    usage: Usage = {"input_tokens": sum(len(scored.row) for scored in state), "output_tokens": 0}
+    if not state:
+        return usage
+    dropped = max(scored.row.dropped for scored in state)
+    usage["state_tokens"] = state[0].row.state_tokens
+    usage["state_tokens_dropped"] = dropped
+    usage["truncated"] = dropped > 0
+    usage["truncated_questions"] = [scored.question.id for scored in state if scored.row.dropped]
+    collapsed = {
+        scored.question.id: CollapsedOptions(
+            total=len(scored.logits),
+            distinct=scored.row.prompt.distinct_options,
+            tokens_per_option=scored.row.prompt.tokens_per_option,
+        )
+        for scored in state
+        if scored.row.prompt.distinct_options < len(scored.logits)
+    }
+    if collapsed:
+        usage["options"] = collapsed
+    return usage

@@ -1,0 +1,77 @@
+"""Which keys each query may see, in a form that needs no L by L mask."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+UNBOUNDED = 8191  # The farthest apart that two positions of one row can be.
+_SEGMENT_STRIDE = 2 * (UNBOUNDED + 1)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class AttentionMask:
+    """Two tokens see each other if their places are within reach and they are not rival options.
+
+    A place is a position offset by its segment, so one comparison covers window and segment.
+    """
+
+    global_positions: jax.Array  # int32 [B, L]
+    options: jax.Array | None  # int32 [B, L], 0 outside options; None if options see each other.
+    window: int = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(
+        cls,
+        segments: jax.Array,
+        positions: jax.Array,
+        options: jax.Array | None = None,
+        window: int | None = None,
+    ) -> "AttentionMask":
+        # Each padding token gets a segment to itself, so that no softmax is empty.
+        length = segments.shape[1]
+        own = jnp.where(segments > 0, segments, length + 1 + jnp.arange(length, dtype=jnp.int32))
+        window = UNBOUNDED if window is None else min(window, UNBOUNDED)
+        return cls(own * _SEGMENT_STRIDE + positions, options, window)
+
+    def dense(self, start: jax.Array | int, size: int) -> jax.Array:
+        """bool [B, size, L] for the queries from `start`."""
+
+        def pair(values: jax.Array) -> tuple[jax.Array, jax.Array]:
+            queries = jax.lax.dynamic_slice_in_dim(values, start, size, axis=1)
+            return queries[:, :, None], values[:, None, :]
+
+        query, key = pair(self.global_positions)
+        visible = jnp.abs(query - key) <= self.window
+        return visible if self.options is None else visible & compatible(*pair(self.options))
+
+    def block_ranges(self, query_block: int, key_block: int) -> jax.Array:
+        """For each block of queries, int32 [B, blocks, 4]: two half-open ranges of key blocks.
+
+        Outside the first range no key is visible. Inside the second all are, to every query.
+        """
+
+        def extremes(values: jax.Array, block: int, axis: int) -> tuple[jax.Array, jax.Array]:
+            blocks = jnp.expand_dims(values.reshape(len(values), -1, block), axis)
+            return blocks.min(-1), blocks.max(-1)
+
+        query_low, query_high = extremes(self.global_positions, query_block, 2)
+        key_low, key_high = extremes(self.global_positions, key_block, 1)
+        some = (key_low <= query_high + self.window) & (key_high >= query_low - self.window)
+        every = (key_high <= query_low + self.window) & (key_low >= query_high - self.window)
+        if self.options is not None:
+            query_option = extremes(self.options, query_block, 2)[1]
+            every &= (query_option == 0) | (extremes(self.options, key_block, 1)[1] == 0)
+
+        count = some.shape[-1]
+        index = jnp.arange(count, dtype=jnp.int32)
+        first = jnp.where(some, index, count).min(-1)
+        stop = jnp.where(some, index + 1, 0).max(-1)
+        clear = jnp.where(every, index, count).min(-1)
+        clear_stop = jnp.where(~every & (index > clear[..., None]), index, count).min(-1)
+        return jnp.stack([first, stop, clear, clear_stop], axis=-1)
+
+
+def compatible(query_option: jax.Array, key_option: jax.Array) -> jax.Array:
+    return (query_option == key_option) | (query_option == 0) | (key_option == 0)
