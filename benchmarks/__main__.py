@@ -23,6 +23,7 @@ from benchmarks.sections import ON_A_CPU, ON_A_GPU, SECTIONS, Bench
 from laya_jax import __version__
 from laya_jax._util.atomic import atomic_file
 from laya_jax.checkpoints import hub, standin
+from tests.support.standins import FULL_SIZE
 
 PACKAGES = ("jax", "flax", "numpy", "tokenizers", "torch", "transformers", "laya", "laya-cuda")
 
@@ -48,7 +49,7 @@ def write_model(folder: Path, tokenizer: Path | None) -> Path:
             "answerdotai/ModernBERT-large", ["tokenizer.json"], revision=None, token=None
         )
         tokenizer = files / "tokenizer.json"
-    standin.write_standin(folder, standin.FULL_SIZE, tokenizer)
+    standin.write_standin(folder, FULL_SIZE, tokenizer)
     return folder
 
 

@@ -9,7 +9,7 @@ from unittest import mock
 import laya_jax
 from benchmarks.contenders import Contender, ours
 from laya_jax._util.lru import LRU
-from laya_jax.runtime import executables, program, runner, transfers
+from laya_jax.runtime import executables, program, runner
 from laya_jax.runtime.buckets import Bucket
 
 
@@ -20,24 +20,17 @@ def for_requests(model: Path) -> list[Contender]:
     ):
         unrolled = laya_jax.load(model)
 
-    with (
-        mock.patch.object(program, "transfers_for", transfers.Transfers),
-        mock.patch.object(runner, "transfers_for", transfers.Transfers),
-        mock.patch.object(executables, "SHARED", LRU(1)),
-    ):
-        plain = laya_jax.load(model)
-        plain.warmup([(1, 64)])
     return [
         ours(laya_jax.load(model, kernels="xla"), "XLA in place of Pallas"),
         ours(unrolled, "layers unrolled, weights not stacked"),
-        ours(plain, "JAX's own upload and readback"),
+        ours(laya_jax.load(model, pinned_io=False), "JAX's own upload and readback"),
         forgetful(model),
     ]
 
 
 def forgetful(model: Path) -> Contender:
     agent = laya_jax.load(model)
-    agent._engine.builder._prompts.capacity = agent._engine.builder._asked.capacity = 0
+    agent._engine.builder._prompts.capacity = agent._engine.builder._prepared.capacity = 0
     agent._engine.builder.tokenizer._words = None
     return ours(agent, "no cache of questions or words")
 
@@ -53,7 +46,9 @@ def for_batches(model: Path) -> list[Contender]:
         _patched(
             agent, "rows padded to 512, not packed", Bucket, "footprint", one_row_to_512_tokens
         ),
-        _patched(agent, "host and device take turns", runner.Runner, "_launch", _launch_and_wait()),
+        _patched(
+            agent, "host and device take turns", runner.Runner, "_dispatch", _launch_and_wait()
+        ),
     ]
 
 

@@ -14,14 +14,11 @@ import numpy as np
 
 from benchmarks.device_time import kernel_microseconds
 from laya_jax import Backend
-from laya_jax.checkpoints.standin import FULL_SIZE
-from laya_jax.kernels.attention import AttentionPlan, attention
-from laya_jax.kernels.geglu import project_geglu
 from laya_jax.kernels.mask import AttentionMask
-from laya_jax.kernels.project import project
-from laya_jax.kernels.residual import Residual, project_add, read_normed
-from laya_jax.kernels.rope import Rotation, project_rope
+from laya_jax.kernels.residual import Residual
+from laya_jax.kernels.rope import Rotation
 from laya_jax.kernels.weights import Affine
+from tests.support.standins import FULL_SIZE
 
 WIDTH, MLP, HEADS = FULL_SIZE.width, FULL_SIZE.mlp_width, FULL_SIZE.heads
 LINES, LENGTH = 32, 512
@@ -81,8 +78,8 @@ def _linear(outputs: int, inputs: int, bias: bool = False) -> Affine:
 def _add_and_norm(
     total: jax.Array, x: jax.Array, linear: Affine, norm: Affine, backend: Backend
 ) -> Any:
-    stream = project_add(Residual(total), x, linear, backend=backend)
-    return read_normed(stream, norm, epsilon=1e-5, backend=backend)
+    stream = backend.ops.project_add(Residual(total), x, linear)
+    return backend.ops.read_normed(stream, norm, epsilon=1e-5)
 
 
 def _projections(backends: dict[str, Backend]) -> Iterator[Case]:
@@ -91,8 +88,8 @@ def _projections(backends: dict[str, Backend]) -> Iterator[Case]:
         x, total = _normal(1, tokens, WIDTH), _normal(1, tokens, WIDTH, dtype="float32")
         rotation = Rotation(*[_normal(1, tokens, 32, dtype="float32")] * 2)
         ops: dict[str, tuple[Any, ...]] = {
-            "QKV + RoPE": (project_rope, x, _linear(3 * WIDTH, WIDTH), rotation),
-            "gate, up + GeGLU": (project_geglu, x, _linear(2 * MLP, WIDTH)),
+            "QKV + RoPE": ("project_rope", x, _linear(3 * WIDTH, WIDTH), rotation),
+            "gate, up + GeGLU": ("project_geglu", x, _linear(2 * MLP, WIDTH)),
             "out + residual + LayerNorm": (_add_and_norm, total, x, _linear(WIDTH, WIDTH), norm),
             "down + residual + LayerNorm": (
                 _add_and_norm,
@@ -101,11 +98,14 @@ def _projections(backends: dict[str, Backend]) -> Iterator[Case]:
                 _linear(WIDTH, MLP),
                 norm,
             ),
-            "head QKV + bias": (project, x, _linear(3 * WIDTH, WIDTH, bias=True)),
+            "head QKV + bias": ("project", x, _linear(3 * WIDTH, WIDTH, bias=True)),
         }
         for name, (op, *operands) in ops.items():
             for implementation, backend in backends.items():
-                call = functools.partial(op, backend=backend)
+                is_own = callable(op)
+                call = (
+                    functools.partial(op, backend=backend) if is_own else getattr(backend.ops, op)
+                )
                 yield f"{name}, {tokens} tokens", implementation, call, tuple(operands)
 
 
@@ -124,13 +124,13 @@ def _attentions(backends: dict[str, Backend]) -> Iterator[Case]:
         positions = jnp.asarray([np.concatenate([np.arange(n) for n in rows]) for rows in lines])
         mask = AttentionMask.of(segments, positions, window=window)
         for implementation, backend in backends.items():
-            call = functools.partial(attention, heads=HEADS, backend=backend)
-            yield op, implementation, call, (qkv, AttentionPlan.of(mask, backend))
+            call = functools.partial(backend.ops.attention, heads=HEADS)
+            yield op, implementation, call, (qkv, backend.ops.plan_attention(mask))
         if name == "dense":
             yield op, "cudnn", cudnn, heads
             continue
-        mask = mask.dense(0, LENGTH)[:, None]
-        yield op, "cudnn", lambda q, k, v, mask: cudnn(q, k, v, mask=mask), (*heads, mask)
+        dense_mask = mask.dense(0, LENGTH)[:, None]
+        yield op, "cudnn", lambda q, k, v, mask: cudnn(q, k, v, mask=mask), (*heads, dense_mask)
         # cuDNN skips work only in forms of its own, so it is also timed on the nearest of those.
         if name == "local":
             causal = functools.partial(cudnn, is_causal=True, local_window_size=(128, 0))

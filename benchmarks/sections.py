@@ -103,7 +103,7 @@ def mixed(bench: Bench) -> dict[str, Any]:
 def dense(bench: Bench) -> dict[str, Any]:
     """Rows of 512 tokens: one step of 32 from ids to logits, and 40 such from texts to answers."""
     agent, engine = bench.agent, engine_of(bench.agent)
-    _, prompts = engine.prepare(QUESTIONS, None, None)
+    prompts = engine.builder.prepare(QUESTIONS).prompts
     states = parse_states(bench.rows_of(512, 32))
     rows = list(engine.builder.rows((state, prompts) for state in states))
     steps = []

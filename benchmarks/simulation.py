@@ -10,7 +10,6 @@ from scipy.optimize import brentq
 from scipy.special import ndtr
 
 from laya_jax import Logits, Report, calibrate, compare
-from laya_jax.calibration.selection import Method
 
 ECES = ("ece", "ece_equal_mass", "ece_smooth")
 _POPULATION_ROWS, _POPULATION_SEED = 200_000, 10**9
@@ -95,7 +94,7 @@ def tally_comparisons(
     return tally
 
 
-def tally_fits(task: Task, model: Model, rows: int, draws: int, method: Method = "type") -> Tally:
+def tally_fits(task: Task, model: Model, rows: int, draws: int, method: str = "type") -> Tally:
     """A fit's held-out figures are held to what that same fit scores on the population."""
     tally, population = Tally(), _population(task, model)[:_FRESH_ROWS]
     for seed in range(draws):

@@ -15,6 +15,8 @@ from typing import Any
 
 import numpy as np
 
+sys.path.insert(0, str(Path(__file__).parents[1]))  # The oracle lives with the tests.
+
 import laya_jax
 from laya_jax._util.files import read_lines
 from laya_jax.checkpoints.hub import locate

@@ -1,9 +1,8 @@
 """`load`, and the agent that it returns."""
 
 import dataclasses
-import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from jax.typing import DTypeLike
@@ -11,29 +10,24 @@ from numpy.typing import NDArray
 
 from laya_jax._util.compat import absent_attribute, explains_absent
 from laya_jax._util.files import StrPath
-from laya_jax.calibration import file as calibration_file
-from laya_jax.calibration import upstream_fits
+from laya_jax.calibration import file as calibration_file, upstream_fits
 from laya_jax.calibration.abstention import MinConfidence, parse_thresholds
 from laya_jax.calibration.fit import CalibrationSource, resolve_calibration
 from laya_jax.calibration.provenance import Provenance, TrainingRows
-from laya_jax.calibration.rules import Bins, Calibration, Rule, rule_for
-from laya_jax.calibration.temperatures import (
-    TABLES,
-    Temperatures,
-    parse_languages,
-    parse_temperatures,
-)
+from laya_jax.calibration.rules import Bins, Calibration, require_tables, rule_for
+from laya_jax.calibration.temperatures import Temperatures, parse_languages, parse_temperatures
 from laya_jax.checkpoints import hub
 from laya_jax.checkpoints.checkpoint import Checkpoint, read_checkpoint
+from laya_jax.checkpoints.configs import TABLES
 from laya_jax.errors import ArgumentError, brief, require_count, warn
 from laya_jax.inference.decoding import decode
 from laya_jax.inference.engine import Engine
 from laya_jax.inference.requests import Request, each_request, until_failure
 from laya_jax.inference.results import Result
-from laya_jax.kernels.backend import Backend, Kernels
-from laya_jax.logits.origin import Source, Wording
+from laya_jax.kernels.backend import Backend
+from laya_jax.logits.origin import QuestionKey, Source, Wording
 from laya_jax.logits.table import Logits
-from laya_jax.logits.tabulate import key_of, tabulate
+from laya_jax.logits.tabulate import tabulate
 from laya_jax.model.batch import Batch, unpacked
 from laya_jax.model.network import DecisionModel
 from laya_jax.prompt.prompts import HeadMaxLen
@@ -44,13 +38,9 @@ from laya_jax.runtime.buckets import Bucket
 from laya_jax.runtime.devices import Device, Devices, choose_placement
 from laya_jax.runtime.disk_cache import private_folder
 from laya_jax.runtime.stats import Stats
+from laya_jax.runtime.transfers import can_pin
 from laya_jax.strategies import long, schemas
 from laya_jax.strategies.embedding import embed
-
-
-class _PreparedRequest(NamedTuple):
-    asked: PreparedQuestions
-    rules: list[Rule]
 
 
 class Agent:
@@ -86,12 +76,15 @@ class Agent:
         lang_temperatures: Mapping[str, Mapping[str, Any] | None] | None = None,
         calibration: CalibrationSource | None = None,
         dtype: DTypeLike = "auto",
-        kernels: Kernels = "auto",
+        kernels: str = "auto",
         devices: Devices | None = None,
         token_budget: int | None = None,
         cache_dir: StrPath | None = None,
+        pinned_io: bool = True,
     ) -> None:
         placement = choose_placement(device, devices)
+        if pinned_io and can_pin(placement):
+            placement = dataclasses.replace(placement, pinned_io=True)
         if cache_dir is not None:
             private_folder(cache_dir)  # A refusal should not wait for a download.
         if isinstance(checkpoint := model_id_or_path, Checkpoint):
@@ -195,7 +188,7 @@ class Agent:
         A request is a dict of `predict`'s arguments, by name. All are checked before any runs.
         """
 
-        def planned(request: Request) -> tuple[State, _PreparedRequest]:
+        def planned(request: Request) -> tuple[State, PreparedQuestions]:
             settings: Any = map(request.get, ("lang", "max_len", "head_max_len", "min_confidence"))
             return parse_state(request["state"]), self._prepare(request["questions"], *settings)
 
@@ -222,7 +215,7 @@ class Agent:
         if aggregate != "auto":
             raise ArgumentError(f"aggregate can only be 'auto', not {brief(aggregate)}")
         engine, prepared = self._engine, self._prepare(questions, lang, None, None, None)
-        windows = long.SlidingWindow.of(engine.budget, prepared.asked.prompts, window, stride)
+        windows = long.SlidingWindow.of(engine.builder.budget, prepared.prompts, window, stride)
         return long.read(
             parse_state(state),
             engine.builder.tokenizer,
@@ -248,10 +241,9 @@ class Agent:
         head_max_len: HeadMaxLen = None,
     ) -> Logits:
         """The raw logits for each state and question, with options in declared order."""
-        asked = self._engine.prepare(questions, max_len, head_max_len)
-        checked = list(parse_states(states))
-        scored = self._engine.score((state, asked) for state in checked)
-        return tabulate(zip(checked, scored, strict=True), self.source)
+        prepared = self._engine.builder.prepare(questions, max_len, head_max_len)
+        work = [(state, prepared) for state in parse_states(states)]
+        return tabulate(self._engine.score(work), self.source)
 
     def encode(
         self,
@@ -262,7 +254,7 @@ class Agent:
         head_max_len: HeadMaxLen = None,
     ) -> Batch:
         """The input for `model`: one line for each state and question, states outermost."""
-        _, prompts = self._engine.prepare(questions, max_len, head_max_len)
+        prompts = self._engine.builder.prepare(questions, max_len, head_max_len).prompts
         work = ((state, prompts) for state in parse_states(states))
         return unpacked(list(self._engine.builder.rows(work)))
 
@@ -277,7 +269,7 @@ class Agent:
 
     def load_calibration(self, path: CalibrationSource) -> None:
         """Serve a calibration file, ours or upstream's, or what `calibrate` returned."""
-        loaded = resolve_calibration(path)
+        loaded = require_tables(resolve_calibration(path))
         if mismatch := loaded.provenance.mismatch(self._identity):
             warn(mismatch)
         languages = {**self._given_languages, **loaded.languages}
@@ -308,9 +300,10 @@ class Agent:
     def calibration(self) -> Calibration:
         """All that is applied to the logits, with any edits to the public tables."""
         temperatures = Temperatures(tuple(self.temperature), self.temperature_by_options)
-        return dataclasses.replace(
-            self._calibration, temperatures=temperatures, binning=self.binning_map or {}
-        )
+        installed, binning = self._calibration, self.binning_map or {}
+        if (temperatures, binning) == (installed.temperatures, installed.binning):
+            return installed
+        return dataclasses.replace(installed, temperatures=temperatures, binning=binning)
 
     @property
     def source(self) -> Source:
@@ -385,30 +378,24 @@ class Agent:
         max_len: int | None,
         head_max_len: HeadMaxLen,
         min_confidence: MinConfidence | None,
-    ) -> _PreparedRequest:
+    ) -> PreparedQuestions:
         thresholds = None if min_confidence is None else parse_thresholds(min_confidence)
-        asked, served = self._engine.prepare(questions, max_len, head_max_len), self.calibration
+        parsed, prompts, _ = self._engine.builder.prepare(questions, max_len, head_max_len)
+        served = self.calibration
         rules = [
-            rule_for(served, key_of(each), lang, Wording.of(each), thresholds)
-            for each in asked.questions
+            rule_for(served, QuestionKey.of(it), lang, Wording.of(it), thresholds) for it in parsed
         ]
-        return _PreparedRequest(asked, rules)
+        return PreparedQuestions(parsed, prompts, rules)
 
     def _answer(
         self,
-        work: Iterable[tuple[State, _PreparedRequest]],
+        work: Iterable[tuple[State, PreparedQuestions]],
         batch_size: int | None = None,
         rows_each: int = 1,
     ) -> Iterator[Result]:
         unlimited = batch_size is None or (isinstance(batch_size, int) and batch_size <= 0)
         max_rows = None if unlimited else require_count("batch_size", batch_size) * rows_each
-        ahead, behind = itertools.tee(work)
-        scored = self._engine.score(
-            ((state, prepared.asked) for state, prepared in ahead), max_rows
-        )
-        return (
-            decode(rows, prepared.rules) for rows, (_, prepared) in zip(scored, behind, strict=True)
-        )
+        return (decode(prepared, rows) for _, prepared, rows in self._engine.score(work, max_rows))
 
     if not TYPE_CHECKING:
         __getattr__ = absent_attribute

@@ -1,22 +1,43 @@
 """Exceptions and warnings. Each also derives from the built-in type that upstream raises."""
 
+import contextlib
+import contextvars
 import difflib
 import importlib
 import inspect
 import numbers
 import reprlib
 import warnings
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from types import MappingProxyType
+from typing import Any, TypeVar
 
+Value = TypeVar("Value")
+
+# While a command runs, its flags by the library's names for them.
+FLAGS = contextvars.ContextVar[Mapping[str, str]]("flags", default=MappingProxyType({}))
 _PACKAGE = str(Path(__file__).parent)
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring = _BRIEF.maxother = 80
 
 
 class LayaError(Exception):
-    """Base of every error that laya_jax raises on purpose."""
+    """Base of every error that laya_jax raises on purpose.
+
+    Attributes:
+        location: Which of several inputs is at fault, such as `requests[3]`. It leads the message.
+    """
+
+    location: str | None = None
+
+    @property
+    def problem(self) -> str:
+        """The message without its `location`."""
+        return super().__str__()
+
+    def __str__(self) -> str:
+        return f"{self.location}: {self.problem}" if self.location else self.problem
 
 
 class ArgumentError(LayaError, ValueError):
@@ -25,6 +46,8 @@ class ArgumentError(LayaError, ValueError):
 
 class QuestionError(LayaError, ValueError):
     """A question is malformed or does not fit its token budget."""
+
+    question_id: object = None
 
 
 class SchemaError(LayaError, ValueError):
@@ -36,7 +59,7 @@ class UnsupportedError(LayaError, TypeError):
 
 
 class InputTypeError(LayaError, TypeError):
-    """The questions or the batch of states came in the wrong container."""
+    """An argument is of the wrong type, or the questions or states are in the wrong container."""
 
 
 class StateError(LayaError, TypeError, ValueError):
@@ -54,7 +77,9 @@ class CheckpointError(LayaError, ValueError):
         self.source, self.problems = str(source), list(problems)
         super().__init__(self.source, self.problems)
 
-    def __str__(self) -> str:
+    @property
+    def problem(self) -> str:
+        """All the `problems`, one to a line."""
         return "\n  - ".join([f"cannot load the checkpoint {self.source}:", *self.problems])
 
 
@@ -82,6 +107,23 @@ class LayaWarning(RuntimeWarning):
     """The call went ahead, but probably not as its author meant."""
 
 
+@contextlib.contextmanager
+def located(location: str) -> Iterator[None]:
+    """Have any of our errors in the block say where its input came from."""
+    try:
+        yield
+    except LayaError as error:
+        error.location = location
+        raise
+
+
+def argument(name: str, value: object = "") -> str:
+    """How a message names an argument, with the value to give it: `max_len=`, or `--max-len`."""
+    if flag := FLAGS.get().get(name):
+        return flag if value in ("", True) else f"{flag} {value}"
+    return f"{name}={value!r}" if value != "" else f"{name}="
+
+
 def warn(message: str) -> None:
     """Issue a `LayaWarning` that points at the caller's code, not at ours."""
     frame, level = inspect.currentframe(), 1
@@ -103,14 +145,30 @@ def require_extra(module: str, extra: str) -> Any:
 def require_count(name: str, value: Any, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         wanted = "a positive integer" if least == 1 else f"an integer, {least} or more"
-        raise ArgumentError(f"{name} must be {wanted}, not {brief(value)}")
+        raise ArgumentError(f"{_subject(name)} must be {wanted}, not {brief(value)}")
     return int(value)
 
 
 def require_share(name: str, value: Any) -> float:
     if not isinstance(value, numbers.Real) or not 0 < float(value) < 1:
-        raise ArgumentError(f"{name} must lie between 0 and 1, not {brief(value)}")
+        raise ArgumentError(f"{_subject(name)} must lie between 0 and 1, not {brief(value)}")
     return float(value)
+
+
+def require_choice(name: str, value: Any, choices: Collection[Any]) -> Any:
+    if value not in (allowed := tuple(choices)):
+        hint = suggestion(value, map(str, allowed))
+        raise ArgumentError(f"{_subject(name)} must be one of {allowed}, not {brief(value)}{hint}")
+    return value
+
+
+def require_type(name: str, value: Value, kind: Any, example: str = "") -> Value:
+    """`kind` is a class or a union of them, and `example` a call that makes one."""
+    if not isinstance(value, kind):
+        wanted = " or ".join(each.__name__ for each in getattr(kind, "__args__", [kind]))
+        hint = f", such as {example}" * bool(example)
+        raise InputTypeError(f"{name} must be of type {wanted}{hint}, not {type(value).__name__}")
+    return value
 
 
 def brief(value: object) -> str:
@@ -129,3 +187,7 @@ def suggestion(name: object, known: Iterable[str]) -> str:
     """A "did you mean" clause for a message, or nothing."""
     match = nearest(name, known)
     return f" (did you mean {match!r}?)" if match else ""
+
+
+def _subject(name: str) -> str:
+    return FLAGS.get().get(name, name)

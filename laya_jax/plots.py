@@ -10,7 +10,7 @@ import numpy as np
 
 from laya_jax.display.blocks import Chart, reliability_chart, risk_chart
 from laya_jax.display.text import printable
-from laya_jax.errors import require_extra
+from laya_jax.errors import require_extra, require_type
 from laya_jax.metrics.classes import Confusion
 from laya_jax.metrics.diagrams import Curve
 from laya_jax.metrics.summary import Figure
@@ -31,7 +31,7 @@ def risk_coverage(curves: Curve | Mapping[str, Curve], ax: Axes = None) -> Axes:
 
 def confusion(matrix: Confusion, ax: Axes = None) -> Axes:
     """One of `report.confusions`, shaded by each label's share."""
-    ax, counts = _axes(ax), np.array(matrix.counts)
+    ax, counts = _axes(ax), np.array(require_type("matrix", matrix, Confusion).counts)
     shares = counts / np.maximum(1, counts.sum(1, keepdims=True))
     ax.imshow(shares, cmap="Blues", vmin=0, vmax=1)
     if len(counts) <= _MAX_NAMED_CLASSES:
@@ -48,6 +48,8 @@ def confusion(matrix: Confusion, ax: Axes = None) -> Axes:
 
 def intervals(figures: Mapping[str, Figure], ax: Axes = None) -> Axes:
     """A metric with its interval in each slice: `report.by("language", "accuracy")`."""
+    for figure in require_type("figures", figures, Mapping, 'report.by("language")').values():
+        require_type("a figure", figure, Figure)
     ax, places = _axes(ax), np.arange(len(figures))
     table = np.array([[f.value, f.low, f.high, f.majority] for f in figures.values()], float)
     values, low, high, majority = table.reshape(-1, 4).T
@@ -75,7 +77,10 @@ def _draw(chart: Chart, ax: Axes) -> Axes:
 
 
 def _named(curves: Curve | Mapping[str, Curve]) -> Mapping[str, Curve]:
-    return {"": curves} if isinstance(curves, Curve) else curves
+    named = curves if isinstance(curves, Mapping) else {"": curves}
+    return {
+        name: require_type("a curve", it, Curve, "report.reliability") for name, it in named.items()
+    }
 
 
 def _axes(ax: Axes) -> Axes:

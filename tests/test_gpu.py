@@ -17,13 +17,11 @@ from laya_jax.checkpoints import standin
 from laya_jax.runtime.buckets import default_ladder
 from tests.support.pallas import needs_hopper
 from tests.support.requests import NOUL, QUESTIONS, text_of
-from tests.support.standins import BYTE_LEVEL, ROOT, write_variant
+from tests.support.standins import BYTE_LEVEL, FULL_SIZE, ROOT, write_variant
 from tests.support.upstream import differences
 
 pytestmark = [pytest.mark.gpu, needs_hopper]
-LARGE = dataclasses.replace(
-    standin.FULL_SIZE, vocab_size=1280, global_layers=standin.FULL_SIZE.global_layers[:7]
-)
+LARGE = dataclasses.replace(FULL_SIZE, vocab_size=1280, global_layers=FULL_SIZE.global_layers[:7])
 BASE = dataclasses.replace(LARGE, width=768, heads=12, mlp_width=1152, option_layout="parallel")
 FLOAT16_ERROR = 5e-3  # Rounding moves these logits by about 1e-3.
 

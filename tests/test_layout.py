@@ -1,6 +1,7 @@
 """The package's structure: imports point one way, and importing has no side effects."""
 
 import ast
+import re
 import subprocess
 import sys
 
@@ -10,37 +11,9 @@ from tests.support.standins import ROOT
 
 # Each may import only from itself and from those before it.
 ORDER = [
-    "version",
-    "errors",
-    "absent",
-    "files",
-    "atomic",
-    "lru",
-    "prompt",
-    "jax_defaults",
-    "kernels",
-    "model",
-    "temperatures",
-    "convert",
-    "runtime",
-    "datasets",
-    "logits",
-    "metrics",
-    "display",
-    "plots",
-    "calibration",
-    "results",
-    "decoding",
-    "engine",
-    "requests",
-    "strategies",
-    "agent",
-    "routing",
-    "evaluation",
-    "training",
-    "server",
-    "cli",
-    "__init__",
+    *("errors", "_util", "prompt", "kernels", "model", "checkpoints", "runtime", "datasets"),
+    *("logits", "metrics", "display", "plots", "calibration", "inference", "strategies", "agent"),
+    *("routing", "evaluation", "training", "server", "cli", "__init__"),
 ]
 SOURCES = sorted((ROOT / "laya_jax").rglob("*.py"))
 
@@ -68,7 +41,7 @@ def test_imports_point_one_way():
     assert upward == []
 
 
-@pytest.mark.parametrize("part", ["prompt", "datasets", "logits", "metrics", "decoding"])
+@pytest.mark.parametrize("part", ["prompt", "datasets", "logits", "metrics", "display"])
 def test_host_code_uses_no_jax(part):
     names = {
         name.split(".")[0] for file in SOURCES if part_of(file) == part for name in imports(file)
@@ -77,11 +50,23 @@ def test_host_code_uses_no_jax(part):
     assert not names & {"jax", "flax"}
 
 
+def test_the_tests_mirror_the_package():
+    folders = {file.parent.name for file in SOURCES} - {"laya_jax"}
+    assert folders <= {file.parent.name for file in ROOT.glob("tests/*/test_*.py")}
+
+
+def test_only_the_kernels_ask_which_backend_it_is():
+    others = [file for file in SOURCES if part_of(file) != "kernels"]
+    asks = re.compile(r"is_pallas|kernels (==|!=|in) ")
+    assert [file.name for file in others if asks.search(file.read_text("utf-8"))] == []
+
+
 def test_importing_and_predicting_make_a_good_guest(small_folder):
     program = f"""
-import os, sys, jax, flax.nnx, jax.experimental.pallas.mosaic_gpu
+import csv, importlib.util, os, sys, jax, flax.nnx, jax.experimental.pallas.mosaic_gpu
 from jax._src import xla_bridge
 settings, environment = dict(jax.config.values), dict(os.environ)
+finders, limit = list(sys.meta_path), csv.field_size_limit()
 from laya_jax import *
 import laya_jax
 assert not xla_bridge.backends_are_initialized()
@@ -89,6 +74,9 @@ assert dict(os.environ) == environment
 agent = laya_jax.load({str(small_folder)!r}, "cpu", cache_dir={str(small_folder / "steps")!r})
 agent.predict("a", {{"q": {{"type": "noul", "instructions": "b"}}}})
 assert dict(jax.config.values) == settings
+assert len(laya_jax.read_dataset("examples/labelled.csv", "examples/questions.json"))
+assert (sys.meta_path, csv.field_size_limit()) == (finders, limit)
+assert importlib.util.find_spec("laya_jax.hooks") is None
 assert not {{"torch", "transformers", "orbax"}} & set(sys.modules)
 """
     finished = subprocess.run(

@@ -1,7 +1,6 @@
 """What upstream offers and laya-jax does not, with what to use instead."""
 
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar, cast
 
@@ -32,22 +31,9 @@ _NAMES = {
         "call predict from the chain",
     ),
     "OptionStabilityHook": "use evaluate(option_orders=...)",
-    "lang": "use detect_language",
-    **dict.fromkeys(
-        ("presets", "router", "structured", "shortlist", "calibrate"),
-        "its names are at the top of the package",
-    ),
-    **dict.fromkeys(("onnx_agent", "backends", "fast", "tl_kernels"), _BACKENDS),
-    **dict.fromkeys(
-        ("evals_cli", "evals_shortlist", "evals_tournament", "evidence"), "use evaluate"
-    ),
-    **dict.fromkeys(("common", "confidence"), "see agent.model, agent.logits and calibrate"),
-    "revisions": "use load(revision=..., expected_sha256=...)",
-    "train_cli": "run `laya-jax train`",
-    "email": "pass a dict of subject and body",
-    "mcp": "there is no MCP server; `laya-jax serve` answers over HTTP",
     "RLAgent": "use Agent",
-    **dict.fromkeys(("finetune", "train"), "use laya_jax.train(model, data, out=...)"),
+    "finetune": "use laya_jax.train(model, data, out=...)",
+    "lang": "use detect_language",
     "serve": "run `laya-jax serve`",
     "tok": "read tokenizer/tokenizer.json in agent.folder",
 }
@@ -59,23 +45,6 @@ def advice_on(name: str) -> str:
 
 def absent_attribute(owner: object, name: str) -> NoReturn:
     raise AttributeError(f"{type(owner).__name__} has no attribute {name!r}{advice_on(name)}")
-
-
-class AbsentModules:
-    """The last finder on `sys.meta_path`, so that `from laya_jax.lang import ...` gets advice too.
-
-    It finds nothing, and speaks only of this package's names.
-    """
-
-    @staticmethod
-    def find_spec(fullname: str, path: object = None, target: object = None) -> None:
-        package, _, name = fullname.partition(".")
-        if package == __package__ and name in _NAMES:
-            # With the name, `from laya_jax import BaseHook` would drop the advice. Without it,
-            # `help("laya_jax.train")` would not go on to our function of that name.
-            is_ours = name in sys.modules[package].__all__
-            message = f"laya_jax has no importable {name!r}{advice_on(name)}"
-            raise ModuleNotFoundError(message, name=fullname if is_ours else None)
 
 
 def explains_absent(function: Function) -> Function:

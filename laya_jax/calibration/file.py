@@ -9,7 +9,7 @@ from laya_jax._util.atomic import write_json
 from laya_jax._util.files import StrPath, read_json, require_format, require_version
 from laya_jax.calibration.abstention import parse_thresholds
 from laya_jax.calibration.provenance import OWN_KEY, Provenance, Wordings
-from laya_jax.calibration.rules import Bins, Calibration, Scaling
+from laya_jax.calibration.rules import Bins, Calibration, Scaling, require_tables
 from laya_jax.calibration.temperatures import parse_languages, parse_temperatures
 from laya_jax.errors import DataError, brief
 from laya_jax.logits.origin import QuestionKey, Source, Wording
@@ -22,7 +22,7 @@ FORMAT, VERSION = "laya-jax-calibration", 2
 
 
 def save_calibration(path: StrPath, calibration: Calibration, source: Source) -> None:
-    tables = to_json(calibration)
+    tables = to_json(require_tables(calibration))
     own = tables.pop(OWN_KEY)
     own |= {"weights": own["weights"] or source.weights, "file": None}
     identity = {

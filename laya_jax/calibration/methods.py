@@ -1,177 +1,115 @@
-"""The ways of rescaling logits. Each gives a calibration for every weighting of the rows."""
+"""The table of calibration methods. An entry here reaches `calibrate` and its command.
 
-import dataclasses
-import functools
-from collections.abc import Callable, Hashable, Mapping
-from typing import Any, NamedTuple
+The simplest entry is `from_function(fit)`, for a function of the training rows. The built-in
+ones fit all folds at once, through `Fitter`.
+"""
 
-import numpy as np
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
-from laya_jax.calibration.provenance import wordings_by
-from laya_jax.calibration.rules import Calibration, Scaling
-from laya_jax.calibration.scaling import fit_groups
-from laya_jax.calibration.stale import changed_buckets, without_fits_on
-from laya_jax.calibration.temperatures import (
-    MAX_TEMPERATURE,
-    MIN_TEMPERATURE,
-    Temperatures,
-    primary_language,
+from laya_jax.calibration import binning
+from laya_jax.calibration.fitter import (
+    MIN_MAP_ROWS,
+    MIN_ROWS,
+    MIN_VECTOR_ROWS,
+    Fitter,
+    TemperatureGroups,
 )
-from laya_jax.calibration.vector import fit_vectors
-from laya_jax.logits.column import Column, Rows
-from laya_jax.logits.origin import QuestionKey
+from laya_jax.calibration.rules import Calibration, FunctionCalibration
 from laya_jax.logits.table import Logits
-from laya_jax.metrics.bootstrap import Array, Resampling
-from laya_jax.prompt.questions import QUESTION_TYPES
+from laya_jax.metrics.bootstrap import Array
 
-MIN_ROWS = 10  # For a type, language or question to get a temperature of its own.
-MIN_VECTOR_ROWS = 50
-# Standard deviations of log T: a type's around what is served, and any other's around its parent's.
-_TYPE_WIDTH, _CHILD_WIDTH = 1.0, 0.25
+Apply = Callable[[Logits], Array]  # To probabilities [N, K], with zeros beyond a row's options.
 
 
-class TemperatureGroups(NamedTuple):
-    """Groups of rows, each with a temperature under every weighting."""
+class Method(NamedTuple):
+    """One of `fit` and `fit_map` is given."""
 
-    groups: Mapping[Any, Rows]
-    unclamped: Mapping[Any, Array]
+    # The calibration for all the rows, and then one without each fold.
+    fit: Callable[[Fitter], list[Calibration]] | None = None
+    # For a map of the top probability, on top of the best other method: its values for each bin.
+    fit_map: binning.MapKind | None = None
+    is_portable: bool = False  # Whether upstream can apply it.
+    lacks: Callable[[Fitter], str | bool] = lambda _: False  # What it needs and the rows lack.
+    auto_tries: Callable[[Fitter], bool] = lambda _: True  # Whether it is worth "auto"'s trying.
+    temperatures: Callable[[Fitter], TemperatureGroups] | None = None  # For the fit's table.
 
-    def of(self, name: Hashable) -> Array:
-        return self.unclamped[name].clip(MIN_TEMPERATURE, MAX_TEMPERATURE).round(4)
 
+def from_function(fit: Callable[[Logits], Apply | Calibration], *, auto: bool = False) -> Method:
+    """A method from `fit(train)`, which is called for all the rows and then without each fold.
 
-class Fitter:
-    """Temperatures form a tree: types, then buckets, then languages or questions."""
+    It may return a function from `Logits` to probabilities, which can be cross-validated, reported
+    and given guarantees. To be saved or served by an agent, it must return a `Calibration`.
+    `auto` says whether the method "auto" tries it too.
+    """
 
-    def __init__(
-        self, logits: Logits, served: Calibration, slopes: np.ndarray, sample: Resampling
-    ) -> None:
-        self.logits, self.served, self.slopes, self.sample = logits, served, slopes, sample
-        self._resamples = range(len(sample.weights))
-
-    @functools.cached_property
-    def types(self) -> TemperatureGroups:
-        groups = self.logits.questions.map(lambda key: key.type).groups(MIN_ROWS)
-        served = np.log(self.logits.buckets.array(self.served.temperatures.at))
-        return self._level(groups, lambda kind: np.exp(served[groups[kind]].mean()), _TYPE_WIDTH)
-
-    @functools.cached_property
-    def buckets(self) -> TemperatureGroups:
-        groups = self.logits.buckets.groups()
-        groups = {name: rows for name, rows in groups.items() if _kind(name) in self.types.groups}
-        return self._level(groups, lambda bucket: self.types.of(_kind(bucket)))
-
-    @functools.cached_property
-    def languages(self) -> TemperatureGroups:
-        groups = self.language_column.zip(self.logits.buckets).groups(MIN_ROWS)
-        groups = {name: rows for name, rows in groups.items() if name[0]}
-        return self._level(groups, lambda name: self.buckets.of(name[1]))
-
-    @functools.cached_property
-    def questions(self) -> TemperatureGroups:
-        groups = self.logits.questions.groups(MIN_ROWS)
-        return self._level(groups, lambda key: self.buckets.of(key.bucket))
-
-    @functools.cached_property
-    def language_column(self) -> Column[str | None]:
-        return self.logits.languages.map(lambda code: code and primary_language(code))
-
-    @functools.cached_property
-    def vector_groups(self) -> dict[QuestionKey, Rows]:
-        groups = self.logits.questions.groups(MIN_VECTOR_ROWS)
-        return {key: rows for key, rows in groups.items() if len(key.options) > 1}
-
-    def unchanged(self) -> list[Calibration]:
-        return [self.served for _ in self._resamples]
-
-    def by_type(self) -> list[Calibration]:
-        return [self._retempered(resample, {}) for resample in self._resamples]
-
-    def by_bucket(self) -> list[Calibration]:
-        fitted = {bucket: self.buckets.of(bucket).tolist() for bucket in self.buckets.groups}
+    def fit_each_fold(fitter: Fitter) -> list[Calibration]:
+        folds = fitter.sample
+        fitted = (fit(fitter.logits.take(weights[folds.block] > 0)) for weights in folds.weights)
         return [
-            self._retempered(resample, {b: t[resample] for b, t in fitted.items()})
-            for resample in self._resamples
+            it if isinstance(it, Calibration) else FunctionCalibration(function=it) for it in fitted
         ]
 
-    def by_language(self) -> list[Calibration]:
-        calibrations = []
-        for resample, base in enumerate(self.by_bucket()):
-            languages = dict(base.languages)
-            for code, bucket in self.languages.groups:
-                fitted = {bucket: float(self.languages.of((code, bucket))[resample])}
-                languages[code] = _overriding(languages.get(code, base.temperatures), fitted)
-            calibrations.append(dataclasses.replace(base, languages=languages))
-        return calibrations
-
-    def by_question(self) -> list[Calibration]:
-        def scaling(key: QuestionKey, resample: int) -> Scaling:
-            count = len(key.options)
-            return Scaling((1 / float(self.questions.of(key)[resample]),) * count, (0.0,) * count)
-
-        groups = self.questions.groups
-        return self._scaled(
-            [{key: scaling(key, resample) for key in groups} for resample in self._resamples]
-        )
-
-    def by_option(self, *, scales_each_option: bool) -> list[Calibration]:
-        groups = self.vector_groups
-        temperatures = {key: self.questions.of(key) for key in groups}
-        return self._scaled(
-            fit_vectors(
-                self.logits,
-                groups,
-                self.sample,
-                temperatures,
-                scales_each_option=scales_each_option,
-            )
-        )
-
-    def _level(
-        self, groups: Mapping[Any, Rows], prior: Callable[[Any], Any], width: float = _CHILD_WIDTH
-    ) -> TemperatureGroups:
-        priors = {name: prior(name) for name in groups}
-        return TemperatureGroups(
-            groups, fit_groups(self.slopes, groups, self.sample, priors, width)
-        )
-
-    def _scaled(self, scalings: list[dict[QuestionKey, Scaling]]) -> list[Calibration]:
-        known, wordings = self.served.provenance, wordings_by(self.logits, lambda key: key)
-        provenance = known._replace(
-            scaled={**known.scaled, **{key: wordings[key] for key in scalings[0]}}
-        )
-        return [
-            dataclasses.replace(base, questions={**base.questions, **fitted}, provenance=provenance)
-            for base, fitted in zip(self.by_bucket(), scalings, strict=True)
-        ]
-
-    def _retempered(self, resample: int, by_bucket: Mapping[str, float]) -> Calibration:
-        """What is served, with whatever these rows can speak for replaced and the rest kept."""
-        served, seen = self.served, set(self.buckets.groups)
-        by_type = tuple(
-            float(self.types.of(kind)[resample]) if kind in self.types.groups else old
-            for kind, old in zip(QUESTION_TYPES, served.temperatures.by_type, strict=True)
-        )
-        kept = {b: t for b, t in served.temperatures.by_options.items() if b not in seen}
-        new = Temperatures(by_type, kept | dict(by_bucket))
-        languages = {
-            code: _overriding(old, {bucket: new.at(bucket) for bucket in sorted(seen)})
-            if code in self.language_column.values
-            else old
-            for code, old in served.languages.items()
-        }
-        asked = {key for key in self.logits.questions.values if key.bucket in seen}
-        return dataclasses.replace(
-            without_fits_on(served, seen | changed_buckets(served, new)),
-            temperatures=new,
-            languages=languages,
-            questions={key: it for key, it in served.questions.items() if key not in asked},
-        )
+    return Method(fit_each_fold, auto_tries=lambda _: auto)
 
 
-def _kind(bucket: str) -> str:
-    return bucket.partition(":")[0]
+def _lacks_languages(fitter: Fitter) -> str | bool:
+    wanted = f"{MIN_ROWS} rows of one language, named in a 'language' column"
+    return not fitter.languages.groups and wanted
 
 
-def _overriding(base: Temperatures, by_bucket: Mapping[str, float]) -> Temperatures:
-    return Temperatures(base.by_type, {**base.by_options, **by_bucket})
+def _lacks_questions(fitter: Fitter, rows: int = MIN_ROWS) -> str | bool:
+    groups = fitter.vector_groups if rows == MIN_VECTOR_ROWS else fitter.questions.groups
+    return not groups and f"{rows} rows of one question with the same options"
+
+
+def _lacks_option_buckets(fitter: Fitter) -> str | bool:
+    return not fitter.map_groups and f"{MIN_MAP_ROWS} rows in one option bucket"
+
+
+def _names_questions(fitter: Fitter) -> bool:
+    return all(key.id is not None for key in fitter.logits.questions.values)
+
+
+def _by_option(*, scales_each_option: bool) -> Method:
+    return Method(
+        partial(Fitter.by_option, scales_each_option=scales_each_option),
+        lacks=partial(_lacks_questions, rows=MIN_VECTOR_ROWS),
+        auto_tries=_names_questions,
+    )
+
+
+# Simplest first: "auto" walks down the table, and takes a method only if it is clearly better.
+METHODS: dict[str, Method] = {
+    "type": Method(Fitter.by_type, is_portable=True, temperatures=lambda it: it.types),
+    "bucket": Method(
+        Fitter.by_option_bucket,
+        is_portable=True,
+        auto_tries=lambda it: len(it.option_buckets.groups) > len(it.types.groups),
+        temperatures=lambda it: it.option_buckets,
+    ),
+    "language": Method(
+        Fitter.by_language,
+        lacks=_lacks_languages,
+        auto_tries=lambda it: len(it.language_column.values) > 1,
+        temperatures=lambda it: it.languages,
+    ),
+    "question": Method(
+        Fitter.by_question,
+        lacks=_lacks_questions,
+        auto_tries=lambda it: (
+            _names_questions(it) and len(it.logits.questions.values) > len(it.logits.buckets.values)
+        ),
+        temperatures=lambda it: it.questions,
+    ),
+    "bias": _by_option(scales_each_option=False),
+    "vector": _by_option(scales_each_option=True),
+    "isotonic": Method(fit_map=binning.ISOTONIC, is_portable=True, lacks=_lacks_option_buckets),
+    "histogram": Method(fit_map=binning.HISTOGRAM, is_portable=True, lacks=_lacks_option_buckets),
+}
+
+
+def method_names() -> list[str]:
+    """With the searches: "auto" tries every method, and "temperature" the portable temperatures."""
+    return ["auto", "none", "temperature", *METHODS]

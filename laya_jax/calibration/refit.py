@@ -1,7 +1,6 @@
 """`calibrate`: from labelled logits to a calibration, with held-out evidence."""
 
 import dataclasses
-import typing
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,22 +9,22 @@ import numpy as np
 from laya_jax._util.files import StrPath
 from laya_jax.calibration import file, guarantees
 from laya_jax.calibration.abstention import ABSTAIN_ALWAYS
-from laya_jax.calibration.binning import BINS
 from laya_jax.calibration.fit import Fit, Scores
-from laya_jax.calibration.methods import MIN_ROWS, Fitter, TemperatureGroups
+from laya_jax.calibration.fitter import MIN_ROWS, Fitter, TemperatureGroups
+from laya_jax.calibration.methods import METHODS, method_names
 from laya_jax.calibration.reuse import Baseline, baseline_for, recording_fit, recording_promise
 from laya_jax.calibration.rules import Calibration
 from laya_jax.calibration.scaling import FLAT_PRIOR, fit_groups, tabulate_slopes
-from laya_jax.calibration.selection import MIN_STATES, Candidate, Method, Selection, brier
+from laya_jax.calibration.selection import MIN_STATES, Candidate, Selection, brier
 from laya_jax.calibration.stale import dropped_from
 from laya_jax.calibration.temperatures import MAX_TEMPERATURE, MIN_TEMPERATURE
 from laya_jax.errors import (
     ArgumentError,
     DataError,
-    brief,
+    argument,
+    require_choice,
     require_count,
     require_share,
-    suggestion,
 )
 from laya_jax.logits.origin import QuestionKey, Source, same_weights
 from laya_jax.logits.reading import labelled_logits
@@ -36,8 +35,6 @@ from laya_jax.metrics.outcomes import Outcomes
 from laya_jax.metrics.pseudo import PseudoStates
 from laya_jax.metrics.summary import Figure, figure_of
 
-METHODS: tuple[str, ...] = typing.get_args(Method)
-_LEVELS = {"type": "types", "bucket": "buckets", "language": "languages", "question": "questions"}
 _AMPLE_STATES = 200
 _MAX_FOLDS, _MAX_LISTED = 50, 60
 _TEMPERATURE_DRAWS, _TEMPERATURE_BLOCKS = 400, 200
@@ -45,7 +42,7 @@ _TEMPERATURE_DRAWS, _TEMPERATURE_BLOCKS = 400, 200
 
 def calibrate(
     logits: Logits | StrPath,
-    method: Method = "auto",
+    method: str = "auto",
     *,
     folds: int = 5,
     portable: bool = False,
@@ -63,10 +60,8 @@ def calibrate(
             answers are wrong at most this often.
         coverage: Also fit prediction sets that hold the label at least this often.
     """
-    if method not in METHODS:
-        hint = suggestion(method, METHODS)
-        raise ArgumentError(f"method must be one of {METHODS}, not {brief(method)}{hint}")
-    if portable and method in ("language", "question", "bias", "vector"):
+    require_choice("method", method, method_names())
+    if portable and method in METHODS and not METHODS[method].is_portable:
         raise ArgumentError(f"upstream cannot apply the method {method!r}, so it is not portable")
     if require_count("folds", folds, 2) > _MAX_FOLDS:
         raise ArgumentError(f"folds must be at most {_MAX_FOLDS}, not {folds}")
@@ -114,21 +109,20 @@ def _cross_validated(
     table: Logits,
     source: Source,
     baseline: Baseline,
-    method: Method,
+    method: str,
     folds: int,
     portable: bool,
     seed: int,
 ) -> Fit:
     served = baseline.calibration
-    fitter = Fitter(
-        table, served, tabulate_slopes(table), Resampling.folds(table.states, folds, seed)
-    )
+    fitter = Fitter(table, served, Resampling.folds(table.states, folds, seed))
     sample = Resampling.bootstrap(table.states, seed=seed)
     pseudo = PseudoStates(sample, seed)
     selection = Selection(fitter, pseudo)
     chosen, before = selection.choose(method, portable), selection.tried[0]
     candidates = {tried.name: _scores(tried, pseudo.resampling) for tried in selection.tried}
-    level = _LEVELS.get(chosen.name.partition("+")[0])
+    entry = METHODS.get(chosen.name.partition("+")[0])
+    fitted = entry.temperatures(fitter) if entry and entry.temperatures else None
     fit = Fit(
         calibration=recording_fit(chosen.calibrations[0], served, table, chosen.name),
         source=source,
@@ -138,7 +132,7 @@ def _cross_validated(
         before=candidates[before.name],
         after=candidates[chosen.name],
         candidates=candidates,
-        temperatures=_temperatures(fitter, level, seed) if level else {},
+        temperatures=_temperatures(fitter, fitted, seed) if fitted else {},
         reliability={
             name: diagrams.reliability(sample, it.held_out.confidence, it.held_out.correct)
             for name, it in (("before", before), ("after", chosen))
@@ -147,7 +141,7 @@ def _cross_validated(
         prediction_sets={},
         notes=(),
     )
-    return dataclasses.replace(fit, notes=(*baseline.notes, *_notes(fit, fitter, level)))
+    return dataclasses.replace(fit, notes=(*baseline.notes, *_notes(fit, fitter, fitted)))
 
 
 def _scores(tried: Candidate, sample: Resampling) -> Scores:
@@ -162,10 +156,10 @@ def _scores(tried: Candidate, sample: Resampling) -> Scores:
     return Scores(**values, intervals={name: estimate.interval for name, estimate in found.items()})
 
 
-def _temperatures(fitter: Fitter, level_name: str, seed: int) -> dict[str, Figure]:
+def _temperatures(fitter: Fitter, fitted: TemperatureGroups, seed: int) -> dict[str, Figure]:
     """What is served, with an interval from each group's own rows, neither shrunk nor clamped."""
-    table, level = fitter.logits, getattr(fitter, level_name)
-    if len(level.groups) > _MAX_LISTED:
+    table = fitter.logits
+    if len(fitted.groups) > _MAX_LISTED:
         return {}
     pseudo = PseudoStates(
         Resampling.bootstrap(table.states, _TEMPERATURE_DRAWS, seed, _TEMPERATURE_BLOCKS), seed
@@ -173,14 +167,14 @@ def _temperatures(fitter: Fitter, level_name: str, seed: int) -> dict[str, Figur
     copies, _ = pseudo.copies(table, Calibration().apply(table))
     groups = {
         name: np.concatenate([rows, len(table) + np.flatnonzero(np.isin(pseudo.rows, rows))])
-        for name, rows in level.groups.items()
+        for name, rows in fitted.groups.items()
     }
     slopes = np.hstack([fitter.slopes, tabulate_slopes(copies)])
     draws = fit_groups(slopes, groups, pseudo.resampling, dict.fromkeys(groups, 1.0), FLAT_PRIOR)
     return {
         _group_name(name): figure_of(
             bootstrap.estimate(
-                np.concatenate([level.of(name)[:1], draws[name][1:]]),
+                np.concatenate([fitted.of(name)[:1], draws[name][1:]]),
                 *pseudo.resampling.take(rows).sizes(),
             )
         )
@@ -194,8 +188,8 @@ def _group_name(name: str | tuple[Any, ...]) -> str:
     return name if isinstance(name, str) else " ".join(name)
 
 
-def _notes(fit: Fit, fitter: Fitter, level_name: str | None) -> Iterator[str]:
-    states = int(fitter.logits.states.max()) + 1
+def _notes(fit: Fit, fitter: Fitter, fitted: TemperatureGroups | None) -> Iterator[str]:
+    states = fitter.states
     if states < MIN_STATES:
         yield f"{states} distinct states are too few to choose or judge a calibration"
         if fit.after.intervals["nll"] is None:
@@ -208,18 +202,19 @@ def _notes(fit: Fit, fitter: Fitter, level_name: str | None) -> Iterator[str]:
     kinds = {key.type for key in fitter.logits.questions.values}
     if small := sorted(kinds - fitter.types.groups.keys()):
         yield f"under {MIN_ROWS} rows are too few to fit a temperature for {' or '.join(small)}"
-    level: TemperatureGroups = getattr(fitter, level_name or "types")
-    wanted = {_group_name(name): each[0] for name, each in level.unclamped.items()}
+    wanted = {
+        _group_name(name): each[0] for name, each in (fitted or fitter.types).unclamped.items()
+    }
     if bound := [
         f"{name} ({t:.2f})"
         for name, t in wanted.items()
         if not MIN_TEMPERATURE <= t <= MAX_TEMPERATURE
     ]:
         yield (
-            f"the [{MIN_TEMPERATURE:g}, {MAX_TEMPERATURE:g}] clamp binds: the best temperature lies outside it for "
-            f"{', '.join(bound[:5])}{' and others' * (len(bound) > 5)}"
+            f"the [{MIN_TEMPERATURE:g}, {MAX_TEMPERATURE:g}] clamp binds: the best temperature "
+            f"lies outside it for {', '.join(bound[:5])}{' and others' * (len(bound) > 5)}"
         )
-    if fit.method.endswith(tuple(BINS)):
+    if (last := METHODS.get(fit.method.rpartition("+")[2])) and last.fit_map:
         yield (
             "a map's errors cancel when its folds are pooled, which flatters its ECE; it was "
             "judged by brier, which is not affected"
@@ -228,7 +223,7 @@ def _notes(fit: Fit, fitter: Fitter, level_name: str | None) -> Iterator[str]:
     if not fit.calibration.is_portable:
         yield (
             "upstream cannot apply this method, so the PyTorch laya package would use only this "
-            "file's temperatures by bucket; --portable (portable=True) avoids such methods"
+            f"file's temperatures; {argument('portable', True)} avoids such methods"
         )
     if fit.source.model is None and fit.method != "none":
         yield (

@@ -2,15 +2,16 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
+from laya_jax._util.languages import language_code_problem, primary_language
 from laya_jax.calibration.abstention import Thresholds
 from laya_jax.calibration.provenance import Provenance, is_reworded
-from laya_jax.calibration.temperatures import Temperatures, language_code_problem, primary_language
-from laya_jax.errors import brief, warn
+from laya_jax.calibration.temperatures import Temperatures
+from laya_jax.errors import ArgumentError, DataError, brief, require_type, warn
 from laya_jax.logits.column import Column
 from laya_jax.logits.origin import QuestionKey, Wording
 from laya_jax.logits.table import Logits
@@ -56,9 +57,16 @@ class Calibration:
     promised_for: frozenset[QuestionId] = frozenset()  # Whom those two were fitted on, if known.
     provenance: Provenance = dataclasses.field(default=Provenance(), compare=False, repr=False)
 
+    def __post_init__(self) -> None:
+        for temperatures in (self.temperatures, *self.languages.values()):
+            require_type("temperatures", temperatures, Temperatures, "Temperatures((2, 1, 1))")
+        for key, scaling in self.questions.items():
+            require_type("a key of questions", key, QuestionKey)
+            require_type("a value of questions", scaling, Scaling)
+
     def apply(self, logits: Logits) -> Predictions:
         """What an agent with this calibration would say for each row."""
-        rules, found = _rules_for(self, logits)
+        rules, found = _rules_for(self, require_type("logits", logits, Logits))
         groups = [
             (found[pair], rows)
             for pair, rows in (rules.groups() if self.questions or self.binning else {}).items()
@@ -88,7 +96,34 @@ class Calibration:
     @property
     def is_portable(self) -> bool:
         """Whether upstream, given this calibration's file, serves the same probabilities."""
-        return not (self.languages or self.questions)
+        return not (self.languages or self.questions or isinstance(self, FunctionCalibration))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FunctionCalibration(Calibration):
+    """Probabilities from any function of the logits, which cannot be saved or served."""
+
+    function: Callable[[Logits], Array]
+
+    def apply(self, logits: Logits) -> Predictions:
+        probabilities = np.asarray(self.function(logits), float)
+        if probabilities.shape != logits.values.shape or not np.allclose(
+            probabilities.sum(1), 1, 0, 1e-3
+        ):
+            raise DataError(
+                f"a calibration must give probabilities of shape {logits.values.shape} that sum to "
+                f"1 in each row, not {brief(probabilities)}"
+            )
+        return Predictions(*Predictions.plain(probabilities)[:2], *super().apply(logits)[2:])
+
+
+def require_tables(calibration: Calibration) -> Calibration:
+    if isinstance(calibration, FunctionCalibration):
+        raise ArgumentError(
+            "this calibration is a Python function, so it cannot be saved or served; have its "
+            "method return a Calibration"
+        )
+    return calibration
 
 
 def rule_for(
@@ -142,6 +177,8 @@ def rule_for(
 
 def rows_reached(calibration: Calibration, logits: Logits) -> dict[str, int]:
     """For each part that a calibration has, the number of rows that it applies to."""
+    if isinstance(calibration, FunctionCalibration):
+        return {"function": len(logits)}
     asked, rules = _rules_for(calibration, logits)
     fitted = calibration.provenance.buckets
 

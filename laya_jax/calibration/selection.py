@@ -1,14 +1,13 @@
 """Cross-validating the methods, and choosing the simplest that the data support."""
 
 import dataclasses
-import functools
-from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from laya_jax.calibration.binning import MapKind, fit_maps
-from laya_jax.calibration.methods import MIN_ROWS, MIN_VECTOR_ROWS, Fitter
+from laya_jax.calibration.fitter import MIN_ROWS, Fitter
+from laya_jax.calibration.methods import METHODS
 from laya_jax.calibration.rules import Calibration
 from laya_jax.calibration.stale import without_fits_on
 from laya_jax.errors import DataError
@@ -16,24 +15,7 @@ from laya_jax.metrics.bootstrap import Array
 from laya_jax.metrics.outcomes import Outcomes, Predictions
 from laya_jax.metrics.pseudo import PseudoStates
 
-Method = Literal[
-    "auto", "none", "temperature", "type", "bucket", "language", "question", "bias", "vector",
-    "histogram", "isotonic",
-]  # fmt: skip
-
 MIN_STATES = 20  # For the automatic choice to change anything.
-_MIN_MAP_ROWS = 100
-_TEMPERATURES = ("none", "type", "bucket")
-_MAPS: tuple[MapKind, ...] = ("isotonic", "histogram")
-_SCALERS: dict[str, Callable[[Fitter], list[Calibration]]] = {
-    "none": Fitter.unchanged,
-    "type": Fitter.by_type,
-    "bucket": Fitter.by_bucket,
-    "language": Fitter.by_language,
-    "question": Fitter.by_question,
-    "bias": functools.partial(Fitter.by_option, scales_each_option=False),
-    "vector": functools.partial(Fitter.by_option, scales_each_option=True),
-}
 
 
 class Candidate(NamedTuple):
@@ -45,7 +27,7 @@ class Candidate(NamedTuple):
 
 
 class Selection:
-    """`fitter` must weight the rows by folds."""
+    """`fitter` must resample the rows by folds."""
 
     def __init__(self, fitter: Fitter, pseudo: PseudoStates) -> None:
         self.fitter, self._pseudo, self.tried = fitter, pseudo, list[Candidate]()
@@ -53,32 +35,42 @@ class Selection:
         self._folds = [np.flatnonzero(blocks == fold) for fold in range(blocks.max() + 1)]
         self._tables = [fitter.logits.take(rows) for rows in self._folds]
 
-    def choose(self, method: Method, portable: bool) -> Candidate:
-        best = self._try("none", self.fitter.unchanged())
-        if method == "none" or (method == "auto" and self._state_count() < MIN_STATES):
+    def choose(self, name: str, portable: bool) -> Candidate:
+        fitter, method = self.fitter, METHODS.get(name)
+        best = self._try("none", fitter.unchanged())
+        if name == "none" or (name == "auto" and fitter.states < MIN_STATES):
             return best
-        if obstacle := self._obstacle(method):
-            if method == "auto":
+        if not fitter.types.groups or fitter.states < 2:
+            if name == "auto":
                 return best
-            raise DataError(f"the method {method!r} needs {obstacle}")
-        if method in _SCALERS:
-            return self._try(method, _SCALERS[method](self.fitter))
+            raise DataError(
+                f"the method {name!r} needs {MIN_ROWS} rows of one type, about two texts or more"
+            )
+        if method and (lacking := method.lacks(fitter)):
+            raise DataError(f"the method {name!r} needs {lacking}")
+        if method and method.fit:
+            return self._try(name, method.fit(fitter))
 
-        names = _TEMPERATURES if portable or method != "auto" else _SCALERS
-        for name in filter(self._is_worth_trying, names):
-            rival = self._try(name, _SCALERS[name](self.fitter))
-            # A method that upstream cannot apply has more to prove.
-            margin = 1 if name in _TEMPERATURES else 2
-            best = rival if self._gain(best.held_out.nll, rival.held_out.nll) > margin else best
+        usable = {key: it for key, it in METHODS.items() if it.is_portable or not portable}
+        for key, it in usable.items():
+            is_wanted = name == "auto" or (it.is_portable and it.temperatures)
+            if it.fit and is_wanted and not it.lacks(fitter) and it.auto_tries(fitter):
+                rival = self._try(key, it.fit(fitter))
+                # A method that upstream cannot apply has more to prove.
+                gain = self._gain(best.held_out.nll, rival.held_out.nll)
+                best = rival if gain > (1 if it.is_portable else 2) else best
+        if method and method.fit_map:
+            return self._mapped(name, method.fit_map, best)
 
-        scaled = best
-        for kind in _MAPS:
-            if method == kind:
-                return self._mapped(kind, scaled)
-            if method == "auto" and not (self._obstacle(kind) or scaled.name == "language"):
-                rival = self._mapped(kind, scaled)
-                gain = self._gain(brier(best.held_out), brier(rival.held_out))
-                best = rival if gain > 2 else best
+        # Neither a language's own temperatures nor a function is followed by a map.
+        base = best
+        takes_map = base.name != "language" and type(base.calibrations[0]) is Calibration
+        for key, it in usable.items() if name == "auto" and takes_map else ():
+            if it.fit_map and not it.lacks(fitter) and it.auto_tries(fitter):
+                rival = self._mapped(key, it.fit_map, base)
+                best = (
+                    rival if self._gain(brier(best.held_out), brier(rival.held_out)) > 2 else best
+                )
         return best
 
     def _try(self, name: str, calibrations: list[Calibration]) -> Candidate:
@@ -93,8 +85,8 @@ class Selection:
         self.tried.append(Candidate(name, calibrations, outcomes, top, pseudo))
         return self.tried[-1]
 
-    def _mapped(self, kind: MapKind, base: Candidate) -> Candidate:
-        groups = self._map_groups()
+    def _mapped(self, name: str, kind: MapKind, base: Candidate) -> Candidate:
+        groups = self.fitter.map_groups
         maps = fit_maps(
             kind, base.top_probability, base.held_out.correct, groups, self.fitter.sample
         )
@@ -104,13 +96,7 @@ class Selection:
             )
             for old, fitted in zip(base.calibrations, maps, strict=True)
         ]
-        return self._try(kind if base.name == "none" else f"{base.name}+{kind}", calibrations)
-
-    def _map_groups(self) -> dict[str, np.ndarray]:
-        return self.fitter.logits.buckets.groups(_MIN_MAP_ROWS)
-
-    def _state_count(self) -> int:
-        return int(self.fitter.logits.states.max()) + 1
+        return self._try(name if base.name == "none" else f"{base.name}+{name}", calibrations)
 
     def _gain(self, old: Array, new: Array) -> float:
         """How much lower the new losses are, in standard errors over states."""
@@ -118,34 +104,6 @@ class Selection:
         gains, sizes = np.bincount(states, old - new), np.bincount(states)
         mean = gains.sum() / sizes.sum()
         return gains.sum() / (np.sqrt(np.square(gains - mean * sizes).sum()) + 1e-4 * sizes.sum())
-
-    def _obstacle(self, method: str) -> str | None:
-        fitter = self.fitter
-        if not fitter.types.groups or self._state_count() < 2:
-            return f"{MIN_ROWS} rows of one type, about two texts or more"
-        if method == "language" and not fitter.languages.groups:
-            return f"{MIN_ROWS} rows of one language, named in a 'language' column"
-        if method == "question" and not fitter.questions.groups:
-            return f"{MIN_ROWS} rows of one question with the same options"
-        if method in ("bias", "vector") and not fitter.vector_groups:
-            return f"{MIN_VECTOR_ROWS} rows of one question with the same options"
-        if method in _MAPS and not self._map_groups():
-            return f"{_MIN_MAP_ROWS} rows in one option bucket"
-        return None
-
-    def _is_worth_trying(self, name: str) -> bool:
-        """Whether a method can be fitted and applied, and differs from its parent."""
-        fitter, keys = self.fitter, self.fitter.logits.questions.values
-        if name == "none" or self._obstacle(name):
-            return False
-        if name == "bucket":
-            return len(fitter.buckets.groups) > len(fitter.types.groups)
-        if name == "language":
-            return len(fitter.language_column.values) > 1
-        is_named = all(key.id is not None for key in keys)
-        if name == "question":
-            return is_named and len(keys) > len(fitter.logits.buckets.values)
-        return is_named or name == "type"
 
 
 def brier(outcomes: Outcomes) -> Array:

@@ -4,8 +4,9 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 
 from laya_jax.calibration.rules import Calibration
-from laya_jax.calibration.temperatures import OPTION_BUCKETS, Temperatures
+from laya_jax.calibration.temperatures import Temperatures
 from laya_jax.errors import brief
+from laya_jax.prompt.option_buckets import OPTION_BUCKETS
 
 
 def changed_buckets(calibration: Calibration, temperatures: Temperatures) -> set[str]:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from laya_jax.calibration.abstention import ABSTAIN_ALWAYS
-from laya_jax.calibration.binning import fit_maps
+from laya_jax.calibration.binning import HISTOGRAM, fit_maps
 from laya_jax.calibration.file import parse_binning
 from laya_jax.calibration.reuse import recording_fit
 from laya_jax.calibration.rules import Bins, Calibration
@@ -31,6 +31,7 @@ from laya_jax.logits.table import Logits
 from laya_jax.metrics.bootstrap import Array, Resampling
 from laya_jax.metrics.calibration_error import equal_width
 from laya_jax.metrics.outcomes import DECIMALS
+from laya_jax.prompt.option_buckets import type_of
 from laya_jax.prompt.questions import QUESTION_TYPES
 
 Records = Logits | Iterable[Sequence[Any]]
@@ -108,7 +109,7 @@ def _fit_temperatures(
             for name, each in fitted.items()
         }
         by_type = tuple(map(new.get, QUESTION_TYPES, served.by_type))
-        stale = [bucket for bucket in buckets.values if bucket.partition(":")[0] in new]
+        stale = [bucket for bucket in buckets.values if type_of(bucket) in new]
         kept = {bucket: t for bucket, t in served.by_options.items() if bucket not in stale}
         return Temperatures(by_type, kept | {name: new[name] for name in stale if name in new})
 
@@ -154,7 +155,11 @@ def fit_binning_map(
     groups = table.buckets.groups(require_count("min_bucket_n", min_bucket_n))
     confidence = _calibration(temperature, temperature_by_options).apply(table).confidence
     return fit_maps(
-        "histogram", confidence, _correct(table), groups, Resampling.once(len(table)), bins
+        HISTOGRAM._replace(bins=bins),
+        confidence,
+        _correct(table),
+        groups,
+        Resampling.once(len(table)),
     )[0]
 
 

@@ -15,7 +15,12 @@ from laya_jax._util.files import StrPath, read_json
 from laya_jax.checkpoints import configs, filenames, formats, hub
 from laya_jax.checkpoints.formats import Weights
 from laya_jax.checkpoints.tensors import mismatches
-from laya_jax.errors import ArgumentError, CheckpointError, CheckpointNotFoundError, DataError
+from laya_jax.errors import (
+    CheckpointError,
+    CheckpointNotFoundError,
+    DataError,
+    require_choice,
+)
 from laya_jax.model.config import ModelConfig
 from laya_jax.prompt.prompts import Budget
 from laya_jax.prompt.tokenizer import Tokenizer
@@ -58,8 +63,7 @@ class Checkpoint:
 
     def save(self, destination: StrPath, to: Format = "laya") -> None:
         """Write a self-contained checkpoint to a new folder."""
-        if to not in ("laya", "flax"):
-            raise ArgumentError(f"the format must be 'laya' or 'flax', not {to!r}")
+        require_choice("the format", to, ("laya", "flax"))
         with atomic_folder(destination) as folder:
             self.write_into(folder, to)
 

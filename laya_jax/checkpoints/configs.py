@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from laya_jax.calibration.temperatures import table_problems
 from laya_jax.checkpoints import filenames
 from laya_jax.errors import brief
 from laya_jax.model.config import ModelConfig
 from laya_jax.prompt.prompts import MAX_LEN, Budget
 
+TABLES = ("temperature", "temperature_by_options")
 _LAYER_TYPES = {"full_attention": True, "sliding_attention": False}
 _MAX_LAYERS = 256
 # ModernBERT variants that no Laya checkpoint uses, and that this model does not implement.
@@ -73,6 +73,19 @@ def read_settings(
     usual = Budget()
     max_len = fields.count("max_len", usual.max_len, high=MAX_LEN)
     return head, Budget(max_len, fields.count("head_max_len", usual.head_max_len, low=0))
+
+
+def table_problems(tables: Mapping[str, Any]) -> list[str]:
+    """What is wrong with the shape of `temperature` and `temperature_by_options` in `tables`."""
+    by_type, by_options = map(tables.get, TABLES)
+    problems = []
+    if by_type is not None and not (isinstance(by_type, list | tuple) and len(by_type) == 3):
+        problems.append(
+            f"'temperature' must list three numbers (choice, score, noul), not {brief(by_type)}"
+        )
+    if by_options and not isinstance(by_options, Mapping):
+        problems.append(f"'temperature_by_options' must be a dict, not {brief(by_options)}")
+    return problems
 
 
 def read_encoder(

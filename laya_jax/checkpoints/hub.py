@@ -89,8 +89,8 @@ def locate(
         raise HubError(f"{error}{hint}") from None
     if not (snapshot / prefix / filenames.SETTINGS).is_file():
         raise CheckpointNotFoundError(
-            f"found no {prefix}{filenames.SETTINGS} in {name}: either that is not a Laya checkpoint, "
-            "or the hub is out of reach and it is not in the cache"
+            f"found no {prefix}{filenames.SETTINGS} in {name}: either that is not a Laya "
+            "checkpoint, or the hub is out of reach and it is not in the cache"
         )
     return ResolvedCheckpoint(snapshot / prefix, name, subfolder, snapshot.name)
 

@@ -1,6 +1,5 @@
 """Stand-in checkpoints: Laya's format filled with seeded noise, for tests and timings."""
 
-import dataclasses
 import math
 import shutil
 import zlib
@@ -18,17 +17,6 @@ from laya_jax.checkpoints.tensors import inventory
 from laya_jax.model.config import ModelConfig
 
 MODERNBERT_TOKENS = {"cls": "[CLS]", "sep": "[SEP]", "mask": "[MASK]", "pad": "[PAD]"}
-# The shape of the published English model.
-FULL_SIZE = ModelConfig(
-    vocab_size=50_368,
-    width=1024,
-    mlp_width=2624,
-    heads=16,
-    global_layers=tuple(index % 3 == 0 for index in range(28)),
-)
-TINY = dataclasses.replace(
-    FULL_SIZE, width=128, mlp_width=192, heads=2, global_layers=FULL_SIZE.global_layers[:4]
-)
 
 
 def write_standin(

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from laya_jax.calibration import refit
-from laya_jax.calibration.selection import Method
+from laya_jax.calibration.methods import method_names
 from laya_jax.cli import options, terminal
 
 _guarantee = options.in_panel("Guarantees")
@@ -20,7 +20,10 @@ def calibrate(
     out: Annotated[
         Path | None, typer.Option("--out", "-o", help="Where to write the calibration file.")
     ] = None,
-    method: Annotated[Method, typer.Option(help="auto cross-validates and chooses.")] = "auto",
+    method: Annotated[
+        str,
+        typer.Option(help=f"Fit this method, one of {', '.join(method_names())}."),
+    ] = "auto",
     portable: Annotated[
         bool, typer.Option("--portable", help="Choose only among what upstream can apply.")
     ] = False,

@@ -12,13 +12,13 @@ from jax.experimental import multihost_utils
 from laya_jax._util.files import read_json
 from laya_jax.calibration.abstention import parse_thresholds
 from laya_jax.cli import options, terminal
-from laya_jax.datasets.reader import read_dataset
-from laya_jax.display.displayable import save_page
+from laya_jax.datasets.labelled import read_dataset
+from laya_jax.display.writers import WRITERS, save_report
 from laya_jax.errors import ArgumentError, DataError, brief
 from laya_jax.evaluation import run
 from laya_jax.evaluation.comparison import compare
 from laya_jax.evaluation.gate import Gate
-from laya_jax.evaluation.report import WRITERS, Report
+from laya_jax.evaluation.report import Report
 from laya_jax.logits.reading import holds_logits, labelled_logits
 from laya_jax.logits.table import Logits
 from laya_jax.prompt.prompts import require_budgets
@@ -182,10 +182,8 @@ def _deliver(
             comparison = compare(baseline, result, seed=result.config["seed"])
             baseline = baseline.overall
     finally:  # Runs that cannot be compared should not cost the report.
-        if report_file and comparison and report_file.suffix.lower() not in WRITERS:
-            save_page(report_file, comparison, result)
-        elif report_file:
-            result.save(report_file)
+        if report_file:
+            save_report(report_file, result, comparison)
     failures = list(gate.failures(result.overall, baseline))
     if as_json:
         paired = {"comparison": comparison.to_json()} if comparison else {}

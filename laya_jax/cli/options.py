@@ -16,7 +16,7 @@ from laya_jax.agent import Agent
 from laya_jax.calibration.file import load_calibration
 from laya_jax.checkpoints import filenames
 from laya_jax.checkpoints.hub import DEFAULT_REPO
-from laya_jax.errors import ArgumentError
+from laya_jax.errors import FLAGS, ArgumentError
 from laya_jax.routing.router import Router
 
 
@@ -71,6 +71,9 @@ class ModelOptions:
     devices: DeviceCount = None
     dtype: Annotated[str, _model("auto, float32, float16 or bfloat16.")] = "auto"
     kernels: Annotated[str, _model("auto, pallas or xla.")] = "auto"
+    pinned_io: Annotated[
+        bool, _model("Write ids into pinned memory and poll for logits, on a Hopper GPU.")
+    ] = True
     cache: Annotated[bool, _model("Keep compiled steps and unfinished runs on disk.")] = True
     cache_dir: Annotated[
         Path | None, _model("Where. By default, ~/.cache/laya-jax.", envvar="LAYA_JAX_CACHE")
@@ -91,7 +94,7 @@ class ModelOptions:
     def load(self) -> Agent | Router:
         shared: dict[str, Any] = {"dtype": self.dtype, "kernels": self.kernels}
         shared |= {"device": self.device, "devices": self.devices, "revision": self.revision}
-        shared |= {"cache_dir": self.cache_folder}
+        shared |= {"cache_dir": self.cache_folder, "pinned_io": self.pinned_io}
         if self.route or self.model == "auto":
             return Router(self._routes(), agent_kwargs=shared)
         if self.calibration:
@@ -112,7 +115,8 @@ class ModelOptions:
 def grouped(command: Callable[..., None]) -> Callable[..., None]:
     """Show Typer the fields of each dataclass parameter as options, and gather them again.
 
-    Paths also get their `~` expanded, which shells do not do in `--input=~/a.csv`.
+    Paths also get their `~` expanded, which shells do not do in `--input=~/a.csv`, and
+    the library's messages name the options by their flags.
     """
     own = inspect.signature(command).parameters
     groups: dict[str, Any] = {
@@ -126,7 +130,11 @@ def grouped(command: Callable[..., None]) -> Callable[..., None]:
         values |= {name: expanded(it) for name, it in values.items() if isinstance(it, Path)}
         for name, group in groups.items():
             values[name] = group(**{field: values.pop(field) for field in fields[name]})
-        command(**values)
+        token = FLAGS.set({it.name: f"--{it.name.replace('_', '-')}" for it in flat})
+        try:
+            command(**values)
+        finally:
+            FLAGS.reset(token)
 
     shown: Any = gathering
     shown.__signature__ = inspect.Signature([it.replace(kind=it.KEYWORD_ONLY) for it in flat])

@@ -28,8 +28,6 @@ from laya_jax.inference.results import Result
 from laya_jax.prompt.prompts import require_budgets
 from laya_jax.prompt.states import parse_state
 
-_DELIMITERS = {".csv": ",", ".tsv": "\t"}
-
 
 @options.grouped
 def predict(
@@ -48,7 +46,7 @@ def predict(
         Path | None,
         typer.Option("--output", "-o", help="Where to write JSON Lines, or a .csv or .tsv table."),
     ] = None,
-    kind: Annotated[InputFormat, typer.Option("--format", help="The input's format.")] = "auto",
+    format: Annotated[InputFormat, typer.Option(help="The input's format.")] = "auto",
     text_column: options.TextColumn = None,
     keep: Annotated[
         list[str] | None, typer.Option(help="Copy this column to the output.", metavar="COLUMN")
@@ -71,10 +69,11 @@ def predict(
     require_budgets(max_len, head_max_len)
     parse_thresholds(min_confidence or 0)
     output = None if output == Path("-") else output
-    if output and output.suffix.lower() in (".xlsx", ".xls", ".parquet"):
-        raise ArgumentError(f"cannot write {output.suffix}; name a .jsonl, .csv or .tsv file")
+    if output and output.suffix.lower() in {".xlsx", ".xls", ".parquet"} - writers.WRITERS.keys():
+        known = ", ".join(writers.WRITERS)
+        raise ArgumentError(f"cannot write {output.suffix}; name a file ending in .jsonl, {known}")
     options.check_outputs([output], [questions, source, loading.calibration])
-    inputs, total = _inputs(text, source, kind, text_column, keep or ())
+    inputs, total = _inputs(text, source, format, text_column, keep or ())
 
     with atomic_file(output) if output else contextlib.nullcontext(sys.stdout) as out:
         agent = loading.load()
@@ -166,8 +165,8 @@ def _tracked(
 def _write(
     answered: writers.Answered, out: Any, output: Path | None, as_json: bool, bar: Progress
 ) -> None:
-    if output and output.suffix.lower() in _DELIMITERS:
-        writers.write_csv(answered, out, _DELIMITERS[output.suffix.lower()])
+    if output and output.suffix.lower() in writers.WRITERS:
+        writers.WRITERS[output.suffix.lower()](answered, out)
     elif not out.isatty():
         writers.write_json_lines(answered, out)
     elif as_json:

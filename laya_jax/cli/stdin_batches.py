@@ -1,5 +1,6 @@
 """Reading a slow source so that what has arrived is answered without waiting for the rest."""
 
+import contextvars
 import queue
 import threading
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ _END = object()
 
 
 def arrival_batches(items: Iterator[Any]) -> Iterator[Iterator[Any]]:
-    """Runs of items, each ending when the source pauses. Use up each before taking the next."""
+    """Batches of items, each ending when the source pauses. Use up each before taking the next."""
     arrived: queue.Queue[Any] = queue.Queue(256)
     failures: list[Exception] = []
     ended = False
@@ -33,7 +34,7 @@ def arrival_batches(items: Iterator[Any]) -> Iterator[Iterator[Any]]:
                 return
         ended = True
 
-    threading.Thread(target=read, daemon=True).start()
+    threading.Thread(target=contextvars.copy_context().run, args=[read], daemon=True).start()
     while not ended:
         yield batch(arrived.get())
     if failures:

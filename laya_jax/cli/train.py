@@ -11,7 +11,8 @@ from laya_jax.cli import options, terminal
 from laya_jax.errors import ArgumentError
 from laya_jax.prompt.prompts import OptionLayout
 from laya_jax.training import run
-from laya_jax.training.config import Loss, Scratch, TrainConfig, Tune
+from laya_jax.training.config import Scratch, TrainConfig, Tune
+from laya_jax.training.losses import LOSSES
 
 _model, _data = options.in_panel("Model"), options.in_panel("Data")
 _learning, _machine = options.in_panel("Learning"), options.in_panel("Machine")
@@ -22,7 +23,9 @@ _USUAL = TrainConfig()
 class Settings:
     """The fields of `TrainConfig`, with their help."""
 
-    loss: Annotated[Loss, _learning("rlcd adds a policy term to cross-entropy.")] = _USUAL.loss
+    loss: Annotated[str, _learning(f"Minimise this loss, one of {', '.join(LOSSES)}.")] = (
+        _USUAL.loss
+    )
     tune: Annotated[Tune, _learning("What is trained.")] = _USUAL.tune
     lora_rank: Annotated[int, _learning("For --tune lora.")] = _USUAL.lora_rank
     epochs: Annotated[int, _learning("Passes over the data.")] = _USUAL.epochs

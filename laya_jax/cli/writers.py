@@ -1,10 +1,11 @@
 """The forms that `predict` writes results in: JSON Lines, CSV and a table for people."""
 
 import csv
+import functools
 import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO
 
 from rich import box
@@ -52,6 +53,13 @@ def write_csv(answered: Answered, out: IO[str], delimiter: str) -> None:
         writer.writerow(
             [*(value for _, value in given), *(escape_formula(value) for _, value in made)]
         )
+
+
+# By the output's suffix. Any other gets JSON Lines.
+WRITERS: dict[str, Callable[[Answered, IO[str]], None]] = {
+    ".csv": functools.partial(write_csv, delimiter=","),
+    ".tsv": functools.partial(write_csv, delimiter="\t"),
+}
 
 
 def _result_cells(result: Result) -> Iterator[tuple[str, object]]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from laya_jax.errors import DataError
+from laya_jax.errors import DataError, argument
 
 
 class Role(NamedTuple):
@@ -23,7 +23,7 @@ class Role(NamedTuple):
             return found[keys.index(self.what)]
         if len(found) > 1:
             can_choose = len(set(keys)) > 1 and self.what in ("text", "label")
-            fix = f"choose with --{self.what}-column" if can_choose else "rename one"
+            fix = f"choose with {argument(f'{self.what}_column')}" if can_choose else "rename one"
             raise DataError(f"{location}: the {self.what} could be in any of {found}; {fix}")
         return found[0] if found else None
 

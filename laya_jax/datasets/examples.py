@@ -6,7 +6,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from laya_jax.datasets.labels import Target
+from laya_jax.errors import located
+from laya_jax.prompt.prompts import HeadMaxLen
 from laya_jax.prompt.questions import Question, Questions
+from laya_jax.prompt.rows import PreparedQuestions, RowBuilder
 from laya_jax.prompt.states import State
 
 
@@ -51,3 +54,18 @@ def digest_examples(examples: Sequence[Example], *settings: object) -> str:
         about = f"{numbers[id(questions)]}{targets}{language}{tags}{model}{state.keeps_end}"
         digest.update(f"{about}{len(state.text)}:{state.text}".encode(errors="surrogatepass"))
     return digest.hexdigest()
+
+
+def prepare_examples(
+    builder: RowBuilder,
+    examples: Sequence[Example],
+    max_len: int | None = None,
+    head_max_len: HeadMaxLen = None,
+) -> list[tuple[State, PreparedQuestions]]:
+    """Tokenise all questions first, so that one which cannot fit is refused before any row runs."""
+    known = {}  # Examples share their tuple of questions wherever they can.
+    for example in examples:
+        if (key := id(example.questions)) not in known:
+            with located(example.location):
+                known[key] = builder.tokenise(example.questions, max_len, head_max_len)
+    return [(example.state, known[id(example.questions)]) for example in examples]

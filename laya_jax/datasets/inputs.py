@@ -8,10 +8,18 @@ from typing import Any, Literal, NamedTuple
 
 from laya_jax._util.files import StrPath, peek, read_json
 from laya_jax.datasets.columns import TEXT, column_key
+from laya_jax.datasets.readers import JSON_START, JSON_SUFFIXES, READERS, Records
 from laya_jax.datasets.records import read_records
-from laya_jax.datasets.sources import JSON_START, JSON_SUFFIXES
 from laya_jax.datasets.tables import DELIMITERS, open_table
-from laya_jax.errors import DataError, InputTypeError, QuestionError, brief, suggestion, warn
+from laya_jax.errors import (
+    DataError,
+    InputTypeError,
+    QuestionError,
+    argument,
+    brief,
+    suggestion,
+    warn,
+)
 from laya_jax.prompt.questions import Questions, parse_questions
 from laya_jax.prompt.states import parse_state
 
@@ -54,18 +62,33 @@ def read_inputs(
     keep: Sequence[str] = (),
 ) -> Iterator[Input]:
     """The states in a file's lines, each checked as it is read."""
-    if kind == "auto":
-        first, lines = peek(lines)
-        kind = _SUFFIXES.get(Path(name).suffix.lower()) or _guess(first, column)
-    if kind == "text" and column is not None:
-        raise DataError(f"{name} is read as plain text, which has no column {brief(column)}")
-    read = {"text": _from_text, "csv": _from_table, "jsonl": _from_json}[kind]
+    suffix = Path(name).suffix.lower()
+    if kind == "auto" and suffix in READERS.keys() - _SUFFIXES.keys():
+        found = _from_records(READERS[suffix](Path(name), name), name, column)
+    else:
+        found = _from_lines(
+            lines, name, _SUFFIXES.get(suffix, kind) if kind == "auto" else kind, column
+        )
     has_blanks = False
-    for location, state, fields in read(lines, name, column):
+    for location, state, fields in found:
         if not parse_state(state, f"{location}: the state").text.strip() and not has_blanks:
             warn(f"{location}: the text is empty; it is answered all the same, as are any others")
             has_blanks = True
         yield Input(state, {title: _kept(title, fields, location) for title in keep})
+
+
+def _from_lines(lines: Iterable[str], name: str, kind: InputFormat, column: str | None) -> _Found:
+    if kind == "auto":
+        first, lines = peek(lines)
+        kind = _guess(first, column)
+    if kind == "jsonl":
+        return _from_records(read_records(lines, name), name, column)
+    if kind == "csv":
+        return _from_table(lines, name, column)
+    if column is not None:
+        raise DataError(f"{name} is read as plain text, which has no column {brief(column)}")
+    numbered = ((number, line) for number, line in enumerate(lines, start=1) if line.strip())
+    return ((f"{name}, line {number}", line.rstrip("\r\n"), ()) for number, line in numbered)
 
 
 def _kept(title: str, fields: _Fields, location: str) -> Any:
@@ -92,12 +115,6 @@ def _guess(first: str, column: str | None) -> InputFormat:
     return "csv" if is_header or column is not None else "text"
 
 
-def _from_text(lines: Iterable[str], name: str, _: str | None) -> _Found:
-    for number, line in enumerate(lines, start=1):
-        if line.strip():
-            yield f"{name}, line {number}", line.rstrip("\r\n"), ()
-
-
 def _from_table(lines: Iterable[str], name: str, column: str | None) -> _Found:
     first, lines = peek(lines)
     if not first:
@@ -106,7 +123,8 @@ def _from_table(lines: Iterable[str], name: str, column: str | None) -> _Found:
     if table is None:
         raise DataError(
             f"{name} has no column named {brief(column or 'text')}; it starts with {brief(first)}. "
-            "Name it with --text-column, or pass --format text for one state to a line"
+            f"Name it with {argument('text_column')}, or pass {argument('format', 'text')} for one "
+            "state to a line"
         )
     title = TEXT.among(table.columns, name, column) or ""
     index = table.columns.index(title)
@@ -117,10 +135,10 @@ def _from_table(lines: Iterable[str], name: str, column: str | None) -> _Found:
         yield f"{name}, line {line}", cells[index], fields
 
 
-def _from_json(lines: Iterable[str], name: str, column: str | None) -> _Found:
+def _from_records(records: Records, name: str, column: str | None) -> _Found:
     """A record's `state` or `text` field if it has one, and otherwise the whole record."""
     required, warned = column, False
-    for location, record in read_records(lines, name):
+    for location, record in records:
         fields = list(record) if isinstance(record, dict) else []
         keys = set(map(column_key, fields))
         # Objects make good states, so a field such as `body` is not enough to discard the others.
@@ -128,7 +146,10 @@ def _from_json(lines: Iterable[str], name: str, column: str | None) -> _Found:
         if field is None and required and (column or fields):
             raise DataError(f"{location}: no {brief(required)} field{suggestion(required, fields)}")
         if field is None and not warned and keys.intersection(TEXT.names):
-            warn(f"{name}: each whole record is a state; to read one field, use --text-column")
+            warn(
+                f"{name}: each whole record is a state; to read one field, use "
+                f"{argument('text_column')}"
+            )
             warned = True
         required = required or field
         yield location, record if field is None else record[field], record.items() if fields else ()

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from laya_jax._util.files import parse_json
 from laya_jax.datasets import columns
 from laya_jax.datasets.spelling import is_blank
-from laya_jax.errors import DataError, brief
+from laya_jax.errors import DataError, argument, brief
 
 
 class ColumnRoles(NamedTuple):
@@ -54,7 +54,9 @@ def find_roles(
     label = None
     if label_column is not None:
         if len(ids) > 1:
-            raise DataError(f"--label-column is for one question, and there are {brief(ids)}")
+            raise DataError(
+                f"{argument('label_column')} is for one question, and there are {brief(ids)}"
+            )
         by_question, label = {}, columns.LABEL.among(fields, location, label_column)
     elif is_keyed:
         by_question = {}
@@ -67,17 +69,23 @@ def find_roles(
     if text is None:
         raise DataError(
             f"{location}: found no {brief(text_column or 'text')} among {brief(fields)}; "
-            "name it with --text-column"
+            f"name it with {argument('text_column')}"
         )
     if not (label or by_question or (keyed and ids)):
-        fix = "name it with --label-column" if len(ids) <= 1 else "name columns as questions"
+        fix = (
+            f"name it with {argument('label_column')}"
+            if len(ids) <= 1
+            else "name columns as questions"
+        )
         wanted = label_column or ([*ids, "label"] if len(ids) == 1 else ids or "label")
         raise DataError(f"{location}: found no {brief(wanted)} among {brief(fields)}; {fix}")
     language, tags = (role.among(others, location) for role in (columns.LANGUAGE, columns.TAGS))
     unused = [field for field in others if field not in (text, language, tags, *keyed, "id")]
     warning = None
     if columns.column_key(text) == "state" and unused and not (keyed or text_column):
-        warning = f"the text is read from {text!r}, not {brief(unused)}; see --text-column"
+        warning = (
+            f"the text is read from {text!r}, not {brief(unused)}; see {argument('text_column')}"
+        )
     return ColumnRoles(
         text, label, by_question, keyed, language, tags, label_column is not None, warning
     )

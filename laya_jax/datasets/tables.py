@@ -1,11 +1,12 @@
 """CSV and TSV files: finding the delimiter and the header, and checking each row."""
 
-import csv
 import dataclasses
+import importlib.util
 import itertools
 import re
 import statistics
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any
 
 from laya_jax._util.files import MAX_LINE_CHARS, peek
 from laya_jax.datasets.columns import column_key
@@ -16,6 +17,12 @@ _HEADER_WITHIN_LINES = 30
 _CARRIAGE_RETURN = re.compile("\r\n?")
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
 
+# The `csv` module's limit on a cell is shared by the whole process. A second instance has its own.
+_SPEC: Any = importlib.util.find_spec("_csv")
+csv = importlib.util.module_from_spec(_SPEC)
+_SPEC.loader.exec_module(csv)
+csv.field_size_limit(MAX_LINE_CHARS)
+
 
 @dataclasses.dataclass(frozen=True)
 class Table:
@@ -25,7 +32,6 @@ class Table:
 
 def open_table(lines: Iterable[str], name: str, known: Collection[str]) -> Table | None:
     """Read the table whose header has one of the `known` column keys, if there is such a header."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARS))
     lines = iter(lines)
     sample = list(itertools.islice(lines, _HEADER_WITHIN_LINES))
     hint = _EXCEL_HINT.fullmatch(sample[0]) if sample else None

@@ -16,11 +16,11 @@ from laya_jax.logits.column import Rows
 from laya_jax.logits.reading import labelled_logits
 from laya_jax.logits.table import Logits
 from laya_jax.metrics.bootstrap import DRAWS, Resampling, missing_intervals
-from laya_jax.metrics.classes import Classes
-from laya_jax.metrics.outcomes import Outcomes, Predictions, is_type, subset
-from laya_jax.metrics.paired import difference, with_agresti_min
+from laya_jax.metrics.outcomes import Outcomes, Predictions, subset
+from laya_jax.metrics.paired import difference
 from laya_jax.metrics.pseudo import PseudoStates
-from laya_jax.metrics.summary import estimates
+from laya_jax.metrics.registry import METRICS, compute_metrics
+from laya_jax.metrics.sample import Sample
 
 Run = Report | Logits | StrPath
 _ROLES = ("baseline", "candidate")
@@ -81,21 +81,13 @@ def compare(baseline: Run, candidate: Run, *, draws: int = DRAWS, seed: int = 0)
         old[0].states, require_count("draws", draws, 0), require_count("seed", seed, 0)
     )
     pseudo = PseudoStates(sample, seed)
-    before, after = (
-        estimates(pseudo.added_to(table, predictions), Classes(table))
-        for table, predictions in (old, new)
-    )
+    before, after = (compute_metrics(Sample.of(*run, pseudo)) for run in (old, new))
     gained = Outcomes.of(*new).correct - Outcomes.of(*old).correct
     changes = {
-        name: difference(before[name], after[name], is_bounded=name != "nll")
+        name: difference(before[name], after[name], is_bounded=METRICS[name].is_bounded)
         for name in before
         if name in after
     }
-    for name in changes:
-        if name.endswith("accuracy"):
-            kind = name.removesuffix("accuracy").rstrip("_")
-            own = gained[is_type(old[0], kind)] if kind else gained
-            changes[name] = with_agresti_min(changes[name], own)
     differences = {
         name: Difference(
             before[name].value, after[name].value, it.value, *(it.interval or (None, None))

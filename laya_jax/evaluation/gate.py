@@ -4,11 +4,10 @@ import dataclasses
 import math
 from collections.abc import Iterator, Mapping
 
-from laya_jax.errors import ArgumentError, brief, suggestion
-from laya_jax.metrics.summary import METRICS
+from laya_jax.errors import ArgumentError, require_choice
+from laya_jax.metrics.registry import METRICS
 
 Limits = Mapping[str, float]
-_NAMES = ("n", *METRICS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,9 +21,7 @@ class Gate:
     def __post_init__(self) -> None:
         for limits in (self.minimums, self.maximums, self.tolerances):
             for name, limit in limits.items():
-                if name not in _NAMES:
-                    hint = suggestion(name, _NAMES) or f"; there are {', '.join(_NAMES)}"
-                    raise ArgumentError(f"there is no metric {brief(name)}{hint}")
+                require_choice("the metric", name, ["n", *METRICS])
                 if not 0 <= limit < math.inf:
                     raise ArgumentError(f"the limit on {name} cannot be {limit}")
 

@@ -5,14 +5,14 @@ from typing import Any
 
 from laya_jax._util.version import __version__
 from laya_jax.agent import Agent, engine_of
-from laya_jax.datasets.examples import Example
+from laya_jax.datasets.examples import Example, prepare_examples
 from laya_jax.errors import ArgumentError, DataError, warn
-from laya_jax.inference.engine import prompted
 from laya_jax.logits.origin import Source
-from laya_jax.logits.tabulate import Scored
+from laya_jax.prompt.rows import PreparedQuestions, ScoredRow
+from laya_jax.prompt.states import State
 from laya_jax.routing.router import Router, by_model
 
-Output = tuple[Source, list[Scored]]
+Output = tuple[Source, State, PreparedQuestions, list[ScoredRow]]
 
 
 def assigned(model: Agent | Router, examples: Sequence[Example]) -> Sequence[Example]:
@@ -39,8 +39,8 @@ def outputs(
     """In order. A router finishes each chunk before it begins the next."""
     if isinstance(model, Agent):
         source, engine = model.source, engine_of(model)
-        work = prompted(engine.builder, examples, lambda asked: engine.budget_for(asked, *budgets))
-        yield from ((source, rows) for rows in engine.score(work))
+        work = prepare_examples(engine.builder, examples, *budgets)
+        yield from ((source, *scored) for scored in engine.score(work))
         return
     for start in range(0, len(examples), chunk_size):
         named = [(str(example.model), example) for example in examples[start : start + chunk_size]]

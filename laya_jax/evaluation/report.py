@@ -2,22 +2,20 @@
 
 import dataclasses
 import itertools
-import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from laya_jax._util.atomic import atomic_file
 from laya_jax._util.files import StrPath, read_json, require_format
 from laya_jax.calibration import file as calibration_file
 from laya_jax.calibration.abstention import MinConfidence, parse_thresholds
 from laya_jax.calibration.fit import CalibrationSource, resolve_calibration
 from laya_jax.calibration.rules import Calibration
-from laya_jax.display import blocks, markup
+from laya_jax.display import blocks
 from laya_jax.display.blocks import Block, Document, Matrix, Notes, Table, interval, number
 from laya_jax.display.displayable import Displayable
+from laya_jax.display.writers import save_report
 from laya_jax.errors import ArgumentError, DataError, brief, require_count, suggestion, warn
 from laya_jax.evaluation.provenance import calibration_notes, in_sample_notes, provenance_of
 from laya_jax.evaluation.slices import MAX_SLICES, TITLES, slices_of
@@ -28,15 +26,13 @@ from laya_jax.metrics.bootstrap import DRAWS, Resampling
 from laya_jax.metrics.classes import Classes, Confusion
 from laya_jax.metrics.diagrams import Curve
 from laya_jax.metrics.outcomes import Outcomes, Predictions, subset
-from laya_jax.metrics.summary import Figure, confidence_rows, summarise
+from laya_jax.metrics.sample import confidence_rows
+from laya_jax.metrics.summary import Figure, summarise
+from laya_jax.prompt.questions import QUESTION_TYPES
 
 FORMAT, VERSION = "laya-jax-report", 1
 Figures = dict[str, Figure]
 _MAX_DRAWN_CLASSES, _MAX_CUTS = 20, 5
-_UNWRITABLE = (
-    *(".pdf", ".png", ".jpg", ".svg", ".docx", ".xlsx", ".xls", ".parquet"),
-    *(".npz", ".pkl", ".jsonl", ".yaml", ".yml", ".xml", ".rst", ".gz", ".zip"),
-)
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
@@ -154,11 +150,7 @@ class Report(Displayable):
 
     def save(self, path: StrPath) -> None:
         """Write JSON, Markdown, LaTeX, CSV, TSV or plain text, as the name ends; otherwise HTML."""
-        if text_of := _writer_for(path):
-            with atomic_file(path, binary=True) as file:
-                file.write(text_of(self).encode(errors="backslashreplace"))
-        else:
-            self.save_html(path)
+        save_report(path, self)
 
     @classmethod
     def load(cls, path: StrPath) -> "Report":
@@ -203,13 +195,14 @@ class Report(Displayable):
     def _blocks(self) -> Iterator[Block]:
         yield Notes(self.notes)
         has_one_type = len(self.slice_figures["type"]) == 1
+        repeats = [f"{kind}_accuracy" for kind in QUESTION_TYPES if has_one_type]
         yield Table(
             "Overall",
             ["metric", "value", "95% interval", "n", "random", "majority"],
             [
                 [name, number(f.value), interval(f.low, f.high), f"{f.n:,}", *map(number, f[4:])]
                 for name, f in self.figures.items()
-                if not (has_one_type and name.endswith("_accuracy"))
+                if name not in repeats
             ],
         )
         yield blocks.reliability_chart({"": self.reliability})
@@ -227,31 +220,6 @@ class Report(Displayable):
         for question, matrix in self.confusions.items():
             if len(matrix.labels) <= _MAX_DRAWN_CLASSES:
                 yield Matrix(f"Confusion: {question}", matrix)
-
-
-def _figure_rows(report: Report) -> Iterator[Iterable[object]]:
-    yield ["dimension", "slice", "metric", *Figure._fields]
-    for dimension, groups in {"overall": {"": report.figures}, **report.slice_figures}.items():
-        for name, figures in groups.items():
-            yield from ([dimension, name, metric, *figure] for metric, figure in figures.items())
-
-
-WRITERS: dict[str, Callable[[Report], str]] = {
-    ".json": lambda report: json.dumps(report.to_json(), indent=2, ensure_ascii=False) + "\n",
-    ".md": lambda report: markup.markdown(report._document()),
-    ".tex": lambda report: markup.latex(report._document()),
-    ".csv": lambda report: markup.delimited(_figure_rows(report), ","),
-    ".tsv": lambda report: markup.delimited(_figure_rows(report), "\t"),
-    ".txt": lambda report: f"{report}\n",
-}
-
-
-def _writer_for(path: StrPath) -> Callable[[Report], str] | None:
-    """None for HTML, which also serves a name whose ending is no format's, such as `run-0.5`."""
-    suffix = Path(path).suffix.lower()
-    if suffix in _UNWRITABLE:
-        raise ArgumentError(f"cannot write a report as {suffix}; use .html, {', '.join(WRITERS)}")
-    return WRITERS.get(suffix)
 
 
 def _slice_table(title: str, groups: Mapping[str, Figures]) -> Table:

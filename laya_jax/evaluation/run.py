@@ -13,9 +13,9 @@ from laya_jax._util.files import StrPath
 from laya_jax.agent import Agent
 from laya_jax.calibration.abstention import MinConfidence, parse_thresholds
 from laya_jax.datasets.examples import Dataset, Example, digest_examples
-from laya_jax.datasets.reader import read_dataset
-from laya_jax.datasets.sources import Data
-from laya_jax.errors import InputTypeError, require_count, warn
+from laya_jax.datasets.labelled import read_dataset
+from laya_jax.datasets.readers import Data
+from laya_jax.errors import require_count, require_type, warn
 from laya_jax.evaluation import models, processes
 from laya_jax.evaluation.chunks import ChunkStore
 from laya_jax.evaluation.models import Output
@@ -66,8 +66,7 @@ def evaluate(
         deliver: Is called with the report while `work_dir` still holds the chunks. If it raises,
             as saving to a full disk does, they stay, and the same call needs no model time.
     """
-    if not isinstance(agent, Agent | Router):
-        raise InputTypeError(f"evaluate takes a loaded model first, not {type(agent).__name__}")
+    require_type("agent", agent, Agent | Router, 'laya_jax.load("demo")')
     for name, count in (("option_orders", option_orders), ("draws", draws), ("seed", seed)):
         require_count(name, count, 0)
     require_count("chunk_size", chunk_size)
@@ -178,10 +177,10 @@ def _shuffled(question: Question, rng: np.random.Generator) -> Question:
 
 def _table(examples: Sequence[Example], outputs: Iterator[Output]) -> Logits:
     sources, states, flips = [], [], []
-    for example, (source, rows) in zip(examples, outputs, strict=True):
+    for example, (source, state, prepared, rows) in zip(examples, outputs, strict=True):
         count = len(example.questions)
         sources.append(source)
-        states.append((example.state, rows[:count]))
+        states.append((state, prepared, rows[:count]))
         if len(rows) > count:
             answers = np.array([np.argmax(row.logits) for row in rows]).reshape(-1, count)
             flips += (answers[1:] != answers[0]).mean(0).tolist()

@@ -4,25 +4,27 @@ Plain floats do the work: on a handful of options they are several times quicker
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 from laya_jax.calibration.rules import Rule
 from laya_jax.inference.results import Answer, CollapsedOptions, Result, Usage
-from laya_jax.logits.tabulate import Scored
+from laya_jax.prompt.questions import Question, QuestionId
+from laya_jax.prompt.rows import PreparedQuestions, Row, ScoredRow
 
 MODEL_NAME = "laya-rl-agent"
 DECIMALS = 4
 
 
-def decode(state: Sequence[Scored], rules: Sequence[Rule]) -> Result:
-    """The result for one state, given its scored rows and the rule for each."""
-    answers = {s.question.id: _answer(s, rule) for s, rule in zip(state, rules, strict=True)}
-    return {"model": MODEL_NAME, "answers": answers, "usage": _usage(state)}
+def decode(prepared: PreparedQuestions, rows: Sequence[ScoredRow]) -> Result:
+    """The result for one state, given a row for each of its questions."""
+    by_id, answers = {}, {}
+    for question, scored, rule in zip(prepared.questions, rows, prepared.rules, strict=True):
+        by_id[question.id], answers[question.id] = scored.row, _answer(question, scored, rule)
+    return {"model": MODEL_NAME, "answers": answers, "usage": _usage(by_id)}
 
 
-def _answer(scored: Scored, rule: Rule) -> Answer:
-    question = scored.question
+def _answer(question: Question, scored: ScoredRow, rule: Rule) -> Answer:
     p = _probabilities(scored.logits, rule)
     top = max(p)
     answer: dict[str, Any] = {"type": question.type}
@@ -79,23 +81,23 @@ def _certainty(p: Sequence[float]) -> float:
     return max(0.0, 1 - entropy / math.log(len(p)))
 
 
-def _usage(state: Sequence[Scored]) -> Usage:
-    usage: Usage = {"input_tokens": sum(len(scored.row) for scored in state), "output_tokens": 0}
-    if not state:
+def _usage(rows: Mapping[QuestionId, Row]) -> Usage:
+    usage: Usage = {"input_tokens": sum(map(len, rows.values())), "output_tokens": 0}
+    if not rows:
         return usage
-    dropped = max(scored.row.dropped for scored in state)
-    usage["state_tokens"] = state[0].row.state_tokens
-    usage["state_tokens_dropped"] = dropped
-    usage["truncated"] = dropped > 0
-    usage["truncated_questions"] = [scored.question.id for scored in state if scored.row.dropped]
+    dropped = {name: row.dropped for name, row in rows.items()}
+    usage["state_tokens"] = next(iter(rows.values())).state_tokens
+    usage["state_tokens_dropped"] = max(dropped.values())
+    usage["truncated"] = any(dropped.values())
+    usage["truncated_questions"] = [name for name, count in dropped.items() if count]
     collapsed = {
-        scored.question.id: CollapsedOptions(
-            total=len(scored.logits),
-            distinct=scored.row.prompt.distinct_options,
-            tokens_per_option=scored.row.prompt.tokens_per_option,
+        name: CollapsedOptions(
+            total=len(row.prompt.slots),
+            distinct=row.prompt.distinct_options,
+            tokens_per_option=row.prompt.tokens_per_option,
         )
-        for scored in state
-        if scored.row.prompt.distinct_options < len(scored.logits)
+        for name, row in rows.items()
+        if row.prompt.distinct_options < len(row.prompt.slots)
     }
     if collapsed:
         usage["options"] = collapsed

@@ -3,7 +3,7 @@
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import jax.numpy as jnp
@@ -13,27 +13,24 @@ from jax.typing import DTypeLike
 from laya_jax._util.files import StrPath
 from laya_jax.checkpoints.checkpoint import Checkpoint
 from laya_jax.checkpoints.tensors import build_model
-from laya_jax.datasets.examples import Example
 from laya_jax.errors import (
     ArgumentError,
     DeviceMemoryError,
     NonFiniteError,
-    QuestionError,
     brief,
     require_count,
 )
-from laya_jax.kernels.backend import Kernels, choose_backend
-from laya_jax.logits.tabulate import Scored
+from laya_jax.kernels.backend import choose_backend
 from laya_jax.model.network import DecisionModel
-from laya_jax.prompt.prompts import MAX_LEN, Budget, HeadMaxLen, fitted, is_auto
-from laya_jax.prompt.questions import Question, Questions, parse_questions
-from laya_jax.prompt.rows import PreparedQuestions, RowBuilder
+from laya_jax.prompt.prompts import MAX_LEN
+from laya_jax.prompt.questions import Question
+from laya_jax.prompt.rows import PreparedQuestions, RowBuilder, ScoredRow
 from laya_jax.prompt.states import State
 from laya_jax.runtime.buckets import default_ladder
 from laya_jax.runtime.devices import Placement
 from laya_jax.runtime.memory import when_out_of_memory
 from laya_jax.runtime.packing import Size, best_bucket
-from laya_jax.runtime.runner import RowOutput, Runner
+from laya_jax.runtime.runner import Runner
 
 
 class Engine:
@@ -42,23 +39,22 @@ class Engine:
         checkpoint: Checkpoint,
         placement: Placement,
         dtype: DTypeLike,
-        kernels: Kernels,
+        kernels: str,
         token_budget: int | None,
         cache_dir: StrPath | None,
     ) -> None:
         if token_budget is not None:
             token_budget = require_count("token_budget", token_budget)
         config, device = checkpoint.config, placement.devices[0]
-        self.budget = checkpoint.budget
-        self.builder = RowBuilder(checkpoint.tokenizer, config.option_layout)
+        self.builder = RowBuilder(checkpoint.tokenizer, config.option_layout, checkpoint.budget)
         head_dims = {config.head_dim, config.width // config.decision_heads}
         backend = choose_backend(
             kernels, dtype, device, head_dims=head_dims, mlp_width=config.mlp_width
         )
         ladder = default_ladder(
             device.platform,
-            backend.is_pallas,
-            self.budget.max_len,
+            backend.ops.skips_masked_blocks,
+            checkpoint.budget.max_len,
             token_budget,
             len(placement.devices),
         )
@@ -69,31 +65,24 @@ class Engine:
             self.runner = Runner(model, placement, ladder, cache_dir)
         self.digest = digest.result()
 
-    def prepare(
-        self, questions: Questions, max_len: int | None, head_max_len: HeadMaxLen
-    ) -> PreparedQuestions:
-        asked = parse_questions(questions) if is_auto(head_max_len) else ()
-        return self.builder.prepare(questions, self.budget_for(asked, max_len, head_max_len))
-
-    def budget_for(
-        self, questions: Sequence[Question], max_len: int | None, head_max_len: HeadMaxLen
-    ) -> Budget:
-        return fitted(self.budget, questions, self.builder.tokenizer, max_len, head_max_len)
-
     def score(
         self, work: Iterable[tuple[State, PreparedQuestions]], max_rows: int | None = None
-    ) -> Iterator[list[Scored]]:
-        """Each state's rows, in order. States are drawn a few steps ahead of what is returned."""
+    ) -> Iterator[tuple[State, PreparedQuestions, list[ScoredRow]]]:
+        """The work again, in order and with its rows. It is drawn a few steps ahead."""
         ahead, behind = itertools.tee(work)
-        rows = self.builder.rows((state, asked.prompts) for state, asked in ahead)
-        outputs = self.runner.run(rows, max_rows)
-        for index, (_, asked) in enumerate(behind):
-            yield [_declared(self.runner, index, each, next(outputs)) for each in asked.questions]
+        rows = self.builder.rows((state, prepared.prompts) for state, prepared in ahead)
+        scored = self.runner.run(rows, max_rows)
+        for index, (state, prepared) in enumerate(behind):
+            yield (
+                state,
+                prepared,
+                [self._finite(next(scored), index, it) for it in prepared.questions],
+            )
 
     def warm_up(self, shapes: Iterable[Sequence[int]] | None) -> float:
         start, ladder = time.perf_counter(), self.runner.ladder
         if shapes is None:
-            longest = best_bucket([Size(self.budget.max_len, 1)], ladder)
+            longest = best_bucket([Size(self.builder.budget.max_len, 1)], ladder)
             buckets = [b for b in ladder.buckets if b in ladder.batched or b <= longest]
         else:
             listed = shapes if isinstance(shapes, Iterable) else [shapes]
@@ -113,43 +102,16 @@ class Engine:
         self.runner.set_model(model)
         self.runner.acquire_model()
 
-
-def prompted(
-    builder: RowBuilder,
-    examples: Sequence[Example],
-    budget_for: Callable[[Sequence[Question]], Budget],
-) -> list[tuple[State, PreparedQuestions]]:
-    """Tokenise all questions first, so that one which cannot fit is refused before any row runs."""
-    known: dict[
-        int, PreparedQuestions
-    ] = {}  # Examples share their tuple of questions wherever they can.
-    for example in examples:
-        if id(example.questions) not in known:
-            try:
-                budget = budget_for(example.questions)
-                prompts = tuple(builder.prompt(question, budget) for question in example.questions)
-            except QuestionError as error:
-                raise QuestionError(f"{example.location}: {error}") from None
-            known[id(example.questions)] = PreparedQuestions(example.questions, prompts)
-    return [(example.state, known[id(example.questions)]) for example in examples]
-
-
-def _declared(runner: Runner, state_index: int, question: Question, output: RowOutput) -> Scored:
-    if not _is_finite(output):  # One row's NaN spreads along its line, so this may be a victim.
-        (output,) = runner.run([output.row])
-    if not _is_finite(output):
+    def _finite(self, scored: ScoredRow, state_index: int, question: Question) -> ScoredRow:
+        for is_alone in (False, True):
+            if is_alone:  # One row's NaN spreads along its line, so the fault may be another's.
+                (scored,) = self.runner.run([scored.row])
+            if math.isfinite(sum(scored.logits) + sum(scored.action_logits)):
+                return scored
         raise NonFiniteError(
             f"the logits for state {state_index}, question {brief(question.id)} are not "
-            f"finite: {_why_not_finite(runner.model)}"
+            f"finite: {_why_not_finite(self.runner.model)}"
         )
-    logits = [0.0] * len(output.logits)
-    for option, logit in zip(question.order, output.logits, strict=True):
-        logits[option] = logit
-    return Scored(question, output.row, logits, output.action_logits)
-
-
-def _is_finite(output: RowOutput) -> bool:
-    return math.isfinite(sum(output.logits) + sum(output.action_logits))
 
 
 def _why_not_finite(model: DecisionModel) -> str:

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
-from laya_jax.errors import ArgumentError, InputTypeError, LayaError, brief, nearest
+from laya_jax.errors import ArgumentError, InputTypeError, LayaError, brief, nearest, require_type
 from laya_jax.inference.results import Result
 from laya_jax.prompt.questions import Questions
 from laya_jax.prompt.states import parse_states
@@ -20,6 +20,7 @@ _LONG_SETTINGS = [name for name in _SETTINGS if "_" in name]
 _MAX_KEYS_CHECKED = 32
 
 
+@runtime_checkable
 class Predictor(Protocol):
     """An agent, a router, or anything else that answers as they do."""
 
@@ -37,6 +38,7 @@ def predict_each(
     predictor: Predictor, pairs: Sequence[tuple[Any, Questions]], settings: Mapping[str, Any]
 ) -> list[Result]:
     """A result for each state with its questions, in one pass if the predictor can do that."""
+    require_type("the model", predictor, Predictor, 'laya_jax.load("demo")')
     shared = {key: settings[key] for key in settings.keys() - {"batch_size", "sort_by_length"}}
     # Only `predict` itself can say whether it takes any other argument.
     if len(pairs) == 1 or shared.keys() - _SETTINGS or not isinstance(predictor, PackingPredictor):
@@ -55,8 +57,7 @@ def each_request(requests: Iterable[Request], check: Callable[[Request], Made]) 
             _check_keys(request)
             checked.append(check(request))
         except LayaError as error:
-            if len(error.args) == 1:
-                error.args = (f"requests[{index}]: {error}",)
+            error.location = f"requests[{index}]"
             raise
     return checked
 

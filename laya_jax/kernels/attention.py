@@ -5,20 +5,20 @@ import functools
 import math
 from typing import NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from laya_jax.errors import ArgumentError
 from laya_jax.kernels import mosaic
-from laya_jax.kernels.backend import PALLAS_HEAD_DIM as HEAD_DIM
-from laya_jax.kernels.backend import Backend
 from laya_jax.kernels.mask import AttentionMask, compatible
 from laya_jax.kernels.mosaic import Ref, Span, spread
 from laya_jax.kernels.weights import multiply
 
-QUERY_BLOCK = 64
+HEAD_DIM = QUERY_BLOCK = 64
 _REFERENCE_QUERIES = 512
 _CROWDED_TOKENS = 2048
 _SCALE = math.log2(math.e) / math.sqrt(HEAD_DIM)  # The softmax runs in base 2.
@@ -34,26 +34,21 @@ class AttentionPlan:
     ranges: jax.Array | None  # See `AttentionMask.block_ranges`. None if one block holds all keys.
     key_block: int = dataclasses.field(metadata={"static": True})
 
-    @classmethod
-    def of(cls, mask: AttentionMask, backend: Backend) -> "AttentionPlan":
-        length = mask.global_positions.shape[1]
-        if not backend.is_pallas:
-            return cls(mask, None, length)
-        if length % QUERY_BLOCK:
-            raise ValueError(f"the Pallas kernels take lengths in multiples of 64, not {length}")
-        if length <= 192:
-            return cls(mask, None, length)
-        return cls(mask, mask.block_ranges(QUERY_BLOCK, 64), 64)
+
+def plan_reference(mask: AttentionMask) -> AttentionPlan:
+    return AttentionPlan(mask, None, mask.global_positions.shape[1])
 
 
-@functools.partial(jax.jit, static_argnames=("heads", "backend"))
-def attention(qkv: jax.Array, plan: AttentionPlan, *, heads: int, backend: Backend) -> jax.Array:
-    """From queries, keys and values side by side, [B, L, 3D], to [B, L, D] of the same type."""
-    op = functools.partial(reference, heads=heads)
-    return (mosaic.differentiable(pallas, op) if backend.is_pallas else op)(qkv, plan)
+def plan_pallas(mask: AttentionMask) -> AttentionPlan:
+    length = mask.global_positions.shape[1]
+    chex.assert_is_divisible(length, QUERY_BLOCK, exception_type=ArgumentError)
+    if length <= 192:
+        return plan_reference(mask)
+    return AttentionPlan(mask, mask.block_ranges(QUERY_BLOCK, 64), 64)
 
 
 def reference(qkv: jax.Array, plan: AttentionPlan, *, heads: int) -> jax.Array:
+    """From queries, keys and values side by side, [B, L, 3D], to [B, L, D] of the same type."""
     lines, length, _ = qkv.shape
     q, k, v = qkv.reshape(lines, length, 3, heads, -1).transpose(2, 0, 3, 1, 4)
     size = max(n for n in range(1, _REFERENCE_QUERIES + 1) if length % n == 0)
@@ -81,7 +76,7 @@ class _Scratch(NamedTuple):
     v_loaded: Ref
 
 
-def pallas(qkv: jax.Array, plan: AttentionPlan) -> jax.Array:
+def pallas(qkv: jax.Array, plan: AttentionPlan, *, heads: int) -> jax.Array:
     """Flash attention. A block is one warpgroup on one head; several share a core and overlap."""
     lines, length, width = *qkv.shape[:2], qkv.shape[2] // 3
     stages = min(2, length // plan.key_block)
@@ -93,7 +88,7 @@ def pallas(qkv: jax.Array, plan: AttentionPlan) -> jax.Array:
         name="attention",
         out_type=jax.ShapeDtypeStruct((lines, length, width), qkv.dtype),
         scratch_types=tuple(_Scratch(queries, keys, keys, plgpu.Barrier(), barriers, barriers)),
-        grid=(lines, length // QUERY_BLOCK, width // HEAD_DIM),
+        grid=(lines, length // QUERY_BLOCK, heads),
         grid_names=("line", "block", "head"),
     )(qkv, plan)
 
@@ -152,7 +147,7 @@ def _attend_block(qkv_ref: Ref, plan: AttentionPlan, out_ref: Ref, *refs: Ref) -
 
 
 def _load_ids(mask: AttentionMask, line: Ref, span: Span, axis: int) -> list[jax.Array]:
-    """The places of some tokens, and their options if those matter."""
+    """The global positions of some tokens, and their options if those matter."""
     refs: list[Ref] = [mask.global_positions, mask.options]
     return [mosaic.load_along(ref.at[line, span], axis) for ref in refs if ref is not None]
 

@@ -1,12 +1,8 @@
 """The encoder MLP's gate and up projections, fused with the GeGLU that joins them."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 
-from laya_jax.kernels import mosaic
-from laya_jax.kernels.backend import Backend
 from laya_jax.kernels.matmul import Finish, project_tokens
 from laya_jax.kernels.tiles import Tiles
 from laya_jax.kernels.weights import Affine, apply_linear
@@ -27,16 +23,8 @@ TILES = {
 _LOG2_TAIL = (-0.00049162999, 0.00722398982, -0.0522096631, -0.459531636, -1.15102278, -1.0)
 
 
-@functools.partial(jax.jit, static_argnames="backend")
-def project_geglu(x: jax.Array, gate_up: Affine, *, backend: Backend) -> jax.Array:
-    """`gelu(gate) * up` in x's type, where gate and up are the halves of x's projection."""
-    if backend.is_pallas:
-        op = mosaic.differentiable(functools.partial(pallas, cores=backend.cores), reference)
-        return op(x, gate_up)
-    return reference(x, gate_up)
-
-
 def reference(x: jax.Array, gate_up: Affine) -> jax.Array:
+    """`gelu(gate) * up` in x's type, where gate and up are the halves of x's projection."""
     gate, up = jnp.split(apply_linear(x, gate_up), 2, axis=-1)
     return (jax.nn.gelu(gate, approximate=False) * up).astype(x.dtype)
 

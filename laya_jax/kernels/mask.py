@@ -12,9 +12,9 @@ _SEGMENT_STRIDE = 2 * (UNBOUNDED + 1)
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class AttentionMask:
-    """Two tokens see each other if their places are within reach and they are not rival options.
+    """Two tokens see each other if they lie within the window, and not in different options.
 
-    A place is a position offset by its segment, so one comparison covers window and segment.
+    A global position is offset by its segment, so one comparison covers window and segment.
     """
 
     global_positions: jax.Array  # int32 [B, L]

@@ -55,7 +55,14 @@ def spread(vector: jax.Array, like: jax.Array, axis: int) -> jax.Array:
 def differentiable(
     pallas: Callable[..., Result], reference: Callable[..., Result]
 ) -> Callable[..., Result]:
-    """Run `pallas`, but take derivatives through `reference`, which computes the same function."""
-    op = jax.custom_jvp(lambda *operands: pallas(*operands))
-    op.defjvp(functools.partial(jax.jvp, reference))
-    return op
+    """Run `pallas`, but take derivatives through `reference`, which computes the same function.
+
+    Keyword arguments are static, and go to both.
+    """
+
+    def call(*operands: Any, **static: Any) -> Result:
+        op = jax.custom_jvp(lambda *operands: pallas(*operands, **static))
+        op.defjvp(functools.partial(jax.jvp, functools.partial(reference, **static)))
+        return op(*operands)
+
+    return call

@@ -1,13 +1,10 @@
 """A projection with an optional activation, for the head."""
 
-import functools
 from typing import Literal
 
 import jax
 import jax.numpy as jnp
 
-from laya_jax.kernels import mosaic
-from laya_jax.kernels.backend import Backend
 from laya_jax.kernels.matmul import Finish, project_tokens
 from laya_jax.kernels.tiles import Tiles
 from laya_jax.kernels.weights import Affine, apply_linear
@@ -26,24 +23,13 @@ TILES = {
 }
 
 
-@functools.partial(jax.jit, static_argnames=("backend", "activation"))
-def project(
-    x: jax.Array, linear: Affine, *, backend: Backend, activation: Activation = None
-) -> jax.Array:
+def reference(x: jax.Array, linear: Affine, *, activation: Activation = None) -> jax.Array:
     """`activation(x @ kernel.T + bias)` in x's type."""
-    op = functools.partial(reference, activation=activation)
-    if backend.is_pallas:
-        op_kernel = functools.partial(pallas, activation=activation, cores=backend.cores)
-        return mosaic.differentiable(op_kernel, op)(x, linear)
-    return op(x, linear)
-
-
-def reference(x: jax.Array, linear: Affine, *, activation: Activation) -> jax.Array:
     y = apply_linear(x, linear)
     return (jax.nn.relu(y) if activation else y).astype(x.dtype)
 
 
-def pallas(x: jax.Array, linear: Affine, *, activation: Activation, cores: int) -> jax.Array:
+def pallas(x: jax.Array, linear: Affine, *, cores: int, activation: Activation = None) -> jax.Array:
     def relu(_: object) -> Finish:
         return lambda _, product: jnp.maximum(product, 0.0)
 

@@ -13,7 +13,6 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from laya_jax.kernels import mosaic
-from laya_jax.kernels.backend import Backend
 from laya_jax.kernels.matmul import Finish, matmul
 from laya_jax.kernels.mosaic import Ref, Span
 from laya_jax.kernels.tiles import Tiles, choose_tiles
@@ -35,7 +34,7 @@ _THREADS = 128
 
 
 class Residual(NamedTuple):
-    """The stream is `settled` [B, L, D] plus the sum of any `pending` parts [parts, B, L, D]."""
+    """The stream is `summed` [B, L, D] plus the sum of any `partials` [parts, B, L, D]."""
 
     summed: jax.Array
     partials: jax.Array | None = None
@@ -44,35 +43,22 @@ class Residual(NamedTuple):
         return self.summed if self.partials is None else self.summed + self.partials.sum(0)
 
 
-@functools.partial(jax.jit, static_argnames="backend")
-def project_add(stream: Residual, x: jax.Array, linear: Affine, *, backend: Backend) -> Residual:
+def add_reference(stream: Residual, x: jax.Array, linear: Affine) -> Residual:
     """Add x's projection to the stream."""
-    if not backend.is_pallas:
-        return Residual(_add_reference(stream.total(), x, linear))
+    return Residual(_fused_reference(stream.total(), x, linear))
+
+
+def add_pallas(stream: Residual, x: jax.Array, linear: Affine, *, cores: int) -> Residual:
+    """Differentiable as it stands, since the form of its result depends on the tiles."""
     tiles = choose_tiles(TILES, x.size // x.shape[-1], *linear.weight.shape)
-    if tiles.ping_pong > 1:  # One team's reads of the stream hide behind the other's products.
-        add = mosaic.differentiable(
-            functools.partial(_add_pallas, tiles=tiles, cores=backend.cores), _add_reference
-        )
-        return Residual(add(stream.total(), x, linear))
+    if tiles.ping_pong > 1:  # One warpgroup's reads of the stream hide behind the other's products.
+        fused = functools.partial(_fused_pallas, tiles=tiles, cores=cores)
+        return Residual(mosaic.differentiable(fused, _fused_reference)(stream.total(), x, linear))
     parts = mosaic.differentiable(
-        functools.partial(_parts_pallas, tiles=tiles, cores=backend.cores),
+        functools.partial(_parts_pallas, tiles=tiles, cores=cores),
         functools.partial(_parts_reference, count=tiles.splits),
     )
     return Residual(stream.total(), parts(x, linear))
-
-
-@functools.partial(jax.jit, static_argnames=("epsilon", "backend"))
-def read_normed(
-    stream: Residual, norm: Affine, *, epsilon: float, backend: Backend
-) -> tuple[Residual, jax.Array]:
-    """The stream with nothing pending, and its LayerNorm in the backend's type."""
-    op = functools.partial(_norm_reference, epsilon=epsilon, dtype=backend.dtype)
-    # The kernel gives each of its threads an equal share of a token.
-    if backend.is_pallas and stream.summed.shape[-1] % _THREADS == 0:
-        kernel = functools.partial(_norm_pallas, epsilon=epsilon, dtype=backend.dtype)
-        return mosaic.differentiable(kernel, op)(stream, norm)
-    return op(stream, norm)
 
 
 def layer_norm(x: jax.Array, norm: Affine, epsilon: float) -> jax.Array:
@@ -82,11 +68,11 @@ def layer_norm(x: jax.Array, norm: Affine, epsilon: float) -> jax.Array:
     return y if norm.bias is None else y + as_array(norm.bias)
 
 
-def _add_reference(total: jax.Array, x: jax.Array, linear: Affine) -> jax.Array:
+def _fused_reference(total: jax.Array, x: jax.Array, linear: Affine) -> jax.Array:
     return total + apply_linear(x, linear)
 
 
-def _add_pallas(
+def _fused_pallas(
     total: jax.Array, x: jax.Array, linear: Affine, *, tiles: Tiles, cores: int
 ) -> jax.Array:
     def add(rows: Span, total_ref: Ref) -> Finish:
@@ -116,18 +102,21 @@ def _parts_pallas(x: jax.Array, linear: Affine, *, tiles: Tiles, cores: int) -> 
     return parts.reshape(tiles.splits, *x.shape[:-1], -1)
 
 
-def _norm_reference(
+def norm_reference(
     stream: Residual, norm: Affine, *, epsilon: float, dtype: str
 ) -> tuple[Residual, jax.Array]:
+    """The stream with no partial sums, and its LayerNorm in the operands' type."""
     total = stream.total()
     return Residual(total), layer_norm(total, norm, epsilon).astype(dtype)
 
 
-def _norm_pallas(
+def norm_pallas(
     stream: Residual, norm: Affine, *, epsilon: float, dtype: str
 ) -> tuple[Residual, jax.Array]:
     shape = stream.summed.shape
     lines, length, width = shape
+    if width % _THREADS:  # The kernel gives each of its threads an equal share of a token.
+        return norm_reference(stream, norm, epsilon=epsilon, dtype=dtype)
     vector = next(size for size in (4, 2, 1) if width % (_THREADS * size) == 0)
     layout = plgpu.Layout.WG_STRIDED((width,), vec_size=vector)
 

@@ -1,6 +1,5 @@
 """Rotary position embedding, fused into the projection that makes queries, keys and values."""
 
-import functools
 from typing import NamedTuple
 
 import jax
@@ -8,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from laya_jax.kernels import mosaic
-from laya_jax.kernels.backend import Backend
 from laya_jax.kernels.matmul import Finish, project_tokens
 from laya_jax.kernels.mosaic import Ref, Span
 from laya_jax.kernels.project import TILES
@@ -28,16 +26,8 @@ class Rotation(NamedTuple):
         return cls(jnp.cos(angles), jnp.sin(angles))
 
 
-@functools.partial(jax.jit, static_argnames="backend")
-def project_rope(x: jax.Array, qkv: Affine, rotation: Rotation, *, backend: Backend) -> jax.Array:
-    """Project [B, L, D] to [B, L, 3D], and rotate the heads of the first two thirds."""
-    if backend.is_pallas:
-        op = mosaic.differentiable(functools.partial(pallas, cores=backend.cores), reference)
-        return op(x, qkv, rotation)
-    return reference(x, qkv, rotation)
-
-
 def reference(x: jax.Array, qkv: Affine, rotation: Rotation) -> jax.Array:
+    """Project [B, L, D] to [B, L, 3D], and rotate the heads of the first two thirds."""
     cos, sin = (table[:, :, None, None] for table in rotation)
     heads = apply_linear(x, qkv).reshape(*x.shape[:2], 3, -1, 2 * cos.shape[-1])
     rotated = jnp.concatenate([_rotate(heads[:, :, :2], cos, sin), heads[:, :, 2:]], axis=2)

@@ -20,11 +20,11 @@ _PADDING = (-np.inf, NO_OPTION, -9984.0)  # The last is the second in bfloat16.
 
 class RowError(DataError):
     def __init__(self, row: int, problem: str) -> None:
-        super().__init__(row, problem)
-        self.row, self.problem = row, problem
+        super().__init__(problem)
+        self.row, self.location = row, f"row {row}"
 
-    def __str__(self) -> str:
-        return f"row {self.row}: {self.problem}"
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RowError, (self.row, self.problem), vars(self)
 
 
 @contextlib.contextmanager
@@ -33,7 +33,8 @@ def naming_rows(location: Callable[[int], str]) -> Iterator[None]:
     try:
         yield
     except RowError as error:
-        raise DataError(f"{location(error.row)}: {error.problem}") from None
+        error.location = location(error.row)
+        raise
 
 
 def refuse_any(bad: Any, problem: str) -> None:

@@ -5,7 +5,7 @@ import hashlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from laya_jax.calibration.temperatures import option_bucket
+from laya_jax.prompt.option_buckets import option_bucket
 from laya_jax.prompt.questions import Label, Question, QuestionId, QuestionType
 
 
@@ -25,6 +25,10 @@ class QuestionKey(NamedTuple):
     id: QuestionId | None  # None for another model's outputs that name no question.
     type: QuestionType
     options: tuple[Label, ...]
+
+    @classmethod
+    def of(cls, question: Question) -> "QuestionKey":
+        return cls(question.id, question.type, question.labels)
 
     @property
     def bucket(self) -> str:

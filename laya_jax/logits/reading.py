@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from laya_jax._util.files import StrPath, expanded, read_lines, starts_with
+from laya_jax.datasets.readers import JSON_SUFFIXES
 from laya_jax.datasets.records import read_records
-from laya_jax.datasets.sources import JSON_SUFFIXES
 from laya_jax.errors import DataError, InputTypeError, brief, warn
 from laya_jax.logits.archive import MAGIC
 from laya_jax.logits.arrays import UNLABELLED, naming_rows
 from laya_jax.logits.table import Logits
 
 _OUTPUTS = ("logits", "probs", "probabilities")
-_SHAPE = 'such as {"logits": [1.2, -0.3], "gold": 0}; `laya-jax eval --save-logits` also makes one'
+_SHAPE = 'such as {"logits": [1.2, -0.3], "gold": 0}'
 
 
 def labelled_logits(source: Logits | StrPath) -> Logits:

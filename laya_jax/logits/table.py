@@ -12,7 +12,14 @@ from numpy.typing import NDArray
 
 from laya_jax._util.atomic import atomic_file
 from laya_jax._util.files import StrPath, expanded
-from laya_jax.errors import ArgumentError, DataError, brief, require_count, require_share
+from laya_jax.errors import (
+    ArgumentError,
+    DataError,
+    brief,
+    require_count,
+    require_share,
+    require_type,
+)
 from laya_jax.logits import archive, arrays
 from laya_jax.logits.arrays import UNLABELLED, Floats
 from laya_jax.logits.column import Column, Rows
@@ -121,7 +128,7 @@ class Logits:
     @classmethod
     def concatenate(cls, tables: Iterable["Logits"]) -> "Logits":
         """The tables' rows in turn. Each table's states are numbered on from those before."""
-        parts = list(tables)
+        parts = [require_type("a table", table, Logits) for table in tables]
         if not parts:
             raise ArgumentError("there are no tables to concatenate")
         fields: dict[str, Any] = {}

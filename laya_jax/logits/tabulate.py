@@ -1,7 +1,6 @@
-"""The logits of one row as they leave the model, and gathering them into a table."""
+"""Gathering rows into a table as they leave the model."""
 
 import array
-import dataclasses
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -9,40 +8,27 @@ import numpy as np
 from laya_jax.logits.column import Column
 from laya_jax.logits.origin import QuestionKey, Source, Wording, digest_of
 from laya_jax.logits.table import Logits
-from laya_jax.prompt.questions import Question
-from laya_jax.prompt.rows import Row
+from laya_jax.prompt.rows import PreparedQuestions, ScoredRow
 from laya_jax.prompt.states import State
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
-class Scored:
-    """A row with its untempered logits, in the question's declared option order."""
-
-    question: Question
-    row: Row
-    logits: list[float]
-    action_logits: list[float]
-
-
-def key_of(question: Question) -> QuestionKey:
-    return QuestionKey(question.id, question.type, question.labels)
-
-
-def tabulate(states: Iterable[tuple[State, Sequence[Scored]]], source: Source) -> Logits:
+def tabulate(
+    work: Iterable[tuple[State, PreparedQuestions, Sequence[ScoredRow]]], source: Source
+) -> Logits:
     """An unlabelled table. Token ids are dropped as they come, so memory holds little else."""
     digests, sizes, questions, cuts, truncated = [], [], [], [], []
     logits, actions = array.array("f"), array.array("f")
-    for state, rows in states:
+    for state, prepared, rows in work:
         digests.append(digest_of(state.text))
         sizes.append(len(rows))
-        for scored in rows:
-            questions.append(scored.question)
+        for question, scored in zip(prepared.questions, rows, strict=False):
+            questions.append(question)
             cuts.append(scored.row.prompt.truncations)
             truncated.append(scored.row.dropped > 0)
             logits.extend(scored.logits)
             actions.extend(scored.action_logits)
 
-    keys, count = Column.of_objects(questions, key_of), len(questions)
+    keys, count = Column.of_objects(questions, QuestionKey.of), len(questions)
     widths = keys.array(lambda key: len(key.options), np.intp)
     values = np.full((count, widths.max(initial=0)), -np.inf, np.float32)
     values[np.arange(values.shape[1]) < widths[:, None]] = logits

@@ -34,6 +34,7 @@ class Estimate(NamedTuple):
     caveat: str | None = None  # Why there is no interval, though there were draws.
     # For a biased estimate: in each resample, the least and the most that its error can be.
     errors: tuple[Array, Array] | None = None
+    hits: Array | None = None  # For an accuracy, whether each of its rows is right.
 
     @property
     def value(self) -> float:
@@ -41,11 +42,11 @@ class Estimate(NamedTuple):
 
 
 class Resampling(NamedTuple):
-    """Ways of weighting blocks of states. The first is the data as they are."""
+    """Resamples, as weights on blocks of states. The first is the data as they are."""
 
     state: Rows  # [N]
     block: Rows  # [N]
-    weights: Array  # [ways, blocks]
+    weights: Array  # [resamples, blocks]
 
     @classmethod
     def bootstrap(
@@ -56,7 +57,7 @@ class Resampling(NamedTuple):
 
     @classmethod
     def folds(cls, states: Rows, folds: int, seed: int = 0) -> "Resampling":
-        """Way 1 + i leaves out block i."""
+        """Resample 1 + i leaves out block i."""
         block, count = _deal(states, folds, seed)
         return cls(states, block, np.vstack([np.ones(count), 1 - np.eye(count)]))
 
@@ -84,7 +85,7 @@ class Resampling(NamedTuple):
         return sums.reshape(-1, size).astype(float)
 
     def sums(self, values: Any, bins: Any = 0, size: int = 1) -> Array:
-        """[ways, size]: `values` summed within each bin, under each weighting."""
+        """[resamples, size]: `values` summed within each bin."""
         return self.weights @ self.block_sums(values, bins, size)
 
 

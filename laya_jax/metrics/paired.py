@@ -17,10 +17,13 @@ def difference(before: Estimate, after: Estimate, *, is_bounded: bool) -> Estima
         errors = after.errors[0] - before.errors[1], after.errors[1] - before.errors[0]
         return estimate(draws, n, states, errors)
     change = estimate(draws, n, states)
-    return padded(change) if is_bounded else change
+    change = padded(change) if is_bounded else change
+    if before.hits is not None and after.hits is not None and before.n == after.n:
+        return _with_agresti_min(change, after.hits - before.hits)
+    return change
 
 
-def with_agresti_min(change: Estimate, gained: Array) -> Estimate:
+def _with_agresti_min(change: Estimate, gained: Array) -> Estimate:
     """For an accuracy, never narrower than their interval: resampling four gains finds no loss."""
     if change.interval is None:
         return change

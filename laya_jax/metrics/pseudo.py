@@ -7,7 +7,6 @@ close to the mid-p binomial interval.
 """
 
 import dataclasses
-from typing import NamedTuple
 
 import numpy as np
 
@@ -16,14 +15,6 @@ from laya_jax.metrics.bootstrap import Resampling
 from laya_jax.metrics.outcomes import Predictions, answers, subset
 
 _COPIED_STATES = 50
-
-
-class Sample(NamedTuple):
-    """Labelled rows followed by their pseudo-observations, and the ways of weighting them all."""
-
-    logits: Logits
-    predictions: Predictions
-    resampling: Resampling
 
 
 class PseudoStates:
@@ -63,9 +54,3 @@ class PseudoStates:
         ] = 1
         flips = np.where(np.isnan(table.flips), table.flips, self._is_wrong)
         return dataclasses.replace(table, targets=targets, flips=flips), predictions
-
-    def added_to(self, logits: Logits, predictions: Predictions) -> Sample:
-        copies, predicted = self.copies(logits, predictions)
-        table, count = Logits.concatenate([logits, copies]), len(logits)
-        parts = [(slice(count), predictions), (slice(count, None), predicted)]
-        return Sample(table, Predictions.assemble(table.values.shape, parts), self.resampling)

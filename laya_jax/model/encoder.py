@@ -6,19 +6,18 @@ from typing import NamedTuple
 import jax
 from flax import nnx
 
-from laya_jax.kernels.attention import AttentionPlan, attention
+from laya_jax.kernels.attention import AttentionPlan
 from laya_jax.kernels.backend import Backend
-from laya_jax.kernels.geglu import project_geglu
 from laya_jax.kernels.mask import AttentionMask
-from laya_jax.kernels.residual import Residual, project_add
-from laya_jax.kernels.rope import Rotation, project_rope
+from laya_jax.kernels.residual import Residual
+from laya_jax.kernels.rope import Rotation
 from laya_jax.model.batch import Batch
 from laya_jax.model.config import ModelConfig
 from laya_jax.model.layers import LayerNorm, Linear
 
 
 class LayerInputs(NamedTuple):
-    """How the tokens of a batch lie to each other, for one kind of layer."""
+    """What all global layers, or all local ones, need to know of a batch."""
 
     rotation: Rotation
     plan: AttentionPlan
@@ -47,13 +46,13 @@ class EncoderLayer(nnx.Module):
             x = stream.total().astype(backend.dtype)
         else:
             stream, x = self.attention_norm.read(stream, backend)
-        x = project_rope(x, self.qkv.affine, rotation, backend=backend)
-        x = attention(x, plan, heads=self.heads, backend=backend)
-        stream = project_add(stream, x, self.out.affine, backend=backend)
+        x = backend.ops.project_rope(x, self.qkv.affine, rotation)
+        x = backend.ops.attention(x, plan, heads=self.heads)
+        stream = backend.ops.project_add(stream, x, self.out.affine)
 
         stream, x = self.mlp_norm.read(stream, backend)
-        x = project_geglu(x, self.gate_up.affine, backend=backend)
-        return project_add(stream, x, self.down.affine, backend=backend)
+        x = backend.ops.project_geglu(x, self.gate_up.affine)
+        return backend.ops.project_add(stream, x, self.down.affine)
 
 
 class Encoder(nnx.Module):
@@ -88,4 +87,4 @@ class Encoder(nnx.Module):
         )
         theta = config.global_theta if is_global else config.local_theta
         rotation = Rotation.at(batch.positions, config.head_dim, theta)
-        return LayerInputs(rotation, AttentionPlan.of(mask, backend))
+        return LayerInputs(rotation, backend.ops.plan_attention(mask))

@@ -6,10 +6,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from laya_jax.kernels.attention import AttentionPlan, attention
+from laya_jax.kernels.attention import AttentionPlan
 from laya_jax.kernels.backend import Backend
-from laya_jax.kernels.project import project
-from laya_jax.kernels.residual import Residual, project_add
+from laya_jax.kernels.residual import Residual
 from laya_jax.model.config import ModelConfig
 from laya_jax.model.layers import LayerNorm, Linear
 
@@ -49,17 +48,17 @@ class HeadLayer(nnx.Module):
     ) -> Residual:
         """With `keep` [B, N], only those tokens are carried past attention and returned."""
         stream, x = self.attention_norm.read(stream, backend)
-        x = project(x, self.qkv.affine, backend=backend)
-        x = attention(x, plan, heads=self.heads, backend=backend)
+        x = backend.ops.project(x, self.qkv.affine)
+        x = backend.ops.attention(x, plan, heads=self.heads)
         if keep is not None:
             stream, x = Residual(take(stream.total(), keep)), take(x, keep)
         x = dropout.at(0)(x) if dropout else x
-        stream = project_add(stream, x, self.out.affine, backend=backend)
+        stream = backend.ops.project_add(stream, x, self.out.affine)
 
         stream, x = self.mlp_norm.read(stream, backend)
-        x = project(x, self.up.affine, backend=backend, activation="relu")
+        x = backend.ops.project(x, self.up.affine, activation="relu")
         x = dropout.at(1)(x) if dropout else x
-        return project_add(stream, x, self.down.affine, backend=backend)
+        return backend.ops.project_add(stream, x, self.down.affine)
 
 
 class Scorer(nnx.Module):
@@ -72,7 +71,7 @@ class Scorer(nnx.Module):
 
     def __call__(self, stream: Residual, backend: Backend) -> jax.Array:
         _, x = self.norm.read(stream, backend)
-        x = project(x, self.hidden.affine, backend=backend).astype(jnp.float32)
+        x = backend.ops.project(x, self.hidden.affine).astype(jnp.float32)
         return self.out(jax.nn.gelu(x, approximate=False))[..., 0]
 
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from laya_jax.kernels.backend import Backend
-from laya_jax.kernels.residual import Residual, layer_norm, read_normed
+from laya_jax.kernels.residual import Residual, layer_norm
 from laya_jax.kernels.weights import Affine, apply_linear
 
 _KERNEL_INIT = nnx.initializers.lecun_normal(in_axis=-1, out_axis=-2)
@@ -42,7 +42,7 @@ class LayerNorm(nnx.Module):
     def read(self, stream: Residual, backend: Backend) -> tuple[Residual, jax.Array]:
         """The stream, and its norm as an operand for the next projection."""
         affine = _affine(self.scale, self.bias)
-        return read_normed(stream, affine, epsilon=self.epsilon, backend=backend)
+        return backend.ops.read_normed(stream, affine, epsilon=self.epsilon)
 
 
 def _affine(weight: nnx.Param, bias: nnx.Param | None) -> Affine:

@@ -2,15 +2,15 @@
 
 from typing import NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
 from laya_jax._util.jax_defaults import jax_defaults
-from laya_jax.kernels.attention import AttentionPlan
+from laya_jax.errors import ArgumentError, require_type
 from laya_jax.kernels.backend import Backend
 from laya_jax.kernels.mask import AttentionMask
-from laya_jax.kernels.mosaic import WGMMA_ROWS
 from laya_jax.kernels.residual import Residual
 from laya_jax.model.batch import Batch
 from laya_jax.model.config import ModelConfig
@@ -39,8 +39,8 @@ class DecisionModel(nnx.Module):
     def __init__(
         self, config: ModelConfig, backend: Backend | None = None, *, rngs: nnx.Rngs
     ) -> None:
-        self.config = config
-        self.backend = backend or Backend()
+        self.config = require_type("config", config, ModelConfig)
+        self.backend = require_type("backend", backend or Backend(), Backend)
         self.encoder = Encoder(config, rngs=rngs)
         self.type_embed = nnx.Embed(len(QUESTION_TYPES), config.width, rngs=rngs)
         self.head = nnx.List(HeadLayer(config, rngs=rngs) for _ in range(config.head_layers))
@@ -61,6 +61,10 @@ class DecisionModel(nnx.Module):
         `embeddings` [B, L, D] stands in for `encoder.embed(batch.tokens)`, so that logits can be
         differentiated with respect to the input. `dropout` is for training, and acts in the head.
         """
+        require_type("batch", batch, Batch, "agent.encode(states, questions)")
+        if dropout is not None:
+            require_type("dropout", dropout, Dropout, "Dropout(0.1, jax.random.key(0))")
+        chex.assert_equal_shape(batch[:5], exception_type=ArgumentError)
         if batch.tokens.ndim == 1:  # A single line, as `vmap` over a batch hands them out.
             lines, embeddings = jax.tree.map(lambda x: x[None], (batch, embeddings))
             output = self(
@@ -70,6 +74,10 @@ class DecisionModel(nnx.Module):
 
         if embeddings is None:
             embeddings = self.encoder.embed(batch.tokens)
+        shape = (*batch.tokens.shape, self.config.width)
+        chex.assert_shape(
+            embeddings, shape, custom_message="embeddings", exception_type=ArgumentError
+        )
         encoded, encoder_states = self.encoder(embeddings, batch, self.backend)
         read, head_states = self._run_head(encoded, batch, dropout, every_token=return_hidden)
 
@@ -89,9 +97,8 @@ class DecisionModel(nnx.Module):
         """The final stream at the markers and then the starts, and each layer's output."""
         backend = self.backend
         keep = jnp.concatenate([batch.markers, batch.starts], axis=1)
-        if backend.is_pallas:
-            keep = jnp.pad(keep, [(0, 0), (0, -keep.shape[1] % WGMMA_ROWS)])
-        plan = AttentionPlan.of(AttentionMask.of(batch.segments, batch.positions), backend)
+        keep = jnp.pad(keep, [(0, 0), (0, -keep.shape[1] % backend.ops.token_multiple)])
+        plan = backend.ops.plan_attention(AttentionMask.of(batch.segments, batch.positions))
         stream = Residual(encoded + self.type_embed(batch.types))
         states: list[jax.Array] = []
         # Dropping the other tokens early takes kernels of its own, so it must save a good share.

@@ -64,35 +64,36 @@ class Prompt:
     positions: Ids
     options: Ids  # One more than the slot of the option that a token belongs to, else 0.
     markers: Ids  # The index of each slot's MASK.
+    slots: tuple[int, ...]  # The slot that each option is shown in, in declared order.
     room: int  # Tokens left for the state and the closing SEP.
     distinct_options: int
     tokens_per_option: int | None  # Set if the budget shortened the options.
     truncations: tuple[str, ...]  # What the budget cut, in words.
 
 
-def is_auto(head_max_len: object) -> bool:
-    return isinstance(head_max_len, str) and head_max_len == "auto"
-
-
 def require_budgets(max_len: int | None, head_max_len: Any) -> None:
     """Check a caller's two budgets before there is a model to apply them to."""
-    Budget().override(max_len, None if is_auto(head_max_len) else head_max_len)
+    Budget().override(max_len, None if _is_auto(head_max_len) else head_max_len)
 
 
-def fitted(
-    usual: Budget,
+def budget_for(
     questions: Sequence[Question],
     tokenizer: Tokenizer,
+    usual: Budget,
     max_len: int | None,
     head_max_len: Any,
 ) -> Budget:
     """The usual budget with a caller's overrides. Only "auto" reads the questions."""
-    if is_auto(head_max_len):
-        return widened(usual, questions, tokenizer).override(max_len, None)
+    if _is_auto(head_max_len):
+        return _widened(usual, questions, tokenizer).override(max_len, None)
     return usual.override(max_len, head_max_len)
 
 
-def widened(budget: Budget, questions: Sequence[Question], tokenizer: Tokenizer) -> Budget:
+def _is_auto(head_max_len: object) -> bool:
+    return isinstance(head_max_len, str) and head_max_len == "auto"
+
+
+def _widened(budget: Budget, questions: Sequence[Question], tokenizer: Tokenizer) -> Budget:
     """The least budget, within the limit, that cuts no question and leaves the state its room."""
     needed = max((_needed(*_pieces(question, tokenizer)) for question in questions), default=0)
     if needed <= budget.head_max_len:
@@ -167,6 +168,7 @@ def build_prompt(
         positions=_positions(len(opening), lengths, layout)[: budget.max_len],
         options=slots[: budget.max_len].astype(np.int32),
         markers=markers,
+        slots=tuple(np.argsort(question.order).tolist()),
         room=max(0, budget.max_len - len(tokens)),
         distinct_options=distinct,
         tokens_per_option=cap,

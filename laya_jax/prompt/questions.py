@@ -51,7 +51,20 @@ class Question:
     warnings: tuple[str, ...]  # Warnings about the definition.
 
 
+class ParsedQuestions(dict[Any, Any]):
+    """Definitions that carry their parsed form, so that the stages of a request parse them once."""
+
+    def __init__(self, questions: Any) -> None:
+        self.parsed = parse_questions(questions)
+        super().__init__(questions)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)  # A pickle is the key of the question cache, and must be small.
+
+
 def parse_questions(questions: object) -> tuple[Question, ...]:
+    if isinstance(questions, ParsedQuestions):
+        return questions.parsed
     if not isinstance(questions, Mapping):
         raise InputTypeError(
             f"questions must be a dict from id to definition, not {type(questions).__name__}, "
@@ -62,7 +75,9 @@ def parse_questions(questions: object) -> tuple[Question, ...]:
         try:
             parsed.append(_parse(plain_scalar(question_id), definition))
         except (TypeError, ValueError, RecursionError) as error:
-            raise QuestionError(f"question {brief(question_id)}: {error}") from None
+            refusal = QuestionError(f"question {brief(question_id)}: {error}")
+            refusal.question_id = question_id
+            raise refusal from None
     return tuple(parsed)
 
 

@@ -4,13 +4,21 @@ import dataclasses
 import hashlib
 import pickle
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from laya_jax._util.lru import LRU
 from laya_jax.errors import brief, warn
-from laya_jax.prompt.prompts import Budget, Ids, OptionLayout, Prompt, build_prompt
+from laya_jax.prompt.prompts import (
+    Budget,
+    HeadMaxLen,
+    Ids,
+    OptionLayout,
+    Prompt,
+    budget_for,
+    build_prompt,
+)
 from laya_jax.prompt.questions import Question, parse_questions
 from laya_jax.prompt.states import State
 from laya_jax.prompt.tokenizer import PIECE_CHARS, Tokenizer
@@ -42,39 +50,54 @@ class Row:
         return self.state_tokens - max(0, len(self.tail) - 1)
 
 
+class ScoredRow(NamedTuple):
+    """A row with its untempered logits, in its question's declared option order."""
+
+    row: Row
+    logits: list[float]
+    action_logits: list[float]
+
+
 class PreparedQuestions(NamedTuple):
     questions: tuple[Question, ...]
     prompts: tuple[Prompt, ...]
+    rules: Sequence[Any] = ()  # For a request that is to be decoded: each question's calibration.
 
 
 class RowBuilder:
     """Tokenises for one checkpoint, remembering the questions that it met most recently."""
 
-    def __init__(self, tokenizer: Tokenizer, layout: OptionLayout) -> None:
-        self.tokenizer = tokenizer
-        self.layout = layout
+    def __init__(
+        self, tokenizer: Tokenizer, layout: OptionLayout, budget: Budget | None = None
+    ) -> None:
+        self.tokenizer, self.layout, self.budget = tokenizer, layout, budget or Budget()
         self._prompts: LRU[bytes, Prompt] = LRU(CACHED_PROMPTS)
-        self._asked: LRU[bytes, PreparedQuestions] = LRU(_CACHED_REQUESTS)
+        self._prepared: LRU[bytes, PreparedQuestions] = LRU(_CACHED_REQUESTS)
 
-    def prepare(self, questions: object, budget: Budget) -> PreparedQuestions:
+    def prepare(
+        self, questions: object, max_len: int | None = None, head_max_len: HeadMaxLen = None
+    ) -> PreparedQuestions:
         """Check and tokenise questions as the caller gave them."""
         try:
             # Unlike equality, a pickle tells 1 from True. It is never loaded.
-            key = pickle.dumps((questions, budget.max_len, budget.head_max_len))
+            key = pickle.dumps((questions, max_len, head_max_len))
         except Exception:  # Descriptions can be any objects.
             key = b""
-        asked = self._asked.get(key)
-        if asked is None:
-            parsed = parse_questions(questions)
-            asked = PreparedQuestions(
-                parsed, tuple(self.prompt(question, budget) for question in parsed)
-            )
+        prepared = self._prepared.get(key)
+        if prepared is None:
+            prepared = self.tokenise(parse_questions(questions), max_len, head_max_len)
             if 0 < len(key) <= _LARGEST_KEY_BYTES:
-                self._asked.put(key, asked)
-        return asked
+                self._prepared.put(key, prepared)
+        return prepared
+
+    def tokenise(
+        self, questions: tuple[Question, ...], max_len: int | None, head_max_len: HeadMaxLen
+    ) -> PreparedQuestions:
+        budget = budget_for(questions, self.tokenizer, self.budget, max_len, head_max_len)
+        return PreparedQuestions(questions, tuple(self.prompt(it, budget) for it in questions))
 
     def prompt(self, question: Question, budget: Budget) -> Prompt:
-        """Tokenise a question. The first time, warn about its doubtful keys and its cuts."""
+        """Tokenise a question. The first time, warn about its misspelt keys and its cuts."""
         # A digest keeps the cache small however long the questions are.
         key = hashlib.blake2b(repr((question, budget)).encode()).digest()
         prompt = self._prompts.get(key)

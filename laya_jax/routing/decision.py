@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from laya_jax.calibration.temperatures import language_code_problem, primary_language
+from laya_jax._util.languages import language_code_problem, primary_language
 from laya_jax.errors import warn
 from laya_jax.routing.language import Detection
 from laya_jax.routing.model_cache import ENGLISH, MULTILINGUAL

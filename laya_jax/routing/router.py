@@ -11,7 +11,7 @@ from laya_jax.errors import require_count
 from laya_jax.inference.requests import Item, Made, Request, each_request, until_failure
 from laya_jax.inference.results import Result
 from laya_jax.prompt.prompts import HeadMaxLen
-from laya_jax.prompt.questions import Questions, parse_questions
+from laya_jax.prompt.questions import ParsedQuestions, Questions, parse_questions
 from laya_jax.prompt.states import parse_state, parse_states
 from laya_jax.routing import decision as rules
 from laya_jax.routing.decision import LanguageHint, RouteDecision
@@ -124,10 +124,10 @@ class Router:
         min_confidence: MinConfidence | None = None,
     ) -> Result:
         """The chosen agent's result, with the decision under `routing`."""
-        parse_state(state)
+        checked = parse_state(state)
         chosen = self.route(state, questions, model, task, lang, lang_guess)
         result = self.load(chosen.model).predict(
-            state,
+            checked,
             questions,
             lang or chosen.language,
             max_len=max_len,
@@ -149,12 +149,16 @@ class Router:
     ) -> list[Result]:
         """Answer dicts of `predict`'s arguments, in one packed pass for each checkpoint."""
 
+        parsed: dict[int, tuple[object, ParsedQuestions]] = {}  # Requests often share a dict.
+
         def routed(request: Request) -> tuple[RouteDecision, Request]:
-            parse_state(request["state"])
-            parse_questions(request["questions"])
+            state, given = parse_state(request["state"]), request["questions"]
+            if id(given) not in parsed:
+                parsed[id(given)] = given, ParsedQuestions(given)
             chosen = self._route_request(request)
-            language = request.get("lang") or chosen.language
-            return chosen, {"min_confidence": min_confidence, **request, "lang": language}
+            ready = {"state": state, "questions": parsed[id(given)][1]}
+            ready |= {"lang": request.get("lang") or chosen.language}
+            return chosen, {"min_confidence": min_confidence, **request, **ready}
 
         checked = each_request(requests, routed)
         work = [(chosen.model, request) for chosen, request in checked]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from laya_jax.model.batch import buffer_width
 
 LENGTHS = (64, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096, 8192)
+_OPTIONS_PER_ROW = 4  # A row with fewer still uses up this many of its line's option slots.
 
 
 class Bucket(NamedTuple):
@@ -20,21 +21,13 @@ class Bucket(NamedTuple):
         return self.lines * self.length
 
     @property
-    def tokens_per_option(self) -> int:
-        # An option is a marker and a token at least. Long lines, mostly state, reserve less.
-        return 2 if self.length <= 1024 else 4
-
-    @property
-    def tokens_per_row(self) -> int:
-        return 4 * self.tokens_per_option
-
-    @property
     def options(self) -> int:
-        return self.length // self.tokens_per_option
+        # An option is a marker and a token at least. Long lines, mostly state, reserve less.
+        return self.length // (2 if self.length <= 1024 else 4)
 
     @property
     def rows(self) -> int:
-        return self.length // self.tokens_per_row
+        return self.options // _OPTIONS_PER_ROW
 
     @property
     def buffer_shape(self) -> tuple[int, int]:
@@ -42,7 +35,7 @@ class Bucket(NamedTuple):
 
     def footprint(self, tokens: int, options: int) -> int:
         """The share of a line, in tokens, that a row uses up."""
-        return max(tokens, options * self.tokens_per_option, self.tokens_per_row)
+        return max(tokens, max(options, _OPTIONS_PER_ROW) * (self.length // self.options))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,11 +66,11 @@ class Ladder:
 
 
 def default_ladder(
-    platform: str, is_pallas: bool, max_len: int, token_budget: int | None, devices: int
+    platform: str, skips_masked_blocks: bool, max_len: int, token_budget: int | None, devices: int
 ) -> Ladder:
-    # The Pallas attention skips other rows' blocks, so long lines cost nothing and pack tightly.
-    # XLA's pays for the whole line, so there a line is just long enough for any row.
+    # Where attention skips other rows' blocks, long lines cost nothing and pack tightly.
+    # Otherwise it pays for the whole line, so a line is just long enough for any row.
     usual = next(length for length in LENGTHS if length >= max(512, max_len))
     # A CPU's matrix products are at full speed on one line, where a GPU needs many.
     budget = token_budget or (usual if platform == "cpu" else 16_384)
-    return Ladder(LENGTHS[-1] if is_pallas else usual, budget, devices)
+    return Ladder(LENGTHS[-1] if skips_masked_blocks else usual, budget, devices)

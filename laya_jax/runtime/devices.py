@@ -24,6 +24,7 @@ class Placement:
     """Every device holds all the weights and takes an equal share of each bucket's lines."""
 
     devices: tuple[Device, ...]
+    pinned_io: bool = False  # Whether ids and logits go through `PinnedTransfers`.
 
     @functools.cached_property
     def mesh(self) -> Mesh:

@@ -51,7 +51,7 @@ class DiskCache:
         self._counters = counters
         device = program.placement.devices[0]
         self._identity = (
-            model,
+            (model, program.placement.pinned_io),
             [(weight.shape, weight.dtype.name) for weight in program.weight_types],
             [(item.device_kind, item.id) for item in program.placement.devices],
             (jax.__version__, jaxlib.__version__, flax.__version__, np.__version__),

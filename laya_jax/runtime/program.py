@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from laya_jax._util.jax_defaults import jax_defaults
+from laya_jax.kernels.backend import Backend
 from laya_jax.model import batch
 from laya_jax.model.network import DecisionModel
 from laya_jax.model.stacking import with_stacked_layers
@@ -27,7 +28,7 @@ class Program:
     structure: Any
     weight_types: tuple[jax.ShapeDtypeStruct, ...]
     placement: Placement
-    is_pallas: bool
+    backend: Backend
 
     def step(self, bucket: Bucket, weights: FlatWeights, buffer: jax.Array) -> jax.Array:
         """Each line's option logits, followed by the action logits of each of its rows."""
@@ -54,19 +55,17 @@ class Program:
 
     @jax_defaults()
     def compile(self, bucket: Bucket) -> jax.stages.Compiled:
-        # Beside the Pallas kernels XLA has only tiny products left, not worth seconds of tuning.
-        options: Any = {"xla_gpu_autotune_level": 0} if self.is_pallas else None
-        return self._trace(bucket).lower().compile(options)
+        return self._trace(bucket).lower().compile(self.backend.ops.compiler_options)
 
 
 def prepare(model: DecisionModel, placement: Placement) -> tuple[Program, FlatWeights]:
     """Split a model into its program and the weights that the program's steps take."""
-    if model.backend.is_pallas:  # XLA would copy each layer out of a stack before using it.
+    if model.backend.ops.reads_stacked_weights:
         model = with_stacked_layers(model)
     leaves, structure = jax.tree.flatten(model)
     weights = tuple(jax.device_put(leaves, placement.weights))
     types = tuple(jax.ShapeDtypeStruct(w.shape, w.dtype, sharding=w.sharding) for w in weights)
-    return _shared_program(structure, types, placement, model.backend.is_pallas), weights
+    return _shared_program(structure, types, placement, model.backend), weights
 
 
 _shared_program = functools.lru_cache(maxsize=64)(Program)

@@ -18,7 +18,7 @@ from laya_jax._util.files import StrPath
 from laya_jax.errors import DeviceMemoryError
 from laya_jax.model import batch
 from laya_jax.model.network import DecisionModel
-from laya_jax.prompt.rows import Row
+from laya_jax.prompt.rows import Row, ScoredRow
 from laya_jax.runtime import executables, packing
 from laya_jax.runtime.buckets import Bucket, Ladder
 from laya_jax.runtime.cancellation import stop_if_abandoned
@@ -33,12 +33,6 @@ from laya_jax.runtime.transfers import StagedInput, transfers_for
 
 _STEPS_IN_FLIGHT = 3
 _SPARE_TOKENS = 8192  # Waiting rows beyond a step's worth, from which to fill its gaps.
-
-
-class RowOutput(NamedTuple):
-    row: Row
-    logits: list[float]  # In slot order.
-    action_logits: list[float]
 
 
 class _QueuedRow(NamedTuple):
@@ -131,7 +125,7 @@ class Runner:
         except _OutOfMemoryError as failure:
             self._shrink(failure.bucket, Size(1, 1))
 
-    def run(self, rows: Iterable[Row], max_rows: int | None = None) -> Iterator[RowOutput]:
+    def run(self, rows: Iterable[Row], max_rows: int | None = None) -> Iterator[ScoredRow]:
         """Each row's logits, in order. Rows are drawn only as they are needed."""
         loaded = self._current()
         source = (
@@ -140,7 +134,7 @@ class Runner:
         )
         waiting: list[_QueuedRow] = []
         pending: collections.deque[_PendingStep] = collections.deque()
-        finished: dict[int, RowOutput] = {}
+        finished: dict[int, ScoredRow] = {}
         due = 0
         while self._top_up(waiting, source) or pending:
             stop_if_abandoned()
@@ -202,7 +196,7 @@ class Runner:
         waiting[:] = [queued for queued in waiting if queued.number not in dispatched]
         return _PendingStep(lines, staged, output)
 
-    def _collect(self, step: _PendingStep) -> dict[int, RowOutput]:
+    def _collect(self, step: _PendingStep) -> dict[int, ScoredRow]:
         bucket, queued_rows = step.staged.bucket, [queued for line in step.lines for queued in line]
         with _noticing_memory(bucket, queued_rows):
             output = self._transfers.read(step.staged, step.output)
@@ -217,7 +211,8 @@ class Runner:
             slot = 0
             for index, (number, row, size) in enumerate(line):
                 logits = values[slot : slot + size.options].tolist()
-                outputs[number] = RowOutput(row, logits, actions[index].tolist())
+                logits = [logits[shown] for shown in row.prompt.slots]
+                outputs[number] = ScoredRow(row, logits, actions[index].tolist())
                 slot += size.options
         return outputs
 
@@ -231,7 +226,7 @@ class Runner:
                 f"the device has no memory for a row of {oldest.tokens} tokens; lower max_len, "
                 "or free the memory that other arrays or programs hold"
             ) from None
-        if smaller != ladder:  # Steps that were in flight together fail together.
+        if smaller != ladder:  # Steps that were pending together fail together.
             self.ladder = smaller
             self.counters.add(out_of_memory=1)
 

@@ -20,6 +20,9 @@ import numpy as np
 from jax.lax import optimization_barrier as barrier
 from numpy.typing import NDArray
 
+from laya_jax._util.jax_defaults import jax_defaults
+from laya_jax.errors import warn
+from laya_jax.kernels.backend import is_hopper
 from laya_jax.prompt.prompts import Ids
 from laya_jax.runtime.buckets import Bucket
 from laya_jax.runtime.devices import Placement
@@ -28,7 +31,8 @@ Step = Callable[[Any, jax.Array], jax.Array]  # From weights and ids to logits.
 
 _KEPT_PER_BUCKET = 4
 _MAX_POLLED_TOKENS = 2048  # Larger steps take so long that a wake-up is nothing beside them.
-_POLL_SECONDS = 0.005
+_POLL_SECONDS, _CHECK_SECONDS = 0.005, 1.0
+_PINNED_JAX_VERSIONS = ("0.11.2",)
 
 
 class StagedInput(NamedTuple):
@@ -58,15 +62,15 @@ class Transfers:
         return StagedInput(bucket, ids, ids)
 
     def read(self, staged: StagedInput, output: jax.Array) -> NDArray[np.float32]:
-        """Wait for a step's logits. The parcel must not be used again."""
+        """Wait for a step's logits. The input must not be used again."""
         return np.asarray(output)
 
 
 class PinnedTransfers(Transfers):
-    """Ids are written straight into pinned memory, and small outputs are watched for there.
+    """Ids are written straight into pinned memory, and small outputs are polled for there.
 
-    Each input ends with a stamp that no other has had, and such an output with a seal computed from
-    the stamp and the logits. A seal that holds shows that this step's logits have all arrived.
+    Each input ends with a nonce that no other has had, and such an output with a checksum of the
+    nonce and the logits. A checksum that holds shows that this step's logits have all arrived.
     """
 
     _nonces = itertools.count(int.from_bytes(os.urandom(3)))
@@ -117,12 +121,40 @@ class PinnedTransfers(Transfers):
 
 
 def transfers_for(placement: Placement) -> Transfers:
-    on_one_gpu = len(placement.devices) == 1 and placement.devices[0].platform == "gpu"
-    return (PinnedTransfers if on_one_gpu else Transfers)(placement)
+    return (PinnedTransfers if placement.pinned_io else Transfers)(placement)
+
+
+def can_pin(placement: Placement) -> bool:
+    """JAX does not promise what `PinnedTransfers` needs, so it serves only where it has run."""
+    device, *others = placement.devices
+    is_tried = is_hopper(device) and jax.__version__ in _PINNED_JAX_VERSIONS
+    return is_tried and not others and pinning_works(placement)
+
+
+@functools.cache
+@jax_defaults()
+def pinning_works(placement: Placement) -> bool:
+    """Whether a step sees what is written into a reused input, and polling sees its output."""
+    bucket = Bucket(1, 64)
+    try:
+        transfers = PinnedTransfers(placement)
+        echo = transfers.wrap(lambda _, ids: ids[:, :8].astype(jnp.float32), bucket)
+        step = jax.jit(echo, out_shardings=transfers.sharding)
+        for value in (1, 2):
+            staged = transfers.take(bucket)
+            staged.ids[:] = value
+            output = step((), staged.argument)
+            polled = poll(_memory_of(output), int(staged.nonce[0]), _CHECK_SECONDS)
+            if polled is None or not (transfers.read(staged, output) == value).all():
+                raise ValueError("the step's output did not match its input")
+    except Exception as error:
+        warn(f"pinned memory failed its check, so JAX's own transfers are used ({error})")
+        return False
+    return True
 
 
 def poll(memory: NDArray[np.uint32], nonce: int, seconds: float) -> NDArray[np.uint32] | None:
-    """A copy of `memory` from when its seal first holds, or None if it does not in time."""
+    """A copy of `memory` from when its checksum first holds, or None if it does not in time."""
     bits, weights = np.empty_like(memory), _checksum_weights(len(memory))
     target, source = bits.ctypes.data, memory.ctypes.data
     deadline = time.perf_counter() + seconds
@@ -137,7 +169,7 @@ def poll(memory: NDArray[np.uint32], nonce: int, seconds: float) -> NDArray[np.u
 
 @functools.cache
 def _checksum_weights(count: int) -> NDArray[np.uint32]:
-    """Odd, so that a change in any one word changes the seal."""
+    """Odd, so that a change in any one word changes the checksum."""
     return np.arange(1, 2 * count, 2, dtype=np.uint32) * np.uint32(2_654_435_761)
 
 

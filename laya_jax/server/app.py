@@ -15,7 +15,14 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from laya_jax.agent import Agent
-from laya_jax.errors import ArgumentError, QuestionError, StateError, brief, require_count
+from laya_jax.errors import (
+    ArgumentError,
+    QuestionError,
+    StateError,
+    require_choice,
+    require_count,
+    require_type,
+)
 from laya_jax.routing.router import Router
 from laya_jax.server import checks
 from laya_jax.server.batcher import Batcher
@@ -44,8 +51,8 @@ def create_app(
         api_key: If given, requests must bear it.
         queue_size: How many requests may be in progress. Others get 503.
     """
-    if protocol not in PROTOCOLS:
-        raise ArgumentError(f"protocol must be one of {list(PROTOCOLS)}, not {brief(protocol)}")
+    require_type("served", served, Agent | Router)
+    require_choice("protocol", protocol, PROTOCOLS)
     service = _Service(Models(served), protocol, api_key, require_count("queue_size", queue_size))
     if warm_up:
         service.models.warm_up()
@@ -130,7 +137,7 @@ class _Service:
             try:
                 return await self._batcher.submit(requests)
             except (QuestionError, StateError, ArgumentError) as error:
-                detail = str(error).partition("]: ")[2] or str(error)
+                detail = error.problem
         raise RefusalError(422, detail, "questions")
 
     def _is_authorised(self, request: Request) -> bool:

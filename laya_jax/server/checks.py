@@ -5,12 +5,12 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from laya_jax._util.languages import is_misspelt_english
 from laya_jax.calibration.abstention import parse_thresholds
-from laya_jax.calibration.temperatures import is_misspelt_english
-from laya_jax.errors import LayaError, brief
+from laya_jax.errors import LayaError, QuestionError, brief
 from laya_jax.inference.requests import refuse_misspelt
 from laya_jax.prompt.prompts import MAX_LEN
-from laya_jax.prompt.questions import parse_questions
+from laya_jax.prompt.questions import ParsedQuestions
 
 MAX_BYTES = 2 * 1024 * 1024
 MAX_STATE_CHARS = 50_000
@@ -74,10 +74,10 @@ def questions_in(body: Mapping[str, Any]) -> dict[str, Any]:
     for name, kind, count in counts:
         _require_at_most(count, MAX_OPTIONS[kind], f"options in the question {brief(name)}")
     _require_at_most(sum(count for _, _, count in counts), MAX_OPTIONS_IN_ALL, "options in all")
-    for name, spec in questions.items():
-        with refusing("questions", name):
-            parse_questions({name: spec})
-    return questions
+    try:
+        return ParsedQuestions(questions)
+    except QuestionError as error:
+        raise RefusalError(422, str(error), "questions", str(error.question_id)) from None
 
 
 def option_counts(questions: Mapping[str, Any]) -> Iterator[tuple[str, str, int]]:

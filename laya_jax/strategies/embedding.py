@@ -59,6 +59,8 @@ def _mean_state(model: DecisionModel, tokens: jax.Array, used: jax.Array) -> jax
 
 def embed_fn_from_agent(agent: Any, max_length: int = 512, batch_size: int = 32) -> EmbedFn:
     """`agent.embed` as a function of texts alone. `batch_size` has no effect."""
+    if not hasattr(agent, "embed"):
+        raise InputTypeError(f"agent must be a loaded model, not {type(agent).__name__}")
     return functools.partial(agent.embed, max_length=max_length)
 
 

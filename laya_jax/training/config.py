@@ -6,11 +6,18 @@ import numbers
 import typing
 from typing import Any, Literal
 
-from laya_jax.errors import ArgumentError, brief, require_count, suggestion
+from laya_jax.errors import (
+    ArgumentError,
+    brief,
+    require_choice,
+    require_count,
+    require_type,
+    suggestion,
+)
 from laya_jax.prompt.prompts import HeadMaxLen, OptionLayout, require_budgets
 from laya_jax.prompt.states import plain_scalar
+from laya_jax.training.losses import LOSSES
 
-Loss = Literal["rlcd", "soft-ce"]
 Tune = Literal["full", "head", "lora"]
 
 # (encoder, head). The first is upstream's, for its models of hundreds of millions of parameters.
@@ -23,7 +30,7 @@ _SMALL_MODEL, _SMALL_MODEL_FACTOR = 20_000_000, 10
 class TrainConfig:
     """`docs/training.md` explains each setting. None leaves the choice to the trainer."""
 
-    loss: Loss = "rlcd"
+    loss: str = "rlcd"
     tune: Tune = "full"
     lora_rank: int = 16
     epochs: int = 4
@@ -51,17 +58,14 @@ class TrainConfig:
         for name, value in vars(self).items():  # NumPy's values cannot be saved as JSON.
             object.__setattr__(self, name, plain_scalar(value))
         choices: dict[str, tuple[Any, ...]] = {
-            "loss": typing.get_args(Loss),
+            "loss": tuple(LOSSES),
             "tune": typing.get_args(Tune),
             **dict.fromkeys(("shuffle_options", "remat"), (False, True)),
             "dtype": ("auto", "float32", "bfloat16"),
             "option_layout": (None, *typing.get_args(OptionLayout)),
         }
         for name, allowed in choices.items():
-            if getattr(self, name) not in allowed:
-                raise ArgumentError(
-                    f"{name} must be one of {allowed}, not {brief(getattr(self, name))}"
-                )
+            require_choice(name, getattr(self, name), allowed)
         counts = {"lora_rank": 1, "epochs": 1, "batch_size": 1, "seed": 0}
         optional = {"max_options": 2, "min_options": 2, "token_budget": 1}
         for name, least in (counts | optional).items():
@@ -103,7 +107,9 @@ def with_settings(base: TrainConfig | None, changes: dict[str, Any]) -> TrainCon
     known = [field.name for field in dataclasses.fields(TrainConfig)]
     for name in changes.keys() - known:
         raise ArgumentError(f"there is no training setting {name!r}{suggestion(name, known)}")
-    return dataclasses.replace(base or TrainConfig(), **changes)
+    return dataclasses.replace(
+        require_type("config", base or TrainConfig(), TrainConfig), **changes
+    )
 
 
 def with_rates(config: TrainConfig, parameters: int, *, from_scratch: bool) -> TrainConfig:

@@ -14,7 +14,7 @@ from laya_jax._util.atomic import remove_folder
 from laya_jax._util.jax_defaults import jax_defaults
 from laya_jax.checkpoints.checkpoint import Checkpoint
 from laya_jax.checkpoints.formats import Weights
-from laya_jax.errors import DeviceMemoryError, NonFiniteError, brief, warn
+from laya_jax.errors import DeviceMemoryError, NonFiniteError, argument, brief, warn
 from laya_jax.runtime.devices import Placement
 from laya_jax.runtime.memory import when_out_of_memory
 from laya_jax.training import parameters, step
@@ -30,10 +30,6 @@ Progress = Callable[[int, int, float], None]  # Updates done, their total, and t
 _UPDATES_IN_FLIGHT = 2
 _CHEAP_TO_REDO_SECONDS = 20
 _CPU_TOKENS, _MAX_TOKENS = 1024, 16_384
-_NO_MEMORY = (
-    "the device ran out of memory while training; try --remat, a lower --token-budget or "
-    "--max-len, or --tune lora"
-)
 
 
 class LoopResult(NamedTuple):
@@ -65,7 +61,7 @@ class Loop:
 
     def run(self, save_seconds: float, progress: Progress) -> LoopResult:
         trained, frozen = parameters.partition(self.checkpoint.weights.tensors, self.config)
-        with when_out_of_memory(lambda: DeviceMemoryError(_NO_MEMORY)):
+        with when_out_of_memory(_no_memory):
             self._frozen, params = jax.device_put((frozen, trained), self.placement.weights)
             with jax_defaults():
                 begun = step.begin(self._optimiser, params)
@@ -151,5 +147,12 @@ class Loop:
         return NonFiniteError(
             f"the loss or its gradient is not finite at update {number + 1} of "
             f"{self.batches.updates}, on {brief(locations)}. The weights from before it are in "
-            f"{folder}; try a lower learning rate, or dtype='float32'"
+            f"{folder}; try a lower learning rate, or {argument('dtype', 'float32')}"
         )
+
+
+def _no_memory() -> DeviceMemoryError:
+    return DeviceMemoryError(
+        f"the device ran out of memory while training; try {argument('remat', True)}, a lower "
+        f"{argument('token_budget')} or {argument('max_len')}, or {argument('tune', 'lora')}"
+    )

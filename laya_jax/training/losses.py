@@ -1,5 +1,6 @@
-"""Laya's two losses, on N rows of up to K options. Each gives one value for each row."""
+"""The table of training losses. Each takes logits [N, K] and targets, and gives N values."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +19,8 @@ class Targets(NamedTuple):
     shares: Any  # [N, K], in the order shown to the model.
     used: Any  # bool [N, K]
     is_score: Any  # bool [N]
+    noise: Any = None  # Standard normal, [samples, N, K], for a loss that explores.
+    sigma: Any = None  # How far to explore in this epoch.
 
 
 def cross_entropy(logits: jax.Array, targets: Targets) -> jax.Array:
@@ -27,7 +30,7 @@ def cross_entropy(logits: jax.Array, targets: Targets) -> jax.Array:
 
 def reward(q: jax.Array, targets: Targets) -> jax.Array:
     """Proper scores of forecasts `q` [..., N, K]: log, spherical, and for scores, ranked."""
-    shares, used, is_score = targets
+    shares, used, is_score, *_ = targets
     log = (shares * jnp.maximum(jnp.log(q), _LOG_FLOOR)).sum(-1)
     spherical = (shares * q).sum(-1) / jnp.linalg.norm(q, axis=-1)
     gaps = jnp.square(jnp.cumsum(q - shares, axis=-1))
@@ -35,11 +38,9 @@ def reward(q: jax.Array, targets: Targets) -> jax.Array:
     return log + _SPHERICAL_WEIGHT * spherical - ranked * is_score
 
 
-def policy_term(logits: jax.Array, targets: Targets, noise: jax.Array, sigma: Any) -> jax.Array:
-    """What RLCD adds to the cross-entropy: a pull toward the perturbed logits that scored better.
-
-    `noise` is standard normal, [samples, N, K].
-    """
+def policy_term(logits: jax.Array, targets: Targets) -> jax.Array:
+    """What RLCD adds to the cross-entropy: a pull toward perturbed logits that scored better."""
+    noise, sigma = targets.noise, targets.sigma
     used, is_row = targets.used, targets.used.any(-1)
     shifts = sigma * noise * used
     shifts -= shifts.sum(-1, keepdims=True) / jnp.maximum(used.sum(-1, keepdims=True), 1)
@@ -49,6 +50,16 @@ def policy_term(logits: jax.Array, targets: Targets, noise: jax.Array, sigma: An
     spread = jnp.sqrt(jnp.square(advantage).sum() / (len(noise) * is_row.sum() - 1))
     distance = (jnp.square(sampled - logits) * used).sum(-1) / (2 * sigma**2)
     return (advantage / (spread + 1e-6) * distance).mean(0)
+
+
+def rlcd(logits: jax.Array, targets: Targets) -> jax.Array:
+    return cross_entropy(logits, targets) + policy_term(logits, targets)
+
+
+LOSSES: dict[str, Callable[[jax.Array, Targets], jax.Array]] = {
+    "rlcd": rlcd,
+    "soft-ce": cross_entropy,
+}
 
 
 def noise_scale(epoch: int, epochs: int) -> float:

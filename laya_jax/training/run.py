@@ -16,23 +16,22 @@ from laya_jax._util.atomic import atomic_folder, require_writable, write_json
 from laya_jax._util.files import StrPath
 from laya_jax.agent import Agent
 from laya_jax.calibration.fit import Fit
-from laya_jax.calibration.methods import MIN_ROWS
+from laya_jax.calibration.fitter import MIN_ROWS
 from laya_jax.calibration.provenance import TrainingRows
 from laya_jax.calibration.refit import calibrate
 from laya_jax.calibration.selection import MIN_STATES
 from laya_jax.checkpoints import filenames
 from laya_jax.checkpoints.checkpoint import Checkpoint
 from laya_jax.checkpoints.formats import Weights
-from laya_jax.datasets.examples import Dataset, Example, digest_examples
-from laya_jax.datasets.reader import read_dataset
-from laya_jax.datasets.sources import Data
+from laya_jax.datasets.examples import Dataset, Example, digest_examples, prepare_examples
+from laya_jax.datasets.labelled import read_dataset
+from laya_jax.datasets.readers import Data
 from laya_jax.errors import ArgumentError, DataError, NonFiniteError, brief, warn
 from laya_jax.evaluation.report import Report
 from laya_jax.evaluation.run import evaluate
-from laya_jax.inference.engine import prompted
 from laya_jax.logits.origin import digest_of
 from laya_jax.logits.sketch import Sketch, text_hashes
-from laya_jax.prompt.prompts import fitted
+from laya_jax.prompt.prompts import budget_for
 from laya_jax.prompt.questions import QUESTION_TYPES, Questions
 from laya_jax.prompt.rows import RowBuilder
 from laya_jax.prompt.states import to_json
@@ -97,9 +96,7 @@ def train(
         config = with_rates(config, size, from_scratch=start.kind == "scratch")
         tokenizer, option_layout = checkpoint.tokenizer, checkpoint.config.option_layout
         batches = Batches(training.examples, tokenizer, option_layout, checkpoint.budget, config)
-        prompted(
-            RowBuilder(tokenizer, option_layout), held_out.examples, lambda _: checkpoint.budget
-        )
+        prepare_examples(RowBuilder(tokenizer, option_layout, checkpoint.budget), held_out.examples)
         notes = list(_notes(batches, held_out))
         for note in notes:
             warn(note)
@@ -167,8 +164,8 @@ def _configured(
     """With the run's budgets and layout, and without temperatures that training makes stale."""
     asked = {id(example.questions): example.questions for example in examples}
     questions = list(itertools.chain.from_iterable(asked.values()))
-    budget = fitted(
-        checkpoint.budget, questions, checkpoint.tokenizer, config.max_len, config.head_max_len
+    budget = budget_for(
+        questions, checkpoint.tokenizer, checkpoint.budget, config.max_len, config.head_max_len
     )
     option_layout = config.option_layout or checkpoint.config.option_layout
     changes: dict[str, Any] = {

@@ -73,10 +73,11 @@ class Objective:
             model.encoder.layers = nnx.List(layers)
         output = model(micro.batch, dropout=Dropout(self.dropout, key) if self.dropout else None)
         logits = output.logits.reshape(-1)[micro.slots]
-        total = cross_entropy = losses.cross_entropy(logits, micro.targets).sum()
-        if self.loss == "rlcd":
-            total += losses.policy_term(logits, micro.targets, noise, sigma).sum()
-        return total, cross_entropy
+        targets = micro.targets._replace(noise=noise, sigma=sigma)
+        loss = losses.LOSSES[self.loss](logits, targets)
+        # Rows that only fill the shape up must not count, whatever a loss makes of them.
+        total = jnp.where(targets.used.any(-1), loss, 0).sum()
+        return total, losses.cross_entropy(logits, targets).sum()
 
 
 @functools.partial(jax.jit, static_argnames="objective", donate_argnames="sums")

@@ -3,7 +3,7 @@
 from laya_jax._util.atomic import remove_abandoned, remove_folder, require_movable
 from laya_jax._util.files import StrPath, expanded
 from laya_jax.checkpoints import filenames
-from laya_jax.errors import ArgumentError, DataError, brief
+from laya_jax.errors import ArgumentError, DataError, argument, brief
 from laya_jax.training.state_file import RunIdentity, read_state, write_state
 from laya_jax.training.step import TrainState
 
@@ -30,7 +30,9 @@ class Workspace:
         if not (out / filenames.SETTINGS).is_file():
             raise ArgumentError(f"{out} exists and is not a checkpoint; choose a new folder")
         if not self.overwrite:
-            raise ArgumentError(f"{out} already exists; choose a new folder, or pass --overwrite")
+            raise ArgumentError(
+                f"{out} already exists; choose a new folder, or pass {argument('overwrite', True)}"
+            )
         if others := sorted({path.name for path in out.iterdir()} - _REPLACEABLE):
             raise ArgumentError(f"replacing {out} would lose {brief(others)}; move them out first")
 
@@ -46,7 +48,9 @@ class Workspace:
         except DataError as error:
             if self.overwrite:
                 return None
-            raise DataError(f"{error}. To start afresh, pass --overwrite") from None
+            raise DataError(
+                f"{error}. To start afresh, pass {argument('overwrite', True)}"
+            ) from None
 
     def remove(self) -> None:
         """Only what a run puts there, in case the folder was someone else's."""

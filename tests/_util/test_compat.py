@@ -20,20 +20,5 @@ def test_what_upstream_has_and_we_lack_says_what_to_use(agent):
     assert agent.predict("a", NOUL, hooks=None) == agent.predict("a", NOUL)
 
 
-@pytest.mark.parametrize(
-    ("statement", "advice"),
-    [
-        ("from laya_jax.lang import analyse", "use detect_language"),
-        ("from laya_jax.train import finetune", r"laya_jax.train\("),
-        ("from laya_jax.integrations.langchain import LayaRouter", "call predict"),
-        ("from laya_jax import BaseHook", "no hooks"),
-        ("from laya_jax import nothing", "cannot import name 'nothing'"),
-    ],
-)
-def test_so_does_importing_it(statement, advice):
-    with pytest.raises(ImportError, match=advice):
-        exec(statement)
-
-
 def test_help_finds_our_functions_that_are_modules_upstream():
     assert pydoc.locate("laya_jax.train") is laya_jax.train

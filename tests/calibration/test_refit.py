@@ -109,7 +109,7 @@ def test_the_isotonic_map_is_scikit_learns(seed):
     rng = np.random.default_rng(seed)
     index = rng.integers(20, 90, 150)
     correct = (rng.random(150) < index / 100).astype(float)
-    table = jax.jit(binning.isotonic)(*(np.bincount(index, x, 100) * 1.0 for x in (None, correct)))
+    table = binning.isotonic(*(np.bincount(index, x, 100) * 1.0 for x in (None, correct)))
     expected = IsotonicRegression().fit_transform(index, correct)
     np.testing.assert_allclose(table[index], expected, atol=1e-6)
     assert 0 <= table[0] <= table[-1] <= 1

@@ -13,7 +13,7 @@ from laya_jax.checkpoints import configs, formats, standin
 from laya_jax.checkpoints.checkpoint import read_checkpoint
 from laya_jax.checkpoints.tensors import inventory, model_tensors
 from tests.support.requests import NOUL
-from tests.support.standins import FIXTURES, SHARED, edit_json, needs_shared
+from tests.support.standins import FIXTURES, FULL_SIZE, SHARED, edit_json, needs_shared
 
 
 def contents(folder):
@@ -44,7 +44,7 @@ def test_the_published_configs_call_for_the_published_tensors(name):
     shapes = {tensor: list(slot.shape) for tensor, slot in inventory(config).items()}
     assert shapes == {tensor: entry["shape"] for tensor, entry in read("tensors.json").items()}
     assert budget.max_len == (512 if name == "english" else 1024)
-    assert config.local_theta == 160_000 if name == "multilingual" else config == standin.FULL_SIZE
+    assert config.local_theta == 160_000 if name == "multilingual" else config == FULL_SIZE
 
 
 def test_both_spellings_of_the_rope_bases(folder):

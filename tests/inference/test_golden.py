@@ -12,10 +12,10 @@ from laya_jax.calibration.rules import Calibration, rule_for
 from laya_jax.calibration.temperatures import parse_temperatures
 from laya_jax.checkpoints import hub
 from laya_jax.inference.decoding import decode
-from laya_jax.logits.tabulate import Scored, key_of
+from laya_jax.logits.origin import QuestionKey
 from laya_jax.prompt.prompts import Budget
 from laya_jax.prompt.questions import parse_questions
-from laya_jax.prompt.rows import RowBuilder
+from laya_jax.prompt.rows import PreparedQuestions, RowBuilder, ScoredRow
 from laya_jax.prompt.states import parse_state
 from laya_jax.prompt.tokenizer import Tokenizer
 from tests.support.oracle import rows_of
@@ -73,14 +73,14 @@ def test_ids_and_markers(case):
 @each_case
 def test_recorded_logits_decode_to_the_recorded_answers(case, agent):
     rows = build_rows(case, agent._engine.builder)  # Only usage reads them.
+    questions = parse_questions(case["questions"])
     scored = [
-        Scored(question, row, declared(question, output["logits"]), output["act"])
-        for question, row, output in zip(
-            parse_questions(case["questions"]), rows, case["outputs"], strict=True
-        )
+        ScoredRow(row, declared(question, output["logits"]), output["act"])
+        for question, row, output in zip(questions, rows, case["outputs"], strict=True)
     ]
     served = Calibration(parse_temperatures(settings_of(case), "golden"))
-    answers = decode(scored, [rule_for(served, key_of(row.question)) for row in scored])["answers"]
+    rules = [rule_for(served, QuestionKey.of(question)) for question in questions]
+    answers = decode(PreparedQuestions(questions, (), rules), scored)["answers"]
     assert list(answers) == list(case["result"]["answers"])
     for name, expected in case["result"]["answers"].items():
         for key, value in expected.items():

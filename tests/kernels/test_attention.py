@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from laya_jax import Backend
-from laya_jax.kernels.attention import AttentionPlan, attention
 from laya_jax.kernels.mask import AttentionMask
 from tests.support.arrays import assert_close, f64, normal
 
@@ -49,7 +48,7 @@ def test_attention(backend, name, window):
     expected = (weights / np.maximum(weights.sum(-1, keepdims=True), 1e-300)) @ v
 
     mask = AttentionMask.of(segments, positions, options if options.any() else None, window)
-    actual = attention(qkv, AttentionPlan.of(mask, backend), heads=2, backend=backend)
+    actual = backend.ops.attention(qkv, backend.ops.plan_attention(mask), heads=2)
     assert jnp.isfinite(actual).all()
     real = segments > 0
     assert_close(
@@ -60,16 +59,16 @@ def test_attention(backend, name, window):
 def test_the_window_ends_at_exactly_64(backend):
     segments, positions, _ = line(256, 256)[:, None]
     qkv = jnp.zeros((1, 256, 192), backend.dtype).at[0, 128, 128:].set(1)
-    plan = AttentionPlan.of(AttentionMask.of(segments, positions, window=64), backend)
-    reached = attention(qkv, plan, heads=1, backend=backend)[0, :, 0]
+    plan = backend.ops.plan_attention(AttentionMask.of(segments, positions, window=64))
+    reached = backend.ops.attention(qkv, plan, heads=1)[0, :, 0]
     assert np.flatnonzero(f64(reached)).tolist() == list(range(64, 193))
 
 
 def test_the_reference_holds_no_square_of_a_long_line():
     segments, positions, _ = line(8192, 8192)[:, None]
-    plan = AttentionPlan.of(AttentionMask.of(segments, positions), Backend())
+    plan = Backend().ops.plan_attention(AttentionMask.of(segments, positions))
     qkv = jax.ShapeDtypeStruct((1, 8192, 192), "float32")
-    memory = attention.lower(qkv, plan, heads=1, backend=Backend()).compile().memory_analysis()
+    memory = Backend().ops.attention.lower(qkv, plan, heads=1).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 8192 * 8192
 
 

@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 from laya_jax.kernels import geglu, residual
-from laya_jax.kernels.project import project
-from laya_jax.kernels.residual import Residual, project_add, read_normed
-from laya_jax.kernels.rope import Rotation, project_rope
+from laya_jax.kernels.residual import Residual
+from laya_jax.kernels.rope import Rotation
 from laya_jax.kernels.tiles import Tiles
 from laya_jax.kernels.weights import Affine, Stacked
 from tests.support.arrays import assert_close, f64, linear, normal, product
@@ -22,9 +21,7 @@ def exact_gelu(x):
 def test_project(backend, activation):
     x, weights = normal(2, 64, 128, dtype=backend.dtype), linear(192, 128, backend.dtype, bias=True)
     expected = np.maximum(product(x, weights), 0 if activation else -np.inf)
-    assert_close(
-        project(x, weights, backend=backend, activation=activation), expected, backend.dtype
-    )
+    assert_close(backend.ops.project(x, weights, activation=activation), expected, backend.dtype)
 
 
 def test_rope_turns_queries_and_keys_but_not_values(backend):
@@ -35,9 +32,7 @@ def test_rope_turns_queries_and_keys_but_not_values(backend):
     turned = (heads[:, :, :4, :32] + 1j * heads[:, :, :4, 32:]) * np.exp(1j * angles)
     heads[:, :, :4] = np.concatenate([turned.real, turned.imag], axis=-1)
 
-    actual = project_rope(
-        x, weights, Rotation.at(jnp.asarray(positions), 64, 10_000), backend=backend
-    )
+    actual = backend.ops.project_rope(x, weights, Rotation.at(jnp.asarray(positions), 64, 10_000))
     assert_close(actual, heads.reshape(2, 64, 384), backend.dtype)
 
 
@@ -45,9 +40,7 @@ def test_rope_turns_queries_and_keys_but_not_values(backend):
 def test_geglu(backend, tokens):
     x, weights = normal(1, tokens, 128, dtype=backend.dtype), linear(256, 128, backend.dtype)
     gate, up = np.split(product(x, weights), 2, axis=-1)
-    assert_close(
-        geglu.project_geglu(x, weights, backend=backend), exact_gelu(gate) * up, backend.dtype
-    )
+    assert_close(backend.ops.project_geglu(x, weights), exact_gelu(gate) * up, backend.dtype)
 
 
 def test_the_kernels_gelu_is_the_erf_one():
@@ -64,8 +57,8 @@ def test_the_stream_keeps_float32_precision_past_float16s_range(backend, width, 
     centred = expected - expected.mean(-1, keepdims=True)
     normed = centred / np.sqrt(centred.var(-1, keepdims=True) + 1e-2) * f64(norm.weight)
 
-    stream = project_add(Residual(total), x, weights, backend=backend)
-    summed, actual = read_normed(stream, norm, epsilon=1e-2, backend=backend)
+    stream = backend.ops.project_add(Residual(total), x, weights)
+    summed, actual = backend.ops.read_normed(stream, norm, epsilon=1e-2)
     assert summed.partials is None
     for result in (stream.total(), summed.total()):
         np.testing.assert_allclose(result, expected, rtol=1e-6, atol=1e-5)
@@ -76,7 +69,7 @@ def test_adding_within_the_projection(backend, monkeypatch):
     monkeypatch.setattr(residual, "TILES", {64: Tiles(128, 128, ping_pong=2)})
     total, x = normal(3, 128, 128), normal(3, 128, 64, dtype=backend.dtype)
     weights = linear(128, 64, backend.dtype, bias=True)
-    stream = project_add(Residual(total), x, weights, backend=backend)
+    stream = backend.ops.project_add(Residual(total), x, weights)
     assert stream.partials is None
     assert_close(stream.summed, f64(total) + product(x, weights), "float32")
 
@@ -84,12 +77,10 @@ def test_adding_within_the_projection(backend, monkeypatch):
 def test_stacked_weights_are_read_from_their_layer(backend):
     x, kernels = normal(1, 64, 128, dtype=backend.dtype), normal(3, 64, 128, dtype=backend.dtype)
     stacked = Affine(Stacked(kernels, jnp.array([2], jnp.int32)))
-    assert_close(
-        project(x, stacked, backend=backend), product(x, Affine(kernels[2])), backend.dtype
-    )
+    assert_close(backend.ops.project(x, stacked), product(x, Affine(kernels[2])), backend.dtype)
 
 
 def test_gradient(backend):
     x, weights = normal(1, 64, 128, dtype=backend.dtype), linear(64, 128, backend.dtype)
-    gradient = jax.grad(lambda x: project(x, weights, backend=backend).astype("float32").sum())(x)
+    gradient = jax.grad(lambda x: backend.ops.project(x, weights).astype("float32").sum())(x)
     assert_close(gradient, np.broadcast_to(f64(weights.weight).sum(0), x.shape), backend.dtype)

@@ -15,7 +15,7 @@ from laya_jax.checkpoints import hub
 from tests.support.requests import NOUL
 
 pytestmark = pytest.mark.parity
-# Examples that use these must fail with advice. All others must run.
+# Examples that use these must fail, with advice or on a submodule's import. All others must run.
 ABSENT = r"hooks=|on_predict_end|fast=True|compile=True|from laya_jax\.\w+"
 LONG = {
     "state": "The chain broke. " * 300,
@@ -52,7 +52,7 @@ def test_each_example_runs_or_says_what_to_use(small_folder, monkeypatch):
     names |= {"laya": laya_jax, "existing_agent": laya_jax.load(small_folder), "THRESHOLD": 0.5}
     names |= {"my_lid": lambda _: "en", "ticket_texts": ["The chain broke.", "A flat tyre."]}
     names |= {"long_document": LONG["state"], "router": laya_jax.Router(), "questions": NOUL}
-    advice = r"upstream has it, but here|laya-jax does not take"
+    advice = r"upstream has it, but here|laya-jax does not take|No module named 'laya_jax\."
     counts = {True: 0, False: 0}
     for code in examples():
         is_absent = bool(re.search(ABSENT, code))

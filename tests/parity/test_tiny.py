@@ -9,6 +9,7 @@ from laya_jax.checkpoints import standin
 from tests.support import standins
 from tests.support.oracle import RECORDED_REQUESTS, assert_matches, record
 from tests.support.requests import CASES, QUESTIONS, random_request, text_of
+from tests.support.standins import SMALL
 from tests.support.upstream import Upstream, differences
 
 pytestmark = pytest.mark.parity
@@ -23,7 +24,7 @@ def both(folder):
 def pair(request, tmp_path_factory, modernbert_tokenizer):
     family, layout = request.param.split("-")
     theta = {"english": 10_000.0, "multilingual": 160_000.0}[family]
-    config = dataclasses.replace(standin.TINY, option_layout=layout, local_theta=theta)
+    config = dataclasses.replace(SMALL, option_layout=layout, local_theta=theta)
     folder = tmp_path_factory.mktemp(request.param)
     standin.write_standin(folder, config, modernbert_tokenizer)
     return both(folder)

@@ -128,11 +128,11 @@ def test_a_long_state_without_spaces_is_still_cut_into_pieces(new_builder):
 
 def test_cached_questions_follow_edits_and_tell_equal_labels_apart(new_builder):
     builder, questions = new_builder(), choice(1, criteria=[1])
-    assert builder.prepare(questions, Budget()) is builder.prepare(questions, Budget())
-    assert builder.prepare(questions, Budget(64)).prompts[0].room < 64
+    assert builder.prepare(questions) is builder.prepare(questions)
+    assert builder.prepare(questions, 64).prompts[0].room < 64
     for label in (True, 1.0, 1):
         questions["q"]["criteria"][0] = label
-        assert repr(builder.prepare(questions, Budget()).questions[0].labels) == f"({label},)"
+        assert repr(builder.prepare(questions).questions[0].labels) == f"({label},)"
     for count in (1, 2):
         unpicklable = choice(count, note=lambda: None)
-        assert len(builder.prepare(unpicklable, Budget()).questions[0].labels) == count
+        assert len(builder.prepare(unpicklable).questions[0].labels) == count

@@ -7,11 +7,11 @@ import pytest
 from flax import nnx
 
 from laya_jax import Backend, DecisionModel
-from laya_jax.checkpoints.standin import FULL_SIZE
 from laya_jax.model.batch import view
 from laya_jax.model.stacking import with_stacked_layers
 from laya_jax.runtime.buckets import Bucket, default_ladder
 from tests.support.pallas import CAN_LOWER
+from tests.support.standins import FULL_SIZE
 
 pytestmark = pytest.mark.skipif(not CAN_LOWER, reason="the kernels need JAX 0.11.2")
 LARGE = dataclasses.replace(FULL_SIZE, global_layers=FULL_SIZE.global_layers[:7])

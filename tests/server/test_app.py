@@ -14,8 +14,7 @@ import pytest
 import typesafe_sdk as sdk
 
 import laya_jax
-from laya_jax.server import app as app_module
-from laya_jax.server import connections
+from laya_jax.server import app as app_module, connections
 from laya_jax.server.app import create_app
 from laya_jax.server.protocols import jev_confidence
 from tests.support.http_cases import CASES, GOOD, path_for

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from laya_jax import ModelConfig
 from laya_jax.checkpoints import standin
 
 ROOT = Path(__file__).parents[2]
@@ -16,7 +17,18 @@ needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the ../shar
 BYTE_LEVEL = FIXTURES / "tokenizers/byte_level.json"
 METASPACE = FIXTURES / "tokenizers/metaspace.json"
 METASPACE_TOKENS = {"cls": "<bos>", "sep": "<eos>", "mask": "<mask>", "pad": "<pad>"}
-TINY = dataclasses.replace(standin.TINY, vocab_size=1280)
+# The shape of the published English model.
+FULL_SIZE = ModelConfig(
+    vocab_size=50_368,
+    width=1024,
+    mlp_width=2624,
+    heads=16,
+    global_layers=tuple(index % 3 == 0 for index in range(28)),
+)
+SMALL = dataclasses.replace(
+    FULL_SIZE, width=128, mlp_width=192, heads=2, global_layers=FULL_SIZE.global_layers[:4]
+)
+TINY = dataclasses.replace(SMALL, vocab_size=1280)
 VARIANTS = [
     f"{family}-{layout}"
     for family in ("english", "multilingual")

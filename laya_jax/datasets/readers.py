@@ -1,15 +1,15 @@
-"""Records from any kind of file, from a data frame, or from an iterable of dicts."""
+"""The table of file readers, by suffix; and records from a data frame or an iterable of dicts."""
 
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from laya_jax._util.files import StrPath, expanded, peek, read_lines, starts_with
 from laya_jax.datasets.records import read_records
 from laya_jax.datasets.tables import open_table
-from laya_jax.errors import DataError, InputTypeError, brief, require_extra
+from laya_jax.errors import DataError, InputTypeError, argument, brief, require_extra
 
 Data = StrPath | Iterable[Mapping[str, Any]] | Any  # The last is a data frame.
 Records = Iterator[tuple[str, Any]]  # Each with its place, for errors.
@@ -41,20 +41,28 @@ def open_records(data: Data, header_keys: Collection[str]) -> Records:
 
 
 def _from_file(path: Path, name: str, header_keys: Collection[str]) -> Records:
-    if starts_with(path, b"PAR1"):
-        yield from _from_parquet(path, name)
-        return
+    suffix = ".parquet" if starts_with(path, b"PAR1") else path.suffix.lower()
+    return READERS[suffix](path, name) if suffix in READERS else _from_text(path, name, header_keys)
+
+
+def _from_json(path: Path, name: str) -> Records:
+    return read_records(read_lines(path), name, lists_are_states=False)
+
+
+def _from_text(path: Path, name: str, header_keys: Collection[str]) -> Records:
+    """Delimited text, or JSON under another name."""
     first, lines = peek(read_lines(path))
     if not first:
         return
-    if path.suffix.lower() in JSON_SUFFIXES or JSON_START.match(first):
+    if JSON_START.match(first):
         yield from read_records(lines, name, lists_are_states=False)
         return
     table = open_table(lines, name, header_keys)
     if table is None:
         raise DataError(
             f"{name} has no column named {' or '.join(map(repr, list(header_keys)[:2]))}; it "
-            f"starts with {brief(first)}. Add a header row, or name the column with --text-column"
+            f"starts with {brief(first)}. Add a header row, or name the column with "
+            f"{argument('text_column')}"
         )
     titles = list(table.columns)
     if repeated := [title for title in titles if title and titles.count(title) > 1]:
@@ -74,8 +82,8 @@ def _without_absent(row: dict[str, Any], location: str) -> dict[str, Any]:
             questions[name] = {key: value for key, value in spec.items() if value is not None}
             if isinstance(spec.get("criteria"), dict) and None in spec["criteria"].values():
                 raise DataError(
-                    f"{location}: question {brief(name)} has null options, which may be other rows'; "
-                    "store the 'questions' column as JSON text"
+                    f"{location}: question {brief(name)} has null options, which may be other "
+                    "rows'; store the 'questions' column as JSON text"
                 )
     return row | {"questions": questions}
 
@@ -87,5 +95,14 @@ def _from_parquet(path: Path, name: str) -> Records:
             rows = (row for batch in file.iter_batches() for row in batch.to_pylist())
             for number, row in enumerate(rows, start=1):
                 yield f"{name}, row {number}", _without_absent(row, f"{name}, row {number}")
+    except FileNotFoundError:
+        raise
     except (arrow.ArrowException, OSError) as error:
         raise DataError(f"{name} is a damaged Parquet file ({error})") from None
+
+
+# From a file and its name in messages to its records. Any other suffix is read as text.
+READERS: dict[str, Callable[[Path, str], Records]] = {
+    **dict.fromkeys(JSON_SUFFIXES, _from_json),
+    ".parquet": _from_parquet,
+}

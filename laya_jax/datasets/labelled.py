@@ -12,11 +12,20 @@ from laya_jax.datasets import columns
 from laya_jax.datasets.examples import Dataset, Example
 from laya_jax.datasets.inputs import read_questions
 from laya_jax.datasets.labels import LabelReader, Target, classes_of
+from laya_jax.datasets.readers import Data, name_of, open_records
 from laya_jax.datasets.roles import ColumnRoles, find_roles, nested
 from laya_jax.datasets.scales import Scale
-from laya_jax.datasets.sources import Data, name_of, open_records
 from laya_jax.datasets.spelling import as_number, is_blank
-from laya_jax.errors import DataError, LayaError, QuestionError, brief, nearest, suggestion, warn
+from laya_jax.errors import (
+    DataError,
+    LayaError,
+    QuestionError,
+    argument,
+    brief,
+    nearest,
+    suggestion,
+    warn,
+)
 from laya_jax.prompt.questions import Label, Questions, parse_questions
 from laya_jax.prompt.states import State, parse_state, plain_scalar
 
@@ -138,13 +147,15 @@ class _Reader:
         for row, label in zip(rows, labels, strict=True):
             if "" not in row.labels and row.labels:
                 raise DataError(
-                    f"{row.location}: it has no 'questions'; name a file with --questions"
+                    f"{row.location}: it has no 'questions'; give them with {argument('questions')}"
                 )
             if is_blank(label) or not isinstance(label, Label) or label != label:
                 raise DataError(f"{row.location}: no usable label, found {brief(label)}")
         classes = classes_of(labels)
         if len(classes) < 2:
-            raise DataError(f"{name} has one label only; give the options with --questions")
+            raise DataError(
+                f"{name} has one label only; give the options with {argument('questions')}"
+            )
         if merged := [spellings for spellings in classes.values() if len(spellings) > 1]:
             self.warnings[f"these spellings count as one label: {brief(merged)}"] = None
         counts = collections.Counter(labels)
@@ -164,7 +175,9 @@ class _Reader:
         if typos := {label: near for label in lone if (near := nearest(label, usual, 0.85))}:
             self.warnings[f"these labels occur once, and may be misspelt: {brief(typos)}"] = None
         if all(as_number(label) is not None for label in classes):
-            self.warnings["the labels are numbers; name the options with --questions"] = None
+            self.warnings[
+                f"the labels are numbers; name the options with {argument('questions')}"
+            ] = None
         spec = {"type": "choice", "instructions": LABEL_INSTRUCTIONS, "criteria": list(classes)}
         try:
             self._shared = _QuestionSet({LABEL_QUESTION: spec})

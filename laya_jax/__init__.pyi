@@ -1,0 +1,92 @@
+# The public names. `__init__.py` reads this file, and loads each on first use.
+from . import plots as plots
+from ._util.version import __version__ as __version__
+from .agent import Agent as Agent, load as load
+from .calibration.file import load_calibration as load_calibration
+from .calibration.fit import Fit as Fit
+from .calibration.refit import calibrate as calibrate
+from .calibration.rules import Calibration as Calibration, Scaling as Scaling
+from .calibration.temperatures import Temperatures as Temperatures
+from .calibration.upstream_fits import (
+    fit_abstention_thresholds as fit_abstention_thresholds,
+    fit_binning_map as fit_binning_map,
+    fit_temperatures as fit_temperatures,
+)
+from .datasets.examples import Dataset as Dataset
+from .datasets.labelled import read_dataset as read_dataset
+from .errors import (
+    ArgumentError as ArgumentError,
+    CheckpointError as CheckpointError,
+    CheckpointNotFoundError as CheckpointNotFoundError,
+    DataError as DataError,
+    DeviceMemoryError as DeviceMemoryError,
+    HubError as HubError,
+    InputTypeError as InputTypeError,
+    LayaError as LayaError,
+    LayaWarning as LayaWarning,
+    MissingExtraError as MissingExtraError,
+    NonFiniteError as NonFiniteError,
+    QuestionError as QuestionError,
+    SchemaError as SchemaError,
+    StateError as StateError,
+    UnsupportedError as UnsupportedError,
+)
+from .evaluation.comparison import Comparison as Comparison, compare as compare
+from .evaluation.report import Report as Report
+from .evaluation.run import evaluate as evaluate
+from .inference.results import (
+    Answer as Answer,
+    ChoiceAnswer as ChoiceAnswer,
+    NoulAnswer as NoulAnswer,
+    Result as Result,
+    ScoreAnswer as ScoreAnswer,
+    Usage as Usage,
+)
+from .kernels.backend import Backend as Backend
+from .logits.origin import QuestionKey as QuestionKey
+from .logits.table import Logits as Logits
+from .metrics.classes import Confusion as Confusion
+from .metrics.diagrams import Curve as Curve
+from .metrics.summary import Figure as Figure
+from .model.batch import Batch as Batch
+from .model.config import ModelConfig as ModelConfig
+from .model.head import Dropout as Dropout
+from .model.network import DecisionModel as DecisionModel
+from .prompt.questions import QuestionSpec as QuestionSpec
+from .routing.decision import RouteDecision as RouteDecision
+from .routing.language import (
+    detect_language as detect_language,
+    detect_script as detect_script,
+    is_english as is_english,
+)
+from .routing.model_cache import DEFAULT_MODELS as DEFAULT_MODELS
+from .routing.router import Router as Router
+from .runtime.stats import Stats as Stats
+from .strategies.embedding import (
+    cached_embed_fn as cached_embed_fn,
+    embed_fn_from_agent as embed_fn_from_agent,
+)
+from .strategies.presets import (
+    email_questions as email_questions,
+    guard_questions as guard_questions,
+    moderation_questions as moderation_questions,
+    router_questions as router_questions,
+    triage_questions as triage_questions,
+)
+from .strategies.schemas import (
+    DecisionResult as DecisionResult,
+    decide as decide,
+    decide_batch as decide_batch,
+)
+from .strategies.shortlist import (
+    predict_shortlist as predict_shortlist,
+    predict_shortlist_batch as predict_shortlist_batch,
+    shortlist_choice as shortlist_choice,
+)
+from .strategies.tournament import (
+    predict_tournament as predict_tournament,
+    predict_tournament_batch as predict_tournament_batch,
+)
+from .training.config import Scratch as Scratch, TrainConfig as TrainConfig
+from .training.result import Training as Training
+from .training.run import train as train

@@ -1,0 +1,177 @@
+"""Fitting the built-in methods. Each gives a calibration for every resample of the rows."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from laya_jax._util.languages import primary_language
+from laya_jax.calibration.provenance import wordings_by
+from laya_jax.calibration.rules import Calibration, Scaling
+from laya_jax.calibration.scaling import fit_groups, tabulate_slopes
+from laya_jax.calibration.stale import changed_buckets, without_fits_on
+from laya_jax.calibration.temperatures import MAX_TEMPERATURE, MIN_TEMPERATURE, Temperatures
+from laya_jax.calibration.vector import fit_vectors
+from laya_jax.logits.column import Column, Rows
+from laya_jax.logits.origin import QuestionKey
+from laya_jax.logits.table import Logits
+from laya_jax.metrics.bootstrap import Array, Resampling
+from laya_jax.prompt.option_buckets import type_of
+from laya_jax.prompt.questions import QUESTION_TYPES
+
+MIN_ROWS = 10  # For a type, language or question to get a temperature of its own.
+MIN_VECTOR_ROWS, MIN_MAP_ROWS = 50, 100
+# Standard deviations of log T: a type's around what is served, and any other's around its parent's.
+_TYPE_WIDTH, _CHILD_WIDTH = 1.0, 0.25
+
+
+class TemperatureGroups(NamedTuple):
+    """Groups of rows, each with a temperature for every resample."""
+
+    groups: Mapping[Any, Rows]
+    unclamped: Mapping[Any, Array]
+
+    def of(self, name: Hashable) -> Array:
+        return self.unclamped[name].clip(MIN_TEMPERATURE, MAX_TEMPERATURE).round(4)
+
+
+class Fitter:
+    """Temperatures form a tree: types, then option buckets, then languages or questions."""
+
+    def __init__(self, logits: Logits, served: Calibration, sample: Resampling) -> None:
+        self.logits, self.served, self.sample = logits, served, sample
+        self.slopes, self.states = tabulate_slopes(logits), int(logits.states.max()) + 1
+        self._resamples = range(len(sample.weights))
+
+    @functools.cached_property
+    def types(self) -> TemperatureGroups:
+        groups = self.logits.questions.map(lambda key: key.type).groups(MIN_ROWS)
+        served = np.log(self.logits.buckets.array(self.served.temperatures.at))
+        return self._fit_groups(
+            groups, lambda kind: np.exp(served[groups[kind]].mean()), _TYPE_WIDTH
+        )
+
+    @functools.cached_property
+    def option_buckets(self) -> TemperatureGroups:
+        groups = self.logits.buckets.groups()
+        groups = {name: rows for name, rows in groups.items() if type_of(name) in self.types.groups}
+        return self._fit_groups(groups, lambda bucket: self.types.of(type_of(bucket)))
+
+    @functools.cached_property
+    def languages(self) -> TemperatureGroups:
+        groups = self.language_column.zip(self.logits.buckets).groups(MIN_ROWS)
+        groups = {name: rows for name, rows in groups.items() if name[0]}
+        return self._fit_groups(groups, lambda name: self.option_buckets.of(name[1]))
+
+    @functools.cached_property
+    def questions(self) -> TemperatureGroups:
+        groups = self.logits.questions.groups(MIN_ROWS)
+        return self._fit_groups(groups, lambda key: self.option_buckets.of(key.bucket))
+
+    @functools.cached_property
+    def language_column(self) -> Column[str | None]:
+        return self.logits.languages.map(lambda code: code and primary_language(code))
+
+    @functools.cached_property
+    def vector_groups(self) -> dict[QuestionKey, Rows]:
+        groups = self.logits.questions.groups(MIN_VECTOR_ROWS)
+        return {key: rows for key, rows in groups.items() if len(key.options) > 1}
+
+    @functools.cached_property
+    def map_groups(self) -> dict[str, Rows]:
+        return self.logits.buckets.groups(MIN_MAP_ROWS)
+
+    def unchanged(self) -> list[Calibration]:
+        return [self.served for _ in self._resamples]
+
+    def by_type(self) -> list[Calibration]:
+        return [self._retempered(resample, {}) for resample in self._resamples]
+
+    def by_option_bucket(self) -> list[Calibration]:
+        fitted = {
+            bucket: self.option_buckets.of(bucket).tolist() for bucket in self.option_buckets.groups
+        }
+        return [
+            self._retempered(resample, {b: t[resample] for b, t in fitted.items()})
+            for resample in self._resamples
+        ]
+
+    def by_language(self) -> list[Calibration]:
+        calibrations = []
+        for resample, base in enumerate(self.by_option_bucket()):
+            languages = dict(base.languages)
+            for code, bucket in self.languages.groups:
+                fitted = {bucket: float(self.languages.of((code, bucket))[resample])}
+                languages[code] = _overriding(languages.get(code, base.temperatures), fitted)
+            calibrations.append(dataclasses.replace(base, languages=languages))
+        return calibrations
+
+    def by_question(self) -> list[Calibration]:
+        def scaling(key: QuestionKey, resample: int) -> Scaling:
+            count = len(key.options)
+            return Scaling((1 / float(self.questions.of(key)[resample]),) * count, (0.0,) * count)
+
+        groups = self.questions.groups
+        return self._scaled(
+            [{key: scaling(key, resample) for key in groups} for resample in self._resamples]
+        )
+
+    def by_option(self, *, scales_each_option: bool) -> list[Calibration]:
+        groups = self.vector_groups
+        temperatures = {key: self.questions.of(key) for key in groups}
+        return self._scaled(
+            fit_vectors(
+                self.logits,
+                groups,
+                self.sample,
+                temperatures,
+                scales_each_option=scales_each_option,
+            )
+        )
+
+    def _fit_groups(
+        self, groups: Mapping[Any, Rows], prior: Callable[[Any], Any], width: float = _CHILD_WIDTH
+    ) -> TemperatureGroups:
+        priors = {name: prior(name) for name in groups}
+        return TemperatureGroups(
+            groups, fit_groups(self.slopes, groups, self.sample, priors, width)
+        )
+
+    def _scaled(self, scalings: list[dict[QuestionKey, Scaling]]) -> list[Calibration]:
+        known, wordings = self.served.provenance, wordings_by(self.logits, lambda key: key)
+        provenance = known._replace(
+            scaled={**known.scaled, **{key: wordings[key] for key in scalings[0]}}
+        )
+        return [
+            dataclasses.replace(base, questions={**base.questions, **fitted}, provenance=provenance)
+            for base, fitted in zip(self.by_option_bucket(), scalings, strict=True)
+        ]
+
+    def _retempered(self, resample: int, by_bucket: Mapping[str, float]) -> Calibration:
+        """What is served, with whatever these rows can speak for replaced and the rest kept."""
+        served, seen = self.served, set(self.option_buckets.groups)
+        by_type = tuple(
+            float(self.types.of(kind)[resample]) if kind in self.types.groups else old
+            for kind, old in zip(QUESTION_TYPES, served.temperatures.by_type, strict=True)
+        )
+        kept = {b: t for b, t in served.temperatures.by_options.items() if b not in seen}
+        new = Temperatures(by_type, kept | dict(by_bucket))
+        languages = {
+            code: _overriding(old, {bucket: new.at(bucket) for bucket in sorted(seen)})
+            if code in self.language_column.values
+            else old
+            for code, old in served.languages.items()
+        }
+        asked = {key for key in self.logits.questions.values if key.bucket in seen}
+        return dataclasses.replace(
+            without_fits_on(served, seen | changed_buckets(served, new)),
+            temperatures=new,
+            languages=languages,
+            questions={key: it for key, it in served.questions.items() if key not in asked},
+        )
+
+
+def _overriding(base: Temperatures, by_bucket: Mapping[str, float]) -> Temperatures:
+    return Temperatures(base.by_type, {**base.by_options, **by_bucket})

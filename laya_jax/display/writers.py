@@ -1,0 +1,45 @@
+"""The table of formats that a report can be saved in, by suffix. Any other name gets HTML."""
+
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from laya_jax._util.atomic import atomic_file
+from laya_jax._util.files import StrPath
+from laya_jax.display import markup
+from laya_jax.display.displayable import save_page
+from laya_jax.errors import ArgumentError
+from laya_jax.metrics.summary import Figure
+
+# Other formats' suffixes, under which an HTML page would mislead.
+_REFUSED = ".pdf .png .jpg .svg .docx .xlsx .xls .parquet .npz .pkl .jsonl .yaml .xml .rst .gz .zip"
+
+
+def _figure_rows(report: Any) -> Iterator[list[object]]:
+    yield ["dimension", "slice", "metric", *Figure._fields]
+    for dimension, groups in {"overall": {"": report.figures}, **report.slice_figures}.items():
+        for name, figures in groups.items():
+            yield from ([dimension, name, metric, *figure] for metric, figure in figures.items())
+
+
+WRITERS: dict[str, Callable[[Any], str]] = {
+    ".json": lambda report: json.dumps(report.to_json(), indent=2, ensure_ascii=False) + "\n",
+    ".md": lambda report: markup.markdown(report._document()),
+    ".tex": lambda report: markup.latex(report._document()),
+    ".csv": lambda report: markup.delimited(_figure_rows(report), ","),
+    ".tsv": lambda report: markup.delimited(_figure_rows(report), "\t"),
+    ".txt": lambda report: f"{report}\n",
+}
+
+
+def save_report(path: StrPath, report: Any, comparison: Any = None) -> None:
+    """An HTML page opens with the comparison, if there is one."""
+    suffix = Path(path).suffix.lower()
+    if suffix in WRITERS:
+        with atomic_file(path, binary=True) as file:
+            file.write(WRITERS[suffix](report).encode(errors="backslashreplace"))
+    elif suffix in _REFUSED.split():
+        raise ArgumentError(f"cannot write a report as {suffix}; use .html, {', '.join(WRITERS)}")
+    else:
+        save_page(path, *filter(None, [comparison]), report)
