@@ -22,8 +22,8 @@ from benchmarks import report
 from benchmarks.sections import ON_A_CPU, ON_A_GPU, SECTIONS, Bench
 from laya_jax import __version__
 from laya_jax._util.atomic import atomic_file
-from laya_jax.checkpoints import hub, standin
-from tests.support.standins import FULL_SIZE
+from laya_jax.checkpoints import hub
+from tests.support.standins import FULL_SIZE, write_standin
 
 PACKAGES = ("jax", "flax", "numpy", "tokenizers", "torch", "transformers", "laya", "laya-cuda")
 
@@ -49,7 +49,7 @@ def write_model(folder: Path, tokenizer: Path | None) -> Path:
             "answerdotai/ModernBERT-large", ["tokenizer.json"], revision=None, token=None
         )
         tokenizer = files / "tokenizer.json"
-    standin.write_standin(folder, FULL_SIZE, tokenizer)
+    write_standin(folder, FULL_SIZE, tokenizer)
     return folder
 
 

@@ -13,11 +13,10 @@ import numpy as np
 import pytest
 
 import laya_jax
-from laya_jax.checkpoints import standin
 from laya_jax.runtime.buckets import default_ladder
 from tests.support.pallas import needs_hopper
 from tests.support.requests import NOUL, QUESTIONS, text_of
-from tests.support.standins import BYTE_LEVEL, FULL_SIZE, ROOT, write_variant
+from tests.support.standins import BYTE_LEVEL, FULL_SIZE, ROOT, write_standin, write_variant
 from tests.support.upstream import differences
 
 pytestmark = [pytest.mark.gpu, needs_hopper]
@@ -36,7 +35,7 @@ def wide(tmp_path_factory):
     @functools.cache
     def made(config):
         folder = tmp_path_factory.mktemp("wide")
-        standin.write_standin(folder, config, BYTE_LEVEL)
+        write_standin(folder, config, BYTE_LEVEL)
         agent = laya_jax.load(folder, "cpu")
         return folder, jax.jit(lambda model, batch: model(batch))(
             agent.model, agent.encode(TEXTS, NOUL)
@@ -154,7 +153,7 @@ def test_a_run_resumes_with_remat_to_the_losses_of_an_unbroken_one(small_folder,
 
 def test_really_running_out_of_memory_halves_the_batch(tmp_path):
     config = dataclasses.replace(LARGE, global_layers=(True,), head_layers=0)
-    standin.write_standin(tmp_path, config, BYTE_LEVEL)
+    write_standin(tmp_path, config, BYTE_LEVEL)
     program = f"""
 import laya_jax, numpy
 agent = laya_jax.load({str(tmp_path)!r})

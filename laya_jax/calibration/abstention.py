@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from laya_jax.errors import ArgumentError, brief, suggestion
-from laya_jax.prompt.option_buckets import OPTION_BUCKETS
+from laya_jax.prompt.questions import OPTION_BUCKETS
 from laya_jax.prompt.states import plain_scalar
 
 MinConfidence = float | Mapping[str, float]

@@ -9,17 +9,15 @@ import numpy as np
 
 from laya_jax._util.languages import primary_language
 from laya_jax.calibration.provenance import wordings_by
-from laya_jax.calibration.rules import Calibration, Scaling
+from laya_jax.calibration.rules import Calibration, Scaling, changed_buckets, without_fits_on
 from laya_jax.calibration.scaling import fit_groups, tabulate_slopes
-from laya_jax.calibration.stale import changed_buckets, without_fits_on
 from laya_jax.calibration.temperatures import MAX_TEMPERATURE, MIN_TEMPERATURE, Temperatures
 from laya_jax.calibration.vector import fit_vectors
 from laya_jax.logits.column import Column, Rows
 from laya_jax.logits.origin import QuestionKey
 from laya_jax.logits.table import Logits
 from laya_jax.metrics.bootstrap import Array, Resampling
-from laya_jax.prompt.option_buckets import type_of
-from laya_jax.prompt.questions import QUESTION_TYPES
+from laya_jax.prompt.questions import QUESTION_TYPES, type_of
 
 MIN_ROWS = 10  # For a type, language or question to get a temperature of its own.
 MIN_VECTOR_ROWS, MIN_MAP_ROWS = 50, 100

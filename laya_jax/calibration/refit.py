@@ -13,10 +13,9 @@ from laya_jax.calibration.fit import Fit, Scores
 from laya_jax.calibration.fitter import MIN_ROWS, Fitter, TemperatureGroups
 from laya_jax.calibration.methods import METHODS, method_names
 from laya_jax.calibration.reuse import Baseline, baseline_for, recording_fit, recording_promise
-from laya_jax.calibration.rules import Calibration
+from laya_jax.calibration.rules import Calibration, dropped_from
 from laya_jax.calibration.scaling import FLAT_PRIOR, fit_groups, tabulate_slopes
 from laya_jax.calibration.selection import MIN_STATES, Candidate, Selection, brier
-from laya_jax.calibration.stale import dropped_from
 from laya_jax.calibration.temperatures import MAX_TEMPERATURE, MIN_TEMPERATURE
 from laya_jax.errors import (
     ArgumentError,
@@ -32,7 +31,7 @@ from laya_jax.logits.table import Logits
 from laya_jax.metrics import bootstrap, calibration_error, diagrams
 from laya_jax.metrics.bootstrap import Resampling
 from laya_jax.metrics.outcomes import Outcomes
-from laya_jax.metrics.pseudo import PseudoStates
+from laya_jax.metrics.sample import PseudoStates
 from laya_jax.metrics.summary import Figure, figure_of
 
 _AMPLE_STATES = 200

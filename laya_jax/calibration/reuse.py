@@ -8,8 +8,7 @@ import numpy as np
 from laya_jax._util.languages import primary_language
 from laya_jax.calibration.file import served_by
 from laya_jax.calibration.provenance import TrainingRows, wordings_by
-from laya_jax.calibration.rules import Calibration
-from laya_jax.calibration.stale import changed_buckets, without_fits_on
+from laya_jax.calibration.rules import Calibration, changed_buckets, without_fits_on
 from laya_jax.calibration.temperatures import Temperatures
 from laya_jax.errors import DataError, warn
 from laya_jax.logits.origin import Source

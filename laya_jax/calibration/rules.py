@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
@@ -17,7 +17,7 @@ from laya_jax.logits.origin import QuestionKey, Wording
 from laya_jax.logits.table import Logits
 from laya_jax.metrics.bootstrap import Array
 from laya_jax.metrics.outcomes import Predictions
-from laya_jax.prompt.questions import QuestionId
+from laya_jax.prompt.questions import OPTION_BUCKETS, QuestionId
 
 
 class Bins(TypedDict):
@@ -220,3 +220,34 @@ def _softmax(scores: Array) -> Array:
     np.exp(scores, out=scores)
     scores /= scores.sum(1, keepdims=True)
     return scores
+
+
+def changed_buckets(calibration: Calibration, temperatures: Temperatures) -> set[str]:
+    return {b for b in OPTION_BUCKETS if temperatures.at(b) != calibration.temperatures.at(b)}
+
+
+def without_fits_on(calibration: Calibration, buckets: set[str]) -> Calibration:
+    """Drop what was fitted on these buckets' old probabilities."""
+
+    def fresh(table: Mapping[str, object]) -> dict:
+        return {bucket: entry for bucket, entry in table.items() if bucket not in buckets}
+
+    return dataclasses.replace(
+        calibration,
+        binning=fresh(calibration.binning),
+        min_confidence=fresh(calibration.min_confidence),
+        set_floors=fresh(calibration.set_floors),
+    )
+
+
+def dropped_from(calibration: Calibration, old: Calibration) -> Iterator[str]:
+    """In words, what `old` had and this has not."""
+    for what, before, after in (
+        ("confidence map", old.binning, calibration.binning),
+        ("abstention threshold", old.min_confidence, calibration.min_confidence),
+        ("prediction sets", old.set_floors, calibration.set_floors),
+    ):
+        if lost := [bucket for bucket in before if bucket not in after]:
+            yield f"dropped the {what} of {', '.join(lost)}, fitted on the old probabilities"
+    if ids := [key.id for key in old.questions if key not in calibration.questions]:
+        yield f"dropped the old scaling of the questions {brief(ids)}"

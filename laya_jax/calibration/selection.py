@@ -8,12 +8,11 @@ import numpy as np
 from laya_jax.calibration.binning import MapKind, fit_maps
 from laya_jax.calibration.fitter import MIN_ROWS, Fitter
 from laya_jax.calibration.methods import METHODS
-from laya_jax.calibration.rules import Calibration
-from laya_jax.calibration.stale import without_fits_on
+from laya_jax.calibration.rules import Calibration, without_fits_on
 from laya_jax.errors import DataError
 from laya_jax.metrics.bootstrap import Array
 from laya_jax.metrics.outcomes import Outcomes, Predictions
-from laya_jax.metrics.pseudo import PseudoStates
+from laya_jax.metrics.sample import PseudoStates
 
 MIN_STATES = 20  # For the automatic choice to change anything.
 

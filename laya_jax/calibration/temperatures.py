@@ -8,8 +8,7 @@ from typing import Any
 from laya_jax._util.languages import primary_language
 from laya_jax.checkpoints.configs import TABLES, table_problems
 from laya_jax.errors import ArgumentError, brief, suggestion, warn
-from laya_jax.prompt.option_buckets import OPTION_BUCKETS, type_of
-from laya_jax.prompt.questions import QUESTION_TYPES
+from laya_jax.prompt.questions import OPTION_BUCKETS, QUESTION_TYPES, type_of
 
 MIN_TEMPERATURE, MAX_TEMPERATURE = 0.5, 5.0
 _TYPE_OF = {bucket: QUESTION_TYPES.index(type_of(bucket)) for bucket in OPTION_BUCKETS}

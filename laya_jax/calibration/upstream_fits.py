@@ -15,9 +15,14 @@ from laya_jax.calibration.abstention import ABSTAIN_ALWAYS
 from laya_jax.calibration.binning import HISTOGRAM, fit_maps
 from laya_jax.calibration.file import parse_binning
 from laya_jax.calibration.reuse import recording_fit
-from laya_jax.calibration.rules import Bins, Calibration
+from laya_jax.calibration.rules import (
+    Bins,
+    Calibration,
+    changed_buckets,
+    dropped_from,
+    without_fits_on,
+)
 from laya_jax.calibration.scaling import FLAT_PRIOR, fit_groups, tabulate_slopes
-from laya_jax.calibration.stale import changed_buckets, dropped_from, without_fits_on
 from laya_jax.calibration.temperatures import (
     MAX_TEMPERATURE,
     MIN_TEMPERATURE,
@@ -31,8 +36,7 @@ from laya_jax.logits.table import Logits
 from laya_jax.metrics.bootstrap import Array, Resampling
 from laya_jax.metrics.calibration_error import equal_width
 from laya_jax.metrics.outcomes import DECIMALS
-from laya_jax.prompt.option_buckets import type_of
-from laya_jax.prompt.questions import QUESTION_TYPES
+from laya_jax.prompt.questions import QUESTION_TYPES, type_of
 
 Records = Logits | Iterable[Sequence[Any]]
 

@@ -9,13 +9,12 @@ from typing import Any, NamedTuple
 
 from laya_jax._util.files import StrPath
 from laya_jax.datasets import columns
+from laya_jax.datasets.columns import ColumnRoles, find_roles, nested
 from laya_jax.datasets.examples import Dataset, Example
 from laya_jax.datasets.inputs import read_questions
 from laya_jax.datasets.labels import LabelReader, Target, classes_of
 from laya_jax.datasets.readers import Data, name_of, open_records
-from laya_jax.datasets.roles import ColumnRoles, find_roles, nested
-from laya_jax.datasets.scales import Scale
-from laya_jax.datasets.spelling import as_number, is_blank
+from laya_jax.datasets.spelling import Scale, as_number, is_blank
 from laya_jax.errors import (
     DataError,
     LayaError,

@@ -5,8 +5,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from laya_jax.datasets.scales import Scale
-from laya_jax.datasets.spelling import NUMBER, as_number, spelling_key
+from laya_jax.datasets.spelling import NUMBER, Scale, as_number, spelling_key
 from laya_jax.errors import brief, nearest
 from laya_jax.prompt.questions import Label, Question
 from laya_jax.prompt.states import plain_scalar

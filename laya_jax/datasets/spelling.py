@@ -1,12 +1,20 @@
-"""Labels and numbers as people and spreadsheets spell them."""
+"""Labels and numbers as people spell them, and scores whose levels are themselves numbers."""
 
+import itertools
 import math
 import re
 import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
+import numpy as np
+
+from laya_jax.errors import brief
 from laya_jax.prompt.questions import Label
+from laya_jax.prompt.states import plain_scalar
 
 NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", re.ASCII)
+_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+")
 
 
 def spelling_key(label: Label) -> str:
@@ -26,3 +34,89 @@ def as_number(value: object) -> float | None:
 
 def is_blank(value: object) -> bool:
     return value is None or (isinstance(value, str) and not value.strip())
+
+
+class Scale:
+    """The levels of one score, such as 1 to 5, "3" down to "0", or "1", "2", "3" and "4+"."""
+
+    def __init__(self, legend: Sequence[str]) -> None:
+        self._legend = legend
+        self._groups_thousands = any(_THOUSANDS.fullmatch(level.strip()) for level in legend)
+        self._numbers = list(map(self._number, legend))
+        self._keys = list(map(spelling_key, legend))
+        # Whether some level is a number other than its own position.
+        self.is_ambiguous = any(it not in (None, index) for index, it in enumerate(self._numbers))
+
+    def position_of(self, label: Any) -> float | None:
+        """Where a number lies among the levels, if it is one of them or between two."""
+        if self._legend.count(label) == 1:
+            return self._legend.index(label)
+        if (number := self._number(label)) is None:
+            return None
+        if self._numbers.count(number) == 1:
+            return self._numbers.index(number)
+        positions = [
+            index + (number - first) / (second - first)
+            for index, (first, second) in enumerate(itertools.pairwise(self._numbers))
+            if first is not None and second is not None and (first - number) * (second - number) < 0
+        ]
+        return positions[0] if len(positions) == 1 else None
+
+    def means_levels(self, labels: Iterable[Any], *, is_keyed: bool) -> bool:
+        """Whether these labels, taken together, name levels rather than positions from 0.
+
+        `is_keyed` is for upstream's own form, whose numbers and dicts' keys are positions.
+        """
+        given = list(map(plain_scalar, labels))
+        if is_keyed and not all(isinstance(label, str) for label in given):
+            given = [label for label in given if isinstance(label, Mapping)]
+            return bool(given) and not all(map(self._is_position, _spellings(given)))
+        spellings = _spellings(given)
+        numbers = [it for it in spellings if as_number(it) is not None]
+        strays = [it for it in numbers if self._is_whole_position(it) and not self._is_level(it)]
+        # On a rising scale, such as 1 to 5 stars, a 0 is more likely to be a blank or a slip.
+        if not is_keyed and self._rises and any(self.position_of(it) is None for it in strays):
+            return True
+        return not (strays and all(map(self._is_position, spellings)))
+
+    def refusal(self, label: Any) -> str:
+        if self._rises:
+            low, high = self._legend[0], self._legend[-1]
+            return f"its levels run from {low} to {high}, so it cannot be {label}"
+        return (
+            f"{brief(label)} is none of the levels {brief(list(self._legend))}; labels must be "
+            "all levels or all positions from 0"
+        )
+
+    @property
+    def _rises(self) -> bool:
+        return bool((np.diff(np.array(self._numbers, float)) > 0).all())
+
+    def _number(self, label: Any) -> float | None:
+        if (
+            self._groups_thousands
+            and isinstance(label, str)
+            and _THOUSANDS.fullmatch(label.strip())
+        ):
+            return float(label.replace(",", ""))
+        return as_number(label)
+
+    def _is_level(self, label: Any) -> bool:
+        return spelling_key(label) in self._keys or self._number(label) in self._numbers
+
+    def _is_position(self, label: Any) -> bool:
+        number = self._number(label)
+        return number is not None and 0 <= number <= len(self._legend) - 1
+
+    def _is_whole_position(self, label: Any) -> bool:
+        return self._is_position(label) and float(self._number(label) or 0).is_integer()
+
+
+def _spellings(labels: Iterable[Any]) -> set[Any]:
+    """The distinct labels, with a distribution's keys in its place."""
+    found: set[Any] = set()
+    for label in labels:
+        inner = label.get("probabilities", label) if isinstance(label, Mapping) else [label]
+        items = map(plain_scalar, inner if isinstance(inner, Mapping | list) else ())
+        found.update(item for item in items if isinstance(item, str | int | float))
+    return found

@@ -15,12 +15,10 @@ from laya_jax.evaluation.report import Report
 from laya_jax.logits.column import Rows
 from laya_jax.logits.reading import labelled_logits
 from laya_jax.logits.table import Logits
-from laya_jax.metrics.bootstrap import DRAWS, Resampling, missing_intervals
+from laya_jax.metrics.bootstrap import DRAWS, Resampling, difference, missing_intervals
 from laya_jax.metrics.outcomes import Outcomes, Predictions, subset
-from laya_jax.metrics.paired import difference
-from laya_jax.metrics.pseudo import PseudoStates
 from laya_jax.metrics.registry import METRICS, compute_metrics
-from laya_jax.metrics.sample import Sample
+from laya_jax.metrics.sample import PseudoStates, Sample
 
 Run = Report | Logits | StrPath
 _ROLES = ("baseline", "candidate")

@@ -16,8 +16,14 @@ from laya_jax.datasets.examples import Dataset, Example, digest_examples
 from laya_jax.datasets.labelled import read_dataset
 from laya_jax.datasets.readers import Data
 from laya_jax.errors import require_count, require_type, warn
-from laya_jax.evaluation import models, processes
-from laya_jax.evaluation.chunks import ChunkStore
+from laya_jax.evaluation import models
+from laya_jax.evaluation.chunks import (
+    ChunkStore,
+    all_succeeded,
+    gather,
+    require_agreement,
+    share_of,
+)
 from laya_jax.evaluation.models import Output
 from laya_jax.evaluation.report import Report
 from laya_jax.logits.column import Column
@@ -95,8 +101,8 @@ def evaluate(
             deliver(report)
         is_delivered = True
     finally:
-        if processes.all_succeeded(is_delivered) and store:
-            store.discard(processes.share_of(len(evaluation.chunks)))
+        if all_succeeded(is_delivered) and store:
+            store.discard(share_of(len(evaluation.chunks)))
         elif store and store.is_whole:
             warn(f"the answers are kept in {work_dir}; the same run again will reuse them")
     return report
@@ -124,8 +130,8 @@ class _Evaluation:
 
     def run(self, store: ChunkStore | None, progress: Progress) -> tuple[Logits, int]:
         """The whole table, and how many examples this process found already answered."""
-        processes.require_agreement(lambda: self.fingerprint)
-        mine = processes.share_of(len(self.chunks))
+        require_agreement(lambda: self.fingerprint)
+        mine = share_of(len(self.chunks))
         tables = store.finished(mine) if store else {}
         waiting = [number for number in mine if number not in tables]
         total = sum(len(self.chunks[number]) for number in mine)
@@ -149,7 +155,7 @@ class _Evaluation:
                     writes.append(writer.submit(store.keep, number, tables[number]))
         for write in writes:
             write.result()
-        return Logits.concatenate(processes.gather(tables, len(self.chunks))), resumed
+        return Logits.concatenate(gather(tables, len(self.chunks))), resumed
 
     def _reordered(self, indices: Sequence[int]) -> list[Example]:
         """The examples, each with its questions followed by their copies in other orders."""

@@ -26,10 +26,8 @@ from laya_jax.prompt.prompts import MAX_LEN
 from laya_jax.prompt.questions import Question
 from laya_jax.prompt.rows import PreparedQuestions, RowBuilder, ScoredRow
 from laya_jax.prompt.states import State
-from laya_jax.runtime.buckets import default_ladder
-from laya_jax.runtime.devices import Placement
-from laya_jax.runtime.memory import when_out_of_memory
-from laya_jax.runtime.packing import Size, best_bucket
+from laya_jax.runtime.buckets import Size, best_bucket, default_ladder
+from laya_jax.runtime.devices import Placement, when_out_of_memory
 from laya_jax.runtime.runner import Runner
 
 

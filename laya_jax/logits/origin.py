@@ -5,8 +5,7 @@ import hashlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from laya_jax.prompt.option_buckets import option_bucket
-from laya_jax.prompt.questions import Label, Question, QuestionId, QuestionType
+from laya_jax.prompt.questions import Label, Question, QuestionId, QuestionType, option_bucket
 
 
 def digest_of(text: object) -> int:

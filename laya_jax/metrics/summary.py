@@ -13,9 +13,8 @@ from laya_jax.metrics.bootstrap import (
 )
 from laya_jax.metrics.classes import Classes
 from laya_jax.metrics.outcomes import Outcomes, Predictions
-from laya_jax.metrics.pseudo import PseudoStates
 from laya_jax.metrics.registry import compute_metrics
-from laya_jax.metrics.sample import Sample
+from laya_jax.metrics.sample import PseudoStates, Sample
 
 
 class Figure(NamedTuple):

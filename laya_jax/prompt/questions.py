@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NotRequired, TypedDict
 
@@ -22,6 +23,8 @@ MAX_QUESTION_CHARS = 1_000_000
 _KEYS = ("type", "instructions", "criteria", "labels", "option_order")
 # The checkpoints were trained on these exact words.
 _NOUL_DEFAULTS = {"false": "no, the statement does not hold", "true": "yes, the statement holds"}
+_SIZES = {"2": 2, "3-5": 5, "6-10": 10, "11+": math.inf}
+OPTION_BUCKETS = tuple(f"{kind}:{size}" for kind in QUESTION_TYPES for size in _SIZES)
 
 
 class QuestionSpec(TypedDict):
@@ -243,3 +246,13 @@ def _is_empty(description: Any) -> bool:
 
 def _text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def option_bucket(kind: QuestionType, option_count: int) -> str:
+    """The key that temperatures and thresholds use for such a question, like `choice:3-5`."""
+    size = next(size for size, most in _SIZES.items() if option_count <= most)
+    return f"{kind}:{size}"
+
+
+def type_of(option_bucket: str) -> str:
+    return option_bucket.partition(":")[0]

@@ -1,7 +1,8 @@
-"""The few (B, L) shapes that steps are compiled for."""
+"""The few (B, L) shapes that steps are compiled for, and packing rows into them."""
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from laya_jax.model.batch import buffer_width
@@ -74,3 +75,43 @@ def default_ladder(
     # A CPU's matrix products are at full speed on one line, where a GPU needs many.
     budget = token_budget or (usual if platform == "cpu" else 16_384)
     return Ladder(LENGTHS[-1] if skips_masked_blocks else usual, budget, devices)
+
+
+class Size(NamedTuple):
+    """All that packing needs to know of a row."""
+
+    tokens: int
+    options: int
+
+
+def pack(sizes: Sequence[Size], bucket: Bucket) -> list[list[int]]:
+    """The indices of the rows in each line: in arrival order, each goes where it first fits.
+
+    Rows that fit nowhere are left out. They lead the next step, so none waits for long.
+    """
+    lines: list[list[int]] = [[] for _ in range(bucket.lines)]
+    room = [bucket.length] * bucket.lines
+    for index, size in enumerate(sizes):
+        needed = bucket.footprint(*size)
+        for line, free in enumerate(room):
+            if needed <= free:
+                lines[line].append(index)
+                room[line] -= needed
+                break
+    return lines
+
+
+def holds(bucket: Bucket, size: Size) -> bool:
+    return bucket.footprint(*size) <= bucket.length
+
+
+def best_bucket(sizes: Sequence[Size], ladder: Ladder) -> Bucket:
+    """The smallest bucket for all the rows; failing that, the largest usual one for the first."""
+    full = ladder.batched[-1]
+    if not holds(full, sizes[0]):
+        return next(bucket for bucket in ladder.buckets if holds(bucket, sizes[0]))
+    tokens = sum(size.tokens for size in sizes)
+    for bucket in ladder.batched[:-1]:
+        if bucket.tokens >= tokens and sum(map(len, pack(sizes, bucket))) == len(sizes):
+            return bucket
+    return full

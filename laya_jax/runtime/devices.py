@@ -1,9 +1,10 @@
-"""Which devices an agent runs on, and how arrays are laid across them."""
+"""Which devices an agent runs on, how arrays are laid across them, and when they are full."""
 
+import contextlib
 import dataclasses
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -84,3 +85,14 @@ def _one(device: Device | str | None) -> Device:
         hint = " (for a GPU, install laya-jax's cuda12 or cuda13 extra)" * (platform == "gpu")
         warn(f"JAX finds no device {name!r}, so the model runs on the CPU{hint}")
         return jax.local_devices(backend="cpu")[0]
+
+
+@contextlib.contextmanager
+def when_out_of_memory(error_to_raise: Callable[[], Exception]) -> Iterator[None]:
+    try:
+        yield
+    # Once an executable has run, JAX calls it by a quicker path that raises ValueError.
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if "RESOURCE_EXHAUSTED" in str(error) or "out of memory" in str(error).lower():
+            raise error_to_raise() from None
+        raise

@@ -1,12 +1,14 @@
 """Running a stream of rows through the model, with the host a step ahead of the device."""
 
 import collections
+import contextlib
+import contextvars
 import dataclasses
 import operator
 import secrets
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import NamedTuple
@@ -19,20 +21,37 @@ from laya_jax.errors import DeviceMemoryError
 from laya_jax.model import batch
 from laya_jax.model.network import DecisionModel
 from laya_jax.prompt.rows import Row, ScoredRow
-from laya_jax.runtime import executables, packing
-from laya_jax.runtime.buckets import Bucket, Ladder
-from laya_jax.runtime.cancellation import stop_if_abandoned
-from laya_jax.runtime.devices import Placement
+from laya_jax.runtime import executables
+from laya_jax.runtime.buckets import Bucket, Ladder, Size, best_bucket, holds, pack
+from laya_jax.runtime.devices import Placement, when_out_of_memory
 from laya_jax.runtime.disk_cache import DiskCache
 from laya_jax.runtime.executables import Executables
-from laya_jax.runtime.memory import when_out_of_memory
-from laya_jax.runtime.packing import Size
 from laya_jax.runtime.program import FlatWeights, prepare
 from laya_jax.runtime.stats import Counters
 from laya_jax.runtime.transfers import StagedInput, transfers_for
 
+_is_abandoned = contextvars.ContextVar[Callable[[], bool] | None]("is_abandoned", default=None)
 _STEPS_IN_FLIGHT = 3
 _SPARE_TOKENS = 8192  # Waiting rows beyond a step's worth, from which to fill its gaps.
+
+
+class AbandonedError(Exception):
+    """The work was stopped on request."""
+
+
+@contextlib.contextmanager
+def stopping_when(is_abandoned: Callable[[], bool]) -> Iterator[None]:
+    """Within the block, this thread's calls raise `AbandonedError` once the function says so."""
+    token = _is_abandoned.set(is_abandoned)
+    try:
+        yield
+    finally:
+        _is_abandoned.reset(token)
+
+
+def stop_if_abandoned() -> None:
+    if (is_abandoned := _is_abandoned.get()) and is_abandoned():
+        raise AbandonedError
 
 
 class _QueuedRow(NamedTuple):
@@ -176,18 +195,16 @@ class Runner:
     ) -> _PendingStep:
         """Start a step on some of the waiting rows, and strike them from the list."""
         ladder, sizes = self.ladder, [queued.size for queued in waiting[:max_rows]]
-        wanted = packing.best_bucket(sizes, ladder)
+        wanted = best_bucket(sizes, ladder)
 
         def fits(other: Bucket) -> bool:
             within_budget = other in ladder.batched or not self.counters.snapshot().out_of_memory
-            return (
-                other.length >= wanted.length and packing.holds(other, sizes[0]) and within_budget
-            )
+            return other.length >= wanted.length and holds(other, sizes[0]) and within_budget
 
         with _noticing_memory(wanted, []):
             bucket, executable = loaded.executables.for_step(wanted, ladder, fits)
         with _noticing_memory(bucket, []):
-            lines = [[waiting[index] for index in line] for line in packing.pack(sizes, bucket)]
+            lines = [[waiting[index] for index in line] for line in pack(sizes, bucket)]
             staged = self._transfers.take(bucket)
             rows = [[queued.row for queued in line] for line in lines]
             batch.fill(staged.ids, rows, bucket.length, bucket.options)
@@ -221,7 +238,7 @@ class Runner:
         ladder = self.ladder
         halved = min(ladder.token_budget, failed.tokens // ladder.devices // 2)
         smaller = dataclasses.replace(ladder, token_budget=halved)
-        if packing.best_bucket([oldest], smaller).tokens >= failed.tokens:
+        if best_bucket([oldest], smaller).tokens >= failed.tokens:
             raise DeviceMemoryError(
                 f"the device has no memory for a row of {oldest.tokens} tokens; lower max_len, "
                 "or free the memory that other arrays or programs hold"

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from laya_jax.inference.requests import Request
 from laya_jax.inference.results import Result
-from laya_jax.runtime.cancellation import AbandonedError, stopping_when
+from laya_jax.runtime.runner import AbandonedError, stopping_when
 
 _ROWS_IN_A_PASS = 512
 _Reply = list[Result] | Exception

@@ -1,5 +1,6 @@
 """From examples to the packed micro-batches of each update, the same on every run."""
 
+import dataclasses
 import functools
 import math
 import random
@@ -16,11 +17,9 @@ from laya_jax.prompt.prompts import Budget, OptionLayout, Prompt, build_prompt
 from laya_jax.prompt.questions import QUESTION_TYPES, Question
 from laya_jax.prompt.rows import Row, RowBuilder
 from laya_jax.prompt.tokenizer import RememberingTokenizer, Tokenizer
-from laya_jax.runtime import packing
-from laya_jax.runtime.buckets import LENGTHS, Bucket
+from laya_jax.runtime.buckets import LENGTHS, Bucket, Size, holds, pack
 from laya_jax.training.config import TrainConfig
 from laya_jax.training.losses import Targets
-from laya_jax.training.options import varied
 
 _SURVEYED_UPDATES = 30
 _ROWS_TO_A_LINE, _USUAL_LINE = 4, 512  # Lines hold several rows, so that gaps are a small share.
@@ -43,8 +42,8 @@ class _Drawn(NamedTuple):
     shares: list[float]
 
     @property
-    def size(self) -> packing.Size:
-        return packing.Size(len(self.row), len(self.shares))
+    def size(self) -> Size:
+        return Size(len(self.row), len(self.shares))
 
 
 class Batches:
@@ -90,7 +89,7 @@ class Batches:
         """Equal micro-batches within the budget, which together just hold a typical update."""
         endless = Bucket(self._config.batch_size, self.length)
         lines = max(
-            sum(map(bool, packing.pack([drawn.size for drawn in self._update(number)], endless)))
+            sum(map(bool, pack([drawn.size for drawn in self._update(number)], endless)))
             for number in range(min(self.updates, _SURVEYED_UPDATES))
         )
         parts = math.ceil(lines / (devices * max(1, token_budget // self.length)))
@@ -106,7 +105,7 @@ class Batches:
             sizes = [drawn.size for drawn in waiting]
             # Sampled options can make a row longer than any that was seen at first.
             roomy = bucket._replace(length=_line_for(sizes[:1], bucket.length))
-            lines = packing.pack(sizes, roomy)
+            lines = pack(sizes, roomy)
             packed.append(self._fill([[waiting[index] for index in line] for line in lines], roomy))
             placed = {index for line in lines for index in line}
             waiting = [drawn for index, drawn in enumerate(waiting) if index not in placed]
@@ -177,5 +176,45 @@ def _line_for(sizes: Any, least: float) -> int:
     return next(
         length
         for length in LENGTHS
-        if length >= least and all(packing.holds(Bucket(1, length), size) for size in sizes)
+        if length >= least and all(holds(Bucket(1, length), size) for size in sizes)
     )
+
+
+def varied(
+    question: Question, target: Target, config: TrainConfig, rng: random.Random
+) -> tuple[Question, list[float]]:
+    """The question as it is shown this time, and its target in slot order.
+
+    Only choices vary. A score's levels and a noul's sides are always asked in their own order.
+    """
+    shown = list(question.order)
+    if question.type == "choice":
+        if config.max_options:
+            count = rng.randint(config.min_options or config.max_options, config.max_options)
+            shown = _sampled(shown, target, count, rng)
+        if config.shuffle_options:
+            rng.shuffle(shown)
+    if isinstance(target, int):
+        shares = [float(option == target) for option in shown]
+    else:
+        shares = [target[option] for option in shown]
+    total, smoothing = sum(shares), config.label_smoothing
+    shares = [(1 - smoothing) * share / total + smoothing / len(shown) for share in shares]
+    if tuple(shown) == question.order:
+        return question, shares
+    labels = tuple(question.labels[option] for option in shown)
+    options, order = tuple(question.options[option] for option in shown), tuple(range(len(shown)))
+    return dataclasses.replace(question, labels=labels, options=options, order=order), shares
+
+
+def _sampled(order: list[int], target: Target, count: int, rng: random.Random) -> list[int]:
+    """The target's likeliest options, and random others."""
+    if count >= len(order):
+        return order
+    if isinstance(target, int):
+        kept = {target}
+    else:
+        kept = {o for o in sorted(order, key=target.__getitem__)[-count:] if target[o] > 0}
+    others = [option for option in rng.sample(order, count) if option not in kept]
+    kept.update(others[: count - len(kept)])
+    return [option for option in order if option in kept]

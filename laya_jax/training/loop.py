@@ -15,15 +15,13 @@ from laya_jax._util.jax_defaults import jax_defaults
 from laya_jax.checkpoints.checkpoint import Checkpoint
 from laya_jax.checkpoints.formats import Weights
 from laya_jax.errors import DeviceMemoryError, NonFiniteError, argument, brief, warn
-from laya_jax.runtime.devices import Placement
-from laya_jax.runtime.memory import when_out_of_memory
+from laya_jax.runtime.devices import Placement, when_out_of_memory
 from laya_jax.training import parameters, step
 from laya_jax.training.batches import Batches, MicroBatch
 from laya_jax.training.config import TrainConfig
 from laya_jax.training.losses import noise_scale
-from laya_jax.training.state_file import RunIdentity
 from laya_jax.training.step import TrainState
-from laya_jax.training.workspace import Workspace
+from laya_jax.training.workspace import RunIdentity, Workspace
 
 Progress = Callable[[int, int, float], None]  # Updates done, their total, and the latest loss.
 

@@ -41,8 +41,7 @@ from laya_jax.training.config import TrainConfig, with_rates, with_settings
 from laya_jax.training.loop import Loop, Progress
 from laya_jax.training.result import Training
 from laya_jax.training.start import Start, Trainable, resolve_start
-from laya_jax.training.state_file import RunIdentity
-from laya_jax.training.workspace import Workspace
+from laya_jax.training.workspace import RunIdentity, Workspace
 
 _MAX_HELD_OUT_STATES = 5000
 _FEW_UPDATES = 30

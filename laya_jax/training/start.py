@@ -12,7 +12,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 from laya_jax._util.files import StrPath
 from laya_jax._util.jax_defaults import jax_defaults
 from laya_jax.agent import Agent, engine_of
-from laya_jax.checkpoints import filenames, hub, standin
+from laya_jax.checkpoints import filenames, fresh, hub
 from laya_jax.checkpoints.checkpoint import Checkpoint, read_checkpoint
 from laya_jax.checkpoints.formats import Weights
 from laya_jax.checkpoints.tensors import model_tensors
@@ -85,8 +85,8 @@ def _write_new(sizes: Scratch, examples: Sequence[Example], seed: int, folder: P
         global_layers=tuple(index % 3 == 0 for index in range(sizes.layers)),
     )
     model = nnx.jit(lambda: DecisionModel(config, rngs=nnx.Rngs(seed)))()
-    settings = {"encoder": "scratch", "act_costs": {"escalate": 0.5}}
-    standin.write_standin(folder, config, file, settings=settings, tensors=model_tensors(model))
+    settings = {"encoder": "scratch", "act_costs": {"escalate": 0.5}, "amp_dtype": "bf16"}
+    fresh.write_checkpoint(folder, config, model_tensors(model), file, settings)
 
 
 def _learn_tokenizer(examples: Sequence[Example], size: int) -> tokenizers.Tokenizer:
@@ -99,7 +99,7 @@ def _learn_tokenizer(examples: Sequence[Example], size: int) -> tokenizers.Token
     tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=size,
-        special_tokens=list(standin.MODERNBERT_TOKENS.values()),
+        special_tokens=list(fresh.MODERNBERT_TOKENS.values()),
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )

@@ -3,7 +3,7 @@ import pytest
 from laya_jax import ArgumentError, LayaWarning
 from laya_jax.calibration.abstention import parse_thresholds
 from laya_jax.calibration.temperatures import Temperatures, parse_languages, parse_temperatures
-from laya_jax.prompt.option_buckets import option_bucket
+from laya_jax.prompt.questions import option_bucket
 
 
 @pytest.mark.parametrize(

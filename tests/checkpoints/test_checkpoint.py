@@ -9,11 +9,18 @@ from safetensors.numpy import load_file, save_file
 
 import laya_jax
 from laya_jax import CheckpointError, CheckpointNotFoundError
-from laya_jax.checkpoints import configs, formats, standin
+from laya_jax.checkpoints import configs, formats
 from laya_jax.checkpoints.checkpoint import read_checkpoint
 from laya_jax.checkpoints.tensors import inventory, model_tensors
 from tests.support.requests import NOUL
-from tests.support.standins import FIXTURES, FULL_SIZE, SHARED, edit_json, needs_shared
+from tests.support.standins import (
+    FIXTURES,
+    FULL_SIZE,
+    SHARED,
+    edit_json,
+    needs_shared,
+    noise,
+)
 
 
 def contents(folder):
@@ -184,7 +191,7 @@ def test_a_stored_flax_checkpoint_opens_whole(version):
     checkpoint = read_checkpoint(FIXTURES / f"flax_v{version}")
     assert len(checkpoint.weights.tensors) == len(inventory(checkpoint.config))
     for name, tensor in checkpoint.weights.tensors.items():
-        np.testing.assert_array_equal(tensor, standin._noise(name, tensor.shape).astype(np.float16))
+        np.testing.assert_array_equal(tensor, noise(name, tensor.shape).astype(np.float16))
 
 
 def test_a_newer_or_damaged_flax_checkpoint_is_refused(tmp_path):

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import laya_jax
-from laya_jax.checkpoints import formats, hub, standin
+from laya_jax.checkpoints import formats, hub
 from tests.support.oracle import assert_matches, record
-from tests.support.standins import FULL_SIZE, ROOT
+from tests.support.standins import FULL_SIZE, ROOT, write_standin
 from tests.support.upstream import Upstream
 
 pytestmark = pytest.mark.parity
@@ -24,7 +24,7 @@ def full_size(tmp_path_factory, modernbert_tokenizer):
     pretrained = formats.read_laya(source).tensors
     tensors = {name.replace("model.", "encoder.", 1): value for name, value in pretrained.items()}
     folder = tmp_path_factory.mktemp("full")
-    standin.write_standin(folder, FULL_SIZE, modernbert_tokenizer, tensors=tensors)
+    write_standin(folder, FULL_SIZE, modernbert_tokenizer, tensors=tensors)
     agent = laya_jax.load(folder, "cpu")
     loaded = agent.model.encoder.layers[27].down.kernel[...]
     np.testing.assert_allclose(loaded, pretrained["model.layers.27.mlp.Wo.weight"], 1e-3, 1e-6)

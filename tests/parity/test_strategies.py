@@ -9,13 +9,12 @@ import numpy as np
 import pytest
 
 import laya_jax
-from laya_jax.checkpoints import standin
 from laya_jax.server.app import create_app
 from tests.support.http_cases import CASES, path_for
 from tests.support.requests import QUESTIONS, choice, words
 from tests.support.schemas import Repair
 from tests.support.servers import ask, running
-from tests.support.standins import SMALL, edit_json
+from tests.support.standins import SMALL, edit_json, write_standin
 from tests.support.upstream import differences
 
 pytestmark = pytest.mark.parity
@@ -33,7 +32,7 @@ def laya():
 @pytest.fixture(scope="module")
 def both(laya, tmp_path_factory, modernbert_tokenizer):
     folder = tmp_path_factory.mktemp("strategies") / "model"
-    standin.write_standin(folder, SMALL, modernbert_tokenizer)
+    write_standin(folder, SMALL, modernbert_tokenizer)
     edit_json(folder / "tokenizer/tokenizer_config.json", clean_up_tokenization_spaces=True)
     copy = shutil.copytree(folder, folder.with_name("copy"))
     return laya_jax.load(folder, "cpu"), laya.load(str(copy), device="cpu")

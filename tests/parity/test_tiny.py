@@ -5,11 +5,10 @@ import dataclasses
 import pytest
 
 import laya_jax
-from laya_jax.checkpoints import standin
 from tests.support import standins
 from tests.support.oracle import RECORDED_REQUESTS, assert_matches, record
 from tests.support.requests import CASES, QUESTIONS, random_request, text_of
-from tests.support.standins import SMALL
+from tests.support.standins import SMALL, write_standin
 from tests.support.upstream import Upstream, differences
 
 pytestmark = pytest.mark.parity
@@ -26,7 +25,7 @@ def pair(request, tmp_path_factory, modernbert_tokenizer):
     theta = {"english": 10_000.0, "multilingual": 160_000.0}[family]
     config = dataclasses.replace(SMALL, option_layout=layout, local_theta=theta)
     folder = tmp_path_factory.mktemp(request.param)
-    standin.write_standin(folder, config, modernbert_tokenizer)
+    write_standin(folder, config, modernbert_tokenizer)
     return both(folder)
 
 

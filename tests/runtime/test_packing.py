@@ -3,8 +3,7 @@ import random
 import pytest
 
 from laya_jax.prompt.questions import MAX_OPTIONS
-from laya_jax.runtime.buckets import Bucket, default_ladder
-from laya_jax.runtime.packing import Size, best_bucket, pack
+from laya_jax.runtime.buckets import Bucket, Size, best_bucket, default_ladder, pack
 
 LADDERS = {
     "cpu": default_ladder("cpu", False, 512, None, 1),

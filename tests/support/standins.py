@@ -2,12 +2,16 @@
 
 import dataclasses
 import json
+import math
+import zlib
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from laya_jax import ModelConfig
-from laya_jax.checkpoints import standin
+from laya_jax.checkpoints.fresh import MODERNBERT_TOKENS, write_checkpoint
+from laya_jax.checkpoints.tensors import inventory
 
 ROOT = Path(__file__).parents[2]
 FIXTURES = ROOT / "tests/fixtures"
@@ -40,14 +44,57 @@ LANG_TEMPERATURES = {
 }
 
 
+def write_standin(
+    destination,
+    config,
+    tokenizer_json,
+    *,
+    special_tokens=MODERNBERT_TOKENS,
+    settings=None,
+    tensors=None,
+):
+    """Laya's format filled with seeded noise. `settings` and `tensors` replace those generated."""
+    given = tensors or {}
+    weights = {
+        name: (given[name] if name in given else noise(name, slot.shape)).astype(np.float16)
+        for name, slot in inventory(config).items()
+    }
+    settings = _settings(config) | (settings or {})
+    write_checkpoint(destination, config, weights, tokenizer_json, settings, special_tokens)
+
+
+def noise(name, shape):
+    """No scale is 1 and no bias 0, so that ignoring one shows in the logits."""
+    # Uniform draws follow the bit stream directly, which NumPy keeps the same across versions.
+    rng = np.random.default_rng(zlib.crc32(name.encode()))
+    unit = (rng.random(shape, np.float32) - 0.5) * math.sqrt(12)
+    if len(shape) == 2:
+        return unit / math.sqrt(shape[1])
+    return 0.1 * unit + (not name.endswith("bias"))
+
+
+def _settings(config):
+    return {
+        "encoder": "stand-in",
+        "head_layers": config.head_layers,
+        "max_len": 512,
+        "head_max_len": 192,
+        "act_costs": {f"action {index}": 0.5 for index in range(1, config.actions)},
+        "amp_dtype": "bf16",
+        "option_layout": config.option_layout,
+        "temperature": [1.6, 1.25, 2.0],
+        "temperature_by_options": {"choice:2": 1.9, "choice:3-5": 1.75, "choice:11+": 0.5},
+    }
+
+
 def write_variant(folder, variant="english-sequential", **changes):
     """Like mmBERT, the "multilingual" family has one RoPE base and a Metaspace tokenizer."""
     family, layout = variant.split("-")
     config = dataclasses.replace(TINY, option_layout=layout, **changes)
     if family == "english":
-        standin.write_standin(folder, config, BYTE_LEVEL)
+        write_standin(folder, config, BYTE_LEVEL)
         return folder
-    standin.write_standin(
+    write_standin(
         folder,
         dataclasses.replace(config, local_theta=160_000.0),
         METASPACE,

@@ -9,8 +9,7 @@ from laya_jax import TrainConfig, read_dataset
 from laya_jax.checkpoints.checkpoint import read_checkpoint
 from laya_jax.kernels.weights import multiply
 from laya_jax.training import losses, parameters
-from laya_jax.training.batches import Batches
-from laya_jax.training.options import varied
+from laya_jax.training.batches import Batches, varied
 from laya_jax.training.step import Objective
 from tests.support.oracle import rows_of
 from tests.support.requests import QUESTIONS, choice, text_of
