@@ -11,12 +11,15 @@ INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check $(for
 ASK = --model $(MODEL) --questions examples/questions.json
 FLOORS = $(shell sed -n '/^dependencies/,/^notebooks/p' pyproject.toml | grep -oE '[a-z0-9-]+>=[0-9.]+' | sed 's/>=/==/')
 
-.PHONY: demo test parity test-install test-notebooks test-floors lint
+.PHONY: demo docs test parity test-install test-notebooks test-floors lint
 
 demo: $(VENV)/installed
 	$(BIN)/laya-jax predict $(ASK) --input examples/messages.csv
 	$(BIN)/laya-jax eval examples/labelled.csv $(ASK) --save-logits out/logits.npz --report out/report.html
 	$(BIN)/laya-jax calibrate out/logits.npz --out out/calibration.json
+
+docs: $(VENV)/docs-installed
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs out/docs
 
 test: $(VENV)/dev-installed
 	$(PYTEST) -n 2 --dist worksteal $(ARGS)
@@ -44,7 +47,7 @@ $(VENV)/installed: pyproject.toml
 	$(INSTALL) --editable .
 	touch $@
 
-$(VENV)/dev-installed $(VENV)/notebooks-installed: $(VENV)/%-installed: $(VENV)/installed
+$(VENV)/dev-installed $(VENV)/docs-installed $(VENV)/notebooks-installed: $(VENV)/%-installed: $(VENV)/installed
 	$(INSTALL) --editable ".[$*]"
 	touch $@
 

@@ -44,7 +44,9 @@ from laya_jax.strategies.embedding import embed
 
 
 class Agent:
-    """A loaded checkpoint that answers typed questions. Safe to call from many threads.
+    """A loaded checkpoint that answers typed questions. `load` is another name for it.
+
+    An agent is safe to call from many threads, and as a context manager it frees its weights.
 
     Args:
         model_id_or_path: A checkpoint's folder in either format, a hub id, or an alias such as
@@ -52,7 +54,7 @@ class Agent:
         device: "cpu", "cuda", "cuda:1", "tpu" or a `jax.Device`. By default, JAX's first.
         token: A hub token. By default, the hub library's own.
         subfolder: Where the checkpoint lies within the folder or repository.
-        revision: A hub commit, branch or tag, or "reviewed".
+        revision: A hub commit, branch or tag, or "reviewed" for the one that upstream pins.
         expected_sha256: Digests that the checkpoint's files must have, by relative path.
         lang_temperatures: For each language, `temperature` and `temperature_by_options`.
         calibration: What `load_calibration` takes, in place of the checkpoint's temperatures.
@@ -61,6 +63,27 @@ class Agent:
         devices: Several devices to split batches over: "all", a count, a list or a mesh.
         token_budget: The most tokens in one step on one device, which bounds its memory.
         cache_dir: A folder, writable only by you, that keeps compiled steps across processes.
+        pinned_io: Whether ids and logits may go through pinned memory, where that has been tried.
+
+    Attributes:
+        temperature: The temperatures for choice, score and noul questions. It can be edited.
+        temperature_by_options: Exceptions to those, by option bucket. It can be edited.
+        binning_map: Each option bucket's map from the top probability to the confidence, or None.
+        cfg: The checkpoint's `rl_agent_config.json`.
+        model_id: The hub id, or the path as it was given.
+        folder: Where the checkpoint's files lie on this machine.
+
+    Raises:
+        CheckpointNotFoundError: If there is no checkpoint there.
+        CheckpointError: If it is damaged, or a digest differs.
+        HubError: If it cannot be fetched and is not in the cache.
+        ArgumentError: If the device cannot run the kernels that were asked for by name.
+        DeviceMemoryError: If the device cannot hold the weights.
+
+    Example:
+        >>> agent = laya_jax.load("demo", "cpu")
+        >>> agent.backend.dtype
+        'float32'
     """
 
     @explains_absent
@@ -121,13 +144,28 @@ class Agent:
         head_max_len: HeadMaxLen = None,
         min_confidence: MinConfidence | None = None,
     ) -> Result:
-        """Answer each question about one state: text, or anything that can be written as JSON.
+        """Answer each question about one state. `system_one` is another name for this.
 
         Args:
-            lang: Selects an entry of `lang_temperatures`.
-            max_len, head_max_len: Token budgets for a row, and for its question's part. "auto"
-                for the second widens both until nothing is cut from the questions.
-            min_confidence: Flags answers that are less sure. A number, or one for each bucket.
+            state: Text, or anything that can be written as JSON.
+            questions: A dict from each question's id to its `QuestionSpec`.
+            lang: The state's language, which selects an entry of `lang_temperatures`.
+            max_len: The most tokens in a row. By default, the checkpoint's limit.
+            head_max_len: The most tokens for a question. "auto" widens both limits until it fits.
+            min_confidence: Flags answers that are less sure: a number, or one by option bucket.
+
+        Returns:
+            A `Result`, which is a plain dict of `answers` and `usage`.
+
+        Raises:
+            QuestionError: If a question is malformed, or its options do not fit.
+            StateError: If the state is None, too long, or cannot be written as JSON.
+            NonFiniteError: If the logits are not finite.
+
+        Example:
+            >>> result = agent.predict("My card was stolen.", questions)
+            >>> result["answers"]["team"]["choice"]
+            'cards'
         """
         prepared = self._prepare(questions, lang, max_len, head_max_len, min_confidence)
         return next(self._answer([(parse_state(state), prepared)]))
@@ -147,18 +185,29 @@ class Agent:
         min_confidence: MinConfidence | None = None,
         sort_by_length: bool = False,
     ) -> list[Result]:
-        """`predict` for each state, in order. All states are checked before any runs.
+        """Answer the same questions about each state. All states are checked before any runs.
 
         Args:
-            batch_size: Caps a step at this many states' worth of rows. Rarely needed, since the
-                token budget bounds memory.
-            sort_by_length: Has no effect. Packing removes the padding that sorting would.
+            states: A list or other iterable of states.
+            questions, lang, max_len, head_max_len, min_confidence: As for `predict`.
+            batch_size: Caps a step at this many states' worth of rows, which is rarely needed.
+            sort_by_length: Has no effect, since packing removes the padding that sorting would.
+
+        Returns:
+            A `Result` for each state, in order.
+
+        Raises:
+            InputTypeError: If `states` is one text, a dict, a set or a data frame.
+            LayaError: As `predict` does.
+
+        Example:
+            >>> results = agent.predict_batch(["My card was stolen.", "Refund me."], questions)
+            >>> [result["answers"]["refund"]["noul"] > 0.5 for result in results]
+            [False, True]
         """
         checked = list(parse_states(states))
         prepared = self._prepare(questions, lang, max_len, head_max_len, min_confidence)
-        return list(
-            self._answer(((state, prepared) for state in checked), batch_size, len(questions))
-        )
+        return list(self._answer(((it, prepared) for it in checked), batch_size, len(questions)))
 
     def predict_stream(
         self,
@@ -173,7 +222,15 @@ class Agent:
     ) -> Iterator[Result]:
         """Like `predict_batch` in constant memory: states are drawn as results are consumed.
 
-        If a state is bad or its source fails, the results before it come first, then the error.
+        Args:
+            states, questions, batch_size, lang, max_len, head_max_len, min_confidence: As for
+                `predict_batch`.
+
+        Returns:
+            An iterator of results, in order.
+
+        Raises:
+            LayaError: As `predict_batch` does. A bad state raises after the results before it.
         """
         checked = parse_states(states)
         prepared = self._prepare(questions, lang, max_len, head_max_len, min_confidence)
@@ -185,7 +242,15 @@ class Agent:
     ) -> list[Result]:
         """Answer requests that each have their own questions, in one packed pass.
 
-        A request is a dict of `predict`'s arguments, by name. All are checked before any runs.
+        Args:
+            requests: Dicts of `predict`'s arguments, by name. All are checked before any runs.
+            batch_size: As for `predict_batch`.
+
+        Returns:
+            A `Result` for each request, in order.
+
+        Raises:
+            LayaError: As `predict` does, with the request as its `location`.
         """
 
         def planned(request: Request) -> tuple[State, PreparedQuestions]:
@@ -210,7 +275,18 @@ class Agent:
         """Read a state of any length in overlapping windows, keeping each question's best answer.
 
         Args:
-            window, stride: In tokens. By default, what fits beside the questions, and half of it.
+            state, questions, lang: As for `predict`.
+            window: The tokens in a window. By default, what fits beside the questions.
+            stride: The tokens from one window's start to the next. By default, half a window.
+            aggregate: Can only be "auto".
+            batch_size: Caps a step at this many windows' worth of rows.
+
+        Returns:
+            A `Result`. If the state took several windows, each answer names its own `window`.
+
+        Raises:
+            ArgumentError: If the stride would skip text.
+            QuestionError: If the options leave no room for a window.
         """
         if aggregate != "auto":
             raise ArgumentError(f"aggregate can only be 'auto', not {brief(aggregate)}")
@@ -229,7 +305,18 @@ class Agent:
     decide_batch = schemas.decide_batch
 
     def embed(self, texts: Sequence[str], max_length: int = 512) -> NDArray[np.float32]:
-        """The encoder's mean state for each text, [texts, width]. Shortlists use it by default."""
+        """Take the encoder's mean hidden state for each text, as shortlists do by default.
+
+        Args:
+            texts: The texts.
+            max_length: How many of each text's tokens are read.
+
+        Returns:
+            A float32 array [texts, width].
+
+        Raises:
+            StateError: If a text is None or too long.
+        """
         return embed(self._engine.runner.model, self._engine.builder.tokenizer, texts, max_length)
 
     def logits(
@@ -240,7 +327,21 @@ class Agent:
         max_len: int | None = None,
         head_max_len: HeadMaxLen = None,
     ) -> Logits:
-        """The raw logits for each state and question, with options in declared order."""
+        """Take the raw logits, with no temperature applied and the options in declared order.
+
+        Args:
+            states, questions, max_len, head_max_len: As for `predict_batch`.
+
+        Returns:
+            An unlabelled table with a row for each state and question, states outermost.
+
+        Raises:
+            LayaError: As `predict_batch` does.
+
+        Example:
+            >>> agent.logits(["My card was stolen."], questions).question_ids
+            ('team', 'urgency', 'refund')
+        """
         prepared = self._engine.builder.prepare(questions, max_len, head_max_len)
         work = [(state, prepared) for state in parse_states(states)]
         return tabulate(self._engine.score(work), self.source)
@@ -253,22 +354,45 @@ class Agent:
         max_len: int | None = None,
         head_max_len: HeadMaxLen = None,
     ) -> Batch:
-        """The input for `model`: one line for each state and question, states outermost."""
+        """Make the input for `model`.
+
+        Args:
+            states, questions, max_len, head_max_len: As for `predict_batch`.
+
+        Returns:
+            A `Batch` with one line for each state and question, states outermost.
+
+        Raises:
+            LayaError: As `predict_batch` does.
+        """
         prompts = self._engine.builder.prepare(questions, max_len, head_max_len).prompts
         work = ((state, prompts) for state in parse_states(states))
         return unpacked(list(self._engine.builder.rows(work)))
 
     def warmup(self, shapes: Iterable[Sequence[int]] | None = None) -> float:
-        """Compile ahead of the first request, and return the seconds that it took.
+        """Compile ahead of the first request.
 
         Args:
             shapes: (rows, tokens) pairs to prepare for. By default, every bucket that the
                 checkpoint's own `max_len` can lead to.
+
+        Returns:
+            The seconds that it took.
+
+        Raises:
+            ArgumentError: If a shape is not a pair of positive integers.
         """
         return self._engine.warm_up(shapes)
 
     def load_calibration(self, path: CalibrationSource) -> None:
-        """Serve a calibration file, ours or upstream's, or what `calibrate` returned."""
+        """Serve a calibration from now on, with a warning if it was fitted for other weights.
+
+        Args:
+            path: A calibration file of ours or upstream's, a `Fit`, or a `Calibration`.
+
+        Raises:
+            DataError: If the file is not a valid calibration. The agent is then unchanged.
+        """
         loaded = require_tables(resolve_calibration(path))
         if mismatch := loaded.provenance.mismatch(self._identity):
             warn(mismatch)
@@ -276,12 +400,30 @@ class Agent:
         self._install(dataclasses.replace(loaded, languages=languages))
 
     def save_calibration(self, path: StrPath) -> None:
+        """Write what is served as a calibration file, which upstream reads too.
+
+        Args:
+            path: The JSON file to write.
+
+        Raises:
+            OSError: If it cannot be written.
+        """
         calibration_file.save_calibration(path, self.calibration, self.source)
 
     def fit_temperatures(
         self, records: upstream_fits.Records, compute_ece: bool = False, seed: int = 0
     ) -> dict[str, Any]:
-        """Fit temperatures by upstream's rules and serve them. Absent types keep theirs."""
+        """Fit temperatures by upstream's rules and serve them. Absent types keep theirs.
+
+        Args:
+            records, compute_ece, seed: As for the function `fit_temperatures`.
+
+        Returns:
+            What that function returns.
+
+        Raises:
+            DataError: If a record is malformed.
+        """
         fitted, result = upstream_fits.refit_temperatures(
             self.calibration, records, compute_ece, seed
         )
@@ -291,7 +433,17 @@ class Agent:
     def fit_binning(
         self, records: upstream_fits.Records, min_bucket_n: int = 200
     ) -> dict[str, Bins]:
-        """Fit upstream's histogram of confidence on the current temperatures, and serve it."""
+        """Fit upstream's histogram of confidence on the current temperatures, and serve it.
+
+        Args:
+            records, min_bucket_n: As for `fit_binning_map`.
+
+        Returns:
+            The map of each option bucket that was fitted.
+
+        Raises:
+            DataError: If a record is malformed.
+        """
         fitted, binning_map = upstream_fits.refit_binning(self.calibration, records, min_bucket_n)
         self._install(fitted)
         return binning_map
@@ -303,7 +455,10 @@ class Agent:
         installed, binning = self._calibration, self.binning_map or {}
         if (temperatures, binning) == (installed.temperatures, installed.binning):
             return installed
-        return dataclasses.replace(installed, temperatures=temperatures, binning=binning)
+        edited = installed.provenance._replace(method=None, file=None, buckets=None)
+        return dataclasses.replace(
+            installed, temperatures=temperatures, binning=binning, provenance=edited
+        )
 
     @property
     def source(self) -> Source:
@@ -337,6 +492,7 @@ class Agent:
 
     @property
     def stats(self) -> Stats:
+        """The counts of what this agent has done so far."""
         return self._engine.runner.counters.snapshot()
 
     def __enter__(self) -> Self:

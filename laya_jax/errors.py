@@ -45,7 +45,11 @@ class ArgumentError(LayaError, ValueError):
 
 
 class QuestionError(LayaError, ValueError):
-    """A question is malformed or does not fit its token budget."""
+    """A question is malformed or does not fit its token budget.
+
+    Attributes:
+        question_id: The id of a question that is malformed.
+    """
 
     question_id: object = None
 
@@ -71,7 +75,12 @@ class DataError(LayaError, ValueError):
 
 
 class CheckpointError(LayaError, ValueError):
-    """A checkpoint is damaged or does not match its own config. `problems` lists each fault."""
+    """A checkpoint is damaged, or does not match its own config.
+
+    Attributes:
+        source: The checkpoint's folder.
+        problems: Each fault, in words.
+    """
 
     def __init__(self, source: object, problems: Iterable[str]) -> None:
         self.source, self.problems = str(source), list(problems)

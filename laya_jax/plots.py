@@ -20,17 +20,50 @@ _MAX_COUNTED_CLASSES, _MAX_NAMED_CLASSES = 16, 40
 
 
 def reliability(curves: Curve | Mapping[str, Curve], ax: Axes = None) -> Axes:
-    """Accuracy against confidence: `report.reliability`, or `fit.reliability` for both states."""
+    """Draw accuracy against confidence.
+
+    Args:
+        curves: `report.reliability`, or curves by name, such as `fit.reliability`.
+        ax: Matplotlib axes to draw on. By default, new ones.
+
+    Returns:
+        The axes.
+
+    Raises:
+        InputTypeError: If it is given something other than curves.
+    """
     return _draw(reliability_chart(_named(curves)), _axes(ax))
 
 
 def risk_coverage(curves: Curve | Mapping[str, Curve], ax: Axes = None) -> Axes:
-    """The error among accepted answers against their share: `report.risk_coverage`."""
+    """Draw the error among accepted answers against their share.
+
+    Args:
+        curves: `report.risk_coverage`, or several such by name.
+        ax: Matplotlib axes to draw on. By default, new ones.
+
+    Returns:
+        The axes.
+
+    Raises:
+        InputTypeError: If it is given something other than curves.
+    """
     return _draw(risk_chart(_named(curves)), _axes(ax))
 
 
 def confusion(matrix: Confusion, ax: Axes = None) -> Axes:
-    """One of `report.confusions`, shaded by each label's share."""
+    """Draw a confusion matrix, shaded by each label's share.
+
+    Args:
+        matrix: One of `report.confusions`.
+        ax: Matplotlib axes to draw on. By default, new ones.
+
+    Returns:
+        The axes.
+
+    Raises:
+        InputTypeError: If `matrix` is not a `Confusion`.
+    """
     ax, counts = _axes(ax), np.array(require_type("matrix", matrix, Confusion).counts)
     shares = counts / np.maximum(1, counts.sum(1, keepdims=True))
     ax.imshow(shares, cmap="Blues", vmin=0, vmax=1)
@@ -47,7 +80,18 @@ def confusion(matrix: Confusion, ax: Axes = None) -> Axes:
 
 
 def intervals(figures: Mapping[str, Figure], ax: Axes = None) -> Axes:
-    """A metric with its interval in each slice: `report.by("language", "accuracy")`."""
+    """Draw a metric with its interval in each slice.
+
+    Args:
+        figures: Figures by name, such as `report.by("language", "accuracy")`.
+        ax: Matplotlib axes to draw on. By default, new ones.
+
+    Returns:
+        The axes.
+
+    Raises:
+        InputTypeError: If it is given something other than figures.
+    """
     for figure in require_type("figures", figures, Mapping, 'report.by("language")').values():
         require_type("a figure", figure, Figure)
     ax, places = _axes(ax), np.arange(len(figures))

@@ -4,16 +4,27 @@ import re
 import shlex
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from typer.testing import CliRunner
 
+from laya_jax.calibration.methods import METHODS
 from laya_jax.checkpoints import hub
 from laya_jax.cli.app import app
 from tests.support.standins import ROOT
 
 # Each page goes on from those before.
-MANUAL = ("api", "evaluation", "calibration", "training", "strategies", "checkpoints")
+MANUAL = (
+    "start",
+    "api",
+    "evaluation",
+    "calibration",
+    "training",
+    "strategies",
+    "checkpoints",
+    "extending",
+)
 PAGES = [
     ROOT / "README.md",
     ROOT / "convert/README.md",
@@ -45,6 +56,7 @@ def clone(small_folder, monkeypatch, tmp_path):
 
 
 @pytest.mark.notebooks
+@mock.patch.dict(METHODS)  # An example adds to it.
 def test_the_python_examples_run(clone):
     names = {"state": "a text"}
     for example in examples("python"):

@@ -1,7 +1,7 @@
 """What has been promised: names, signatures, flags and routes.
 
-A line of the fixture may change only so that every old call still works. To rewrite it:
-python -m tests.test_public
+The fixture only gains lines. A signature that gains keyword arguments gets a line of its own.
+To add what is new: python -m tests.test_public
 """
 
 import dataclasses
@@ -86,10 +86,23 @@ def surface():
         yield f"{min(route.methods)} {route.path}"
 
 
+def is_extended(old, new):
+    """Whether `new` is the signature `old` with more arguments, all of which have defaults."""
+    added = new.removeprefix(old.removesuffix(")") + ", ")
+    is_optional = all(it == "*" or "=" in it for it in added.removesuffix(")").split(", "))
+    return old.endswith(")") and added != new and is_optional
+
+
 def test_the_public_surface_is_as_pinned():
-    assert list(surface()) == PINNED.read_text().splitlines()
+    current, pinned = set(surface()), set(PINNED.read_text().splitlines())
+    assert current - pinned == set()
+    assert [
+        old for old in pinned - current if not any(is_extended(old, it) for it in current)
+    ] == []
     assert laya_jax.load is laya_jax.Agent
 
 
 if __name__ == "__main__":
-    PINNED.write_text("".join(f"{line}\n" for line in surface()))
+    pinned = PINNED.read_text().splitlines()
+    added = [line for line in dict.fromkeys(surface()) if line not in pinned]
+    PINNED.write_text("".join(f"{line}\n" for line in pinned + added))

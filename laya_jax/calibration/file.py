@@ -14,8 +14,6 @@ from laya_jax.calibration.temperatures import parse_languages, parse_temperature
 from laya_jax.errors import DataError, brief
 from laya_jax.logits.origin import QuestionKey, Source, Wording
 from laya_jax.logits.sketch import Sketch
-from laya_jax.logits.table import Logits
-from laya_jax.metrics.outcomes import Predictions
 
 UPSTREAM_VERSION = 2
 FORMAT, VERSION = "laya-jax-calibration", 2
@@ -24,7 +22,7 @@ FORMAT, VERSION = "laya-jax-calibration", 2
 def save_calibration(path: StrPath, calibration: Calibration, source: Source) -> None:
     tables = to_json(require_tables(calibration))
     own = tables.pop(OWN_KEY)
-    own |= {"weights": own["weights"] or source.weights, "file": None}
+    own |= {"model": None, "weights": source.weights, "file": None}
     identity = {
         "model_id_or_path": source.model,
         "subfolder": source.subfolder,
@@ -34,7 +32,17 @@ def save_calibration(path: StrPath, calibration: Calibration, source: Source) ->
 
 
 def load_calibration(path: StrPath) -> Calibration:
-    """Read a calibration file of ours or of upstream's."""
+    """Read a calibration file of ours or of upstream's.
+
+    Args:
+        path: The file.
+
+    Returns:
+        The calibration.
+
+    Raises:
+        DataError: If the file is no valid calibration, or is of a newer version.
+    """
     calibration = from_json(read_json(path), str(path))
     return dataclasses.replace(
         calibration, provenance=calibration.provenance._replace(file=str(path))
@@ -112,14 +120,6 @@ def parse_binning(binning_map: Any) -> dict[str, Bins]:
 def served_by(source: Source) -> Calibration:
     """What a checkpoint applied when its logits were recorded; nothing, for other models."""
     return from_json(source.calibration, "the logits") if source.calibration else Calibration()
-
-
-def served_predictions(logits: Logits) -> Predictions:
-    if len(logits.sources.values) == 1:
-        return served_by(logits.sources[0]).apply(logits)
-    groups = logits.sources.groups().items()
-    parts = [(rows, served_by(source).apply(logits.take(rows))) for source, rows in groups]
-    return Predictions.assemble(logits.values.shape, parts)
 
 
 def _scaling(entry: Mapping[str, Any]) -> tuple[QuestionKey, Scaling]:

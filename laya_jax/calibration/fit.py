@@ -33,18 +33,34 @@ class Scores(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
 class Fit(Displayable):
-    """A calibration, and the evidence for it."""
+    """A calibration, and the evidence for it. Print it, or show it in a notebook.
+
+    Attributes:
+        calibration: What was fitted.
+        source: The checkpoint that the logits came from.
+        method: The method's name, or "none" if nothing beat what was served.
+        n: The rows that were cross-validated.
+        folds: The number of folds.
+        before: The `ece`, `nll`, `brier` and `accuracy` of what was served, with `intervals`.
+        after: The same for the fit, held out.
+        candidates: The same for each method that was tried.
+        temperatures: Each fitted temperature, with its interval.
+        reliability: The curves "before" and "after".
+        abstention: For each option bucket, the threshold and what it accepts.
+        prediction_sets: For each option bucket, the sets' least probability and mean size.
+        notes: What limits the fit, in words.
+    """
 
     calibration: Calibration
     source: Source
     method: str
-    n: int  # The rows that were cross-validated.
+    n: int
     folds: int
     before: Scores
     after: Scores
     candidates: dict[str, Scores]
     temperatures: dict[str, Figure]
-    reliability: dict[str, Curve]  # "before" and "after".
+    reliability: dict[str, Curve]
     abstention: dict[str, Abstention]
     prediction_sets: dict[str, PredictionSets]
     notes: tuple[str, ...]
@@ -55,10 +71,22 @@ class Fit(Displayable):
         return dict(self.calibration.min_confidence)
 
     def save(self, path: StrPath) -> None:
-        """Write the calibration file, which `load(calibration=...)` and upstream both read."""
+        """Write the calibration file, which `load(calibration=...)` and upstream both read.
+
+        Args:
+            path: The JSON file to write.
+
+        Raises:
+            OSError: If it cannot be written.
+        """
         file.save_calibration(path, self.calibration, self.source)
 
     def to_json(self) -> dict[str, Any]:
+        """Convert the evidence to plain values.
+
+        Returns:
+            A dict that `json.dumps` takes.
+        """
         tables: dict[str, Any] = {
             "candidates": self.candidates,
             "temperatures": self.temperatures,

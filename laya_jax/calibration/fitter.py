@@ -11,7 +11,7 @@ from laya_jax._util.languages import primary_language
 from laya_jax.calibration.provenance import wordings_by
 from laya_jax.calibration.rules import Calibration, Scaling, changed_buckets, without_fits_on
 from laya_jax.calibration.scaling import fit_groups, tabulate_slopes
-from laya_jax.calibration.temperatures import MAX_TEMPERATURE, MIN_TEMPERATURE, Temperatures
+from laya_jax.calibration.temperatures import CLAMP, Temperatures
 from laya_jax.calibration.vector import fit_vectors
 from laya_jax.logits.column import Column, Rows
 from laya_jax.logits.origin import QuestionKey
@@ -32,7 +32,7 @@ class TemperatureGroups(NamedTuple):
     unclamped: Mapping[Any, Array]
 
     def of(self, name: Hashable) -> Array:
-        return self.unclamped[name].clip(MIN_TEMPERATURE, MAX_TEMPERATURE).round(4)
+        return self.unclamped[name].clip(*CLAMP).round(4)
 
 
 class Fitter:

@@ -4,7 +4,9 @@ Both assume that the calibration examples and future ones are independent draws 
 distribution, and that these rows played no part in fitting the probabilities.
 """
 
+import dataclasses
 import math
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -62,11 +64,6 @@ def _p_values(confidence: Array, correct: Array, target_error: float) -> Array:
     return bdtr(errors, accepted, target_error)
 
 
-def rows_needed(target_error: float, certainty: float) -> int:
-    """The fewest accepted answers, all of them right, that can certify the target."""
-    return math.ceil(math.log(1 - certainty) / math.log(1 - target_error))
-
-
 def set_floor(label_probability: Array, coverage: float) -> float:
     """Options at least this probable hold the label at least `coverage` of the time."""
     count = len(label_probability)
@@ -116,6 +113,42 @@ def fit_sets(
         sizes = (sets & np.isfinite(table.values)).sum(1)
         found[bucket] = PredictionSets(floor, len(rows), float(sizes.mean()))
     return found
+
+
+def added_to(
+    old: Calibration, abstention: Mapping[str, Abstention], sets: Mapping[str, PredictionSets]
+) -> Calibration:
+    return dataclasses.replace(
+        old,
+        min_confidence={**old.min_confidence, **{k: it.threshold for k, it in abstention.items()}},
+        set_floors={**old.set_floors, **{name: it.floor for name, it in sets.items()}},
+    )
+
+
+def abstention_notes(
+    found: Mapping[str, Abstention], target: float, certainty: float
+) -> Iterator[str]:
+    yield (
+        f"with probability {certainty:g} in each option bucket, accepted answers are wrong at most "
+        f"{target:g} of the time, on data drawn like these; upstream does not read the thresholds"
+    )
+    if failed := [name for name, it in found.items() if it.threshold == ABSTAIN_ALWAYS]:
+        # The fewest accepted answers, all of them right, that can certify the target.
+        needed = math.ceil(math.log(1 - certainty) / math.log(1 - target))
+        yield (
+            f"no threshold can promise an error of {target:g} for {', '.join(failed)}, so it "
+            f"abstains on all. Loosen the target or label more: it takes {2 * needed} examples if "
+            "no answer is wrong, and many more if some are"
+        )
+
+
+def set_notes(found: Mapping[str, PredictionSets], coverage: float) -> Iterator[str]:
+    yield (
+        f"prediction sets hold the label at least {coverage:g} of the time, on average over data "
+        "drawn like these; upstream does not give them"
+    )
+    if full := [name for name, it in found.items() if it.floor == 0]:
+        yield f"{', '.join(full)} has too few rows for that, so its sets hold every option"
 
 
 def _independent_rows(logits: Logits, seed: int) -> dict[str, Rows]:

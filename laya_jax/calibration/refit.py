@@ -8,15 +8,14 @@ import numpy as np
 
 from laya_jax._util.files import StrPath
 from laya_jax.calibration import file, guarantees
-from laya_jax.calibration.abstention import ABSTAIN_ALWAYS
 from laya_jax.calibration.fit import Fit, Scores
 from laya_jax.calibration.fitter import MIN_ROWS, Fitter, TemperatureGroups
 from laya_jax.calibration.methods import METHODS, method_names
-from laya_jax.calibration.reuse import Baseline, baseline_for, recording_fit, recording_promise
+from laya_jax.calibration.reuse import baseline_for, recording_fit, recording_promise
 from laya_jax.calibration.rules import Calibration, dropped_from
 from laya_jax.calibration.scaling import FLAT_PRIOR, fit_groups, tabulate_slopes
 from laya_jax.calibration.selection import MIN_STATES, Candidate, Selection, brier
-from laya_jax.calibration.temperatures import MAX_TEMPERATURE, MIN_TEMPERATURE
+from laya_jax.calibration.temperatures import CLAMP
 from laya_jax.errors import (
     ArgumentError,
     DataError,
@@ -50,14 +49,32 @@ def calibrate(
     coverage: float | None = None,
     seed: int = 0,
 ) -> Fit:
-    """Fit a calibration to labelled logits, or to a file of them. No model is needed.
+    """Fit a calibration to labelled logits. No model is needed.
 
     Args:
-        method: "auto" cross-validates the methods and takes the simplest that the data support.
-        portable: Keep "auto" to the methods that upstream can apply.
-        target_error: Also fit abstention thresholds. With probability `certainty`, accepted
-            answers are wrong at most this often.
+        logits: A table, such as `report.logits`, or a file of logits or probabilities.
+        method: A method's name, such as "type", "vector" or "isotonic". "auto" cross-validates
+            them and takes the simplest that the data support, and "none" changes nothing.
+        folds: The number of folds, which are split by text.
+        portable: Whether to keep to the methods that upstream can apply.
+        target_error: Also fit abstention thresholds, so that accepted answers are wrong at most
+            this often.
+        certainty: The probability with which that promise holds.
         coverage: Also fit prediction sets that hold the label at least this often.
+        seed: Fixes the folds and the resamples.
+
+    Returns:
+        The calibration, with its held-out figures.
+
+    Raises:
+        DataError: If the rows are too few for the method, come from several checkpoints, or would
+            void a guarantee.
+        ArgumentError: If there is no such method, or a number is out of range.
+
+    Example:
+        >>> fit = laya_jax.calibrate(logits, "type")
+        >>> fit.method, sorted(fit.temperatures)
+        ('type', ['choice', 'noul', 'score'])
     """
     require_choice("method", method, method_names())
     if portable and method in METHODS and not METHODS[method].is_portable:
@@ -74,19 +91,36 @@ def calibrate(
     source = _only_source(table)
     promises = bool(target_error or coverage)
     baseline = baseline_for(table, source, refits=method != "none", promises=promises)
-    if not promises:
-        return _cross_validated(table, source, baseline, method, folds, portable, seed)
     # A guarantee holds only on rows that the probabilities were not fitted to.
-    if target_error or method != "none":
+    if target_error or (coverage and method != "none"):
         table, reserved = guarantees.halves(table, seed)
-    fit = _cross_validated(table, source, baseline, method, folds, portable, seed)
+    selection = Selection(table, baseline.calibration, folds, seed)
+    fit = _evidence(selection, selection.choose(method, portable), source, seed)
+    notes, calibration = [*baseline.notes, *fit.notes], fit.calibration
     if reserved is not table:
-        note = f"half of the examples ({len(reserved):,} rows) are kept back for the guarantees"
-        fit = dataclasses.replace(fit, notes=(note, *fit.notes))
-    fit = dataclasses.replace(fit, calibration=recording_promise(fit.calibration, reserved))
+        notes[:0] = [
+            f"half of the examples ({len(reserved):,} rows) are kept back for the guarantees"
+        ]
+    abstention, sets = {}, {}
     if target_error:
-        fit = _with_abstention(fit, table, reserved, target_error, certainty, seed)
-    return _with_sets(fit, reserved, coverage, seed) if coverage else fit
+        abstention = guarantees.fit_abstention(
+            calibration, table, reserved, target_error, certainty, seed
+        )
+        notes += guarantees.abstention_notes(abstention, target_error, certainty)
+    if coverage:
+        sets = guarantees.fit_sets(calibration, reserved, coverage, seed)
+        notes += guarantees.set_notes(sets, coverage)
+    if promises:
+        calibration = recording_promise(
+            guarantees.added_to(calibration, abstention, sets), reserved
+        )
+    return dataclasses.replace(
+        fit,
+        calibration=calibration,
+        abstention=abstention,
+        prediction_sets=sets,
+        notes=tuple(notes),
+    )
 
 
 def _only_source(table: Logits) -> Source:
@@ -104,21 +138,9 @@ def _only_source(table: Logits) -> Source:
     return first
 
 
-def _cross_validated(
-    table: Logits,
-    source: Source,
-    baseline: Baseline,
-    method: str,
-    folds: int,
-    portable: bool,
-    seed: int,
-) -> Fit:
-    served = baseline.calibration
-    fitter = Fitter(table, served, Resampling.folds(table.states, folds, seed))
-    sample = Resampling.bootstrap(table.states, seed=seed)
-    pseudo = PseudoStates(sample, seed)
-    selection = Selection(fitter, pseudo)
-    chosen, before = selection.choose(method, portable), selection.tried[0]
+def _evidence(selection: Selection, chosen: Candidate, source: Source, seed: int) -> Fit:
+    fitter, before, sample = selection.fitter, selection.tried[0], selection.bootstrap
+    table, served, pseudo = fitter.logits, fitter.served, selection.pseudo
     candidates = {tried.name: _scores(tried, pseudo.resampling) for tried in selection.tried}
     entry = METHODS.get(chosen.name.partition("+")[0])
     fitted = entry.temperatures(fitter) if entry and entry.temperatures else None
@@ -140,7 +162,7 @@ def _cross_validated(
         prediction_sets={},
         notes=(),
     )
-    return dataclasses.replace(fit, notes=(*baseline.notes, *_notes(fit, fitter, fitted)))
+    return dataclasses.replace(fit, notes=tuple(_notes(fit, fitter, fitted)))
 
 
 def _scores(tried: Candidate, sample: Resampling) -> Scores:
@@ -170,15 +192,11 @@ def _temperatures(fitter: Fitter, fitted: TemperatureGroups, seed: int) -> dict[
     }
     slopes = np.hstack([fitter.slopes, tabulate_slopes(copies)])
     draws = fit_groups(slopes, groups, pseudo.resampling, dict.fromkeys(groups, 1.0), FLAT_PRIOR)
-    return {
-        _group_name(name): figure_of(
-            bootstrap.estimate(
-                np.concatenate([fitted.of(name)[:1], draws[name][1:]]),
-                *pseudo.resampling.take(rows).sizes(),
-            )
-        )
-        for name, rows in groups.items()
-    }
+    figures = {}
+    for name, rows in groups.items():
+        draws[name][0], sizes = fitted.of(name)[0], pseudo.resampling.take(rows).sizes()
+        figures[_group_name(name)] = figure_of(bootstrap.estimate(draws[name], *sizes))
+    return figures
 
 
 def _group_name(name: str | tuple[Any, ...]) -> str:
@@ -201,16 +219,12 @@ def _notes(fit: Fit, fitter: Fitter, fitted: TemperatureGroups | None) -> Iterat
     kinds = {key.type for key in fitter.logits.questions.values}
     if small := sorted(kinds - fitter.types.groups.keys()):
         yield f"under {MIN_ROWS} rows are too few to fit a temperature for {' or '.join(small)}"
-    wanted = {
-        _group_name(name): each[0] for name, each in (fitted or fitter.types).unclamped.items()
-    }
+    wanted = (fitted or fitter.types).unclamped.items()
     if bound := [
-        f"{name} ({t:.2f})"
-        for name, t in wanted.items()
-        if not MIN_TEMPERATURE <= t <= MAX_TEMPERATURE
+        f"{_group_name(name)} ({t[0]:.2f})" for name, t in wanted if t[0] != t[0].clip(*CLAMP)
     ]:
         yield (
-            f"the [{MIN_TEMPERATURE:g}, {MAX_TEMPERATURE:g}] clamp binds: the best temperature "
+            f"the [{CLAMP[0]:g}, {CLAMP[1]:g}] clamp binds: the best temperature "
             f"lies outside it for {', '.join(bound[:5])}{' and others' * (len(bound) > 5)}"
         )
     if (last := METHODS.get(fit.method.rpartition("+")[2])) and last.fit_map:
@@ -229,44 +243,3 @@ def _notes(fit: Fit, fitter: Fitter, fitted: TemperatureGroups | None) -> Iterat
             "the fit applies to the numbers as given: if they came from tempered probabilities, "
             "it goes on top of that temperature"
         )
-
-
-def _with_abstention(
-    fit: Fit, pilot: Logits, rows: Logits, target: float, certainty: float, seed: int
-) -> Fit:
-    found = guarantees.fit_abstention(fit.calibration, pilot, rows, target, certainty, seed)
-    thresholds = {bucket: it.threshold for bucket, it in found.items()}
-    notes = [
-        f"with probability {certainty:g} in each bucket, accepted answers are wrong at most "
-        f"{target:g} of the time, on data drawn like these; upstream does not read the thresholds"
-    ]
-    if failed := [bucket for bucket, value in thresholds.items() if value == ABSTAIN_ALWAYS]:
-        notes.append(
-            f"no threshold can promise an error of {target:g} for {', '.join(failed)}, so it "
-            "abstains on all. Loosen the target or label more: it takes "
-            f"{2 * guarantees.rows_needed(target, certainty)} examples if no answer is wrong, and "
-            "many more if some are"
-        )
-    calibration = dataclasses.replace(
-        fit.calibration, min_confidence={**fit.calibration.min_confidence, **thresholds}
-    )
-    return dataclasses.replace(
-        fit, calibration=calibration, abstention=found, notes=(*fit.notes, *notes)
-    )
-
-
-def _with_sets(fit: Fit, rows: Logits, coverage: float, seed: int) -> Fit:
-    found = guarantees.fit_sets(fit.calibration, rows, coverage, seed)
-    floors = {bucket: it.floor for bucket, it in found.items()}
-    notes = [
-        f"prediction sets hold the label at least {coverage:g} of the time, on average over data "
-        "drawn like these; upstream does not give them"
-    ]
-    if full := [bucket for bucket, floor in floors.items() if floor == 0]:
-        notes.append(f"{', '.join(full)} has too few rows for that, so its sets hold every option")
-    calibration = dataclasses.replace(
-        fit.calibration, set_floors={**fit.calibration.set_floors, **floors}
-    )
-    return dataclasses.replace(
-        fit, calibration=calibration, prediction_sets=found, notes=(*fit.notes, *notes)
-    )

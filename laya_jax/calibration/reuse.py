@@ -12,7 +12,7 @@ from laya_jax.calibration.rules import Calibration, changed_buckets, without_fit
 from laya_jax.calibration.temperatures import Temperatures
 from laya_jax.errors import DataError, warn
 from laya_jax.logits.origin import Source
-from laya_jax.logits.sketch import Sketch, row_hashes
+from laya_jax.logits.sketch import Sketch, in_words, row_hashes
 from laya_jax.logits.table import Logits
 
 _MANY_REPEATS = 0.1
@@ -32,9 +32,7 @@ def baseline_for(table: Logits, source: Source, *, refits: bool, promises: bool)
     buckets = set(table.buckets.values)
     is_flexible = buckets & {*served.binning, *(key.bucket for key in served.questions)}
     if share := served.provenance.fitted_on.share_of(table):
-        cause = (
-            f"the calibration that was served had been fitted on about {share:.0%} of these rows"
-        )
+        cause = f"the calibration that was served had been fitted on {in_words(share)}"
         if refits:
             served = _untempered(_without_flexible_parts(served, buckets), table)
             notes.append(f"{cause}, so it is set aside: 'before' and 'none' are the raw logits")
@@ -54,7 +52,7 @@ def baseline_for(table: Logits, source: Source, *, refits: bool, promises: bool)
             cautions.append(f"{cause}; {spoilt} are sound only if those were other rows")
     if share := TrainingRows.of(source.config).trained_on.share_of(table):
         cautions.append(
-            f"the model was trained on about {share:.0%} of these rows, so {spoilt} will not "
+            f"the model was trained on {in_words(share)}, so {spoilt} will not "
             "carry over to new ones"
         )
     for caution in cautions:

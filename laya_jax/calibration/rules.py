@@ -28,7 +28,12 @@ class Bins(TypedDict):
 
 
 class Scaling(NamedTuple):
-    """One question's probabilities are `softmax(scale * centred logits + bias)`."""
+    """One question's probabilities are `softmax(scale * centred logits + bias)`.
+
+    Attributes:
+        scale: A factor for each option.
+        bias: An offset for each option.
+    """
 
     scale: tuple[float, ...]
     bias: tuple[float, ...]
@@ -46,7 +51,28 @@ class Rule(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Calibration:
-    """Upstream knows the first two fields. Those that are dicts of floats are by option bucket."""
+    """All that stands between raw logits and the probabilities that are served.
+
+    Upstream can apply the first two fields.
+
+    Attributes:
+        temperatures: The softmax temperatures.
+        binning: For each option bucket, a map from the top probability to the confidence.
+        languages: Temperatures that take the place of those, by language.
+        questions: A `Scaling` that takes the temperature's place, by `QuestionKey`.
+        min_confidence: For each option bucket, the confidence under which answers abstain.
+        set_floors: For each option bucket, the least probability that is in a prediction set.
+        promised_for: The ids of the questions that those two were fitted on, if they are known.
+        provenance: The model, rows and wordings that it was fitted for. Its form may change.
+
+    Raises:
+        InputTypeError: If the temperatures or scalings are of other types.
+
+    Example:
+        >>> softer = laya_jax.Calibration(laya_jax.Temperatures((2.0, 2.0, 2.0)))
+        >>> softer.apply(Logits.from_logits([[2.0, 0.0]])).probabilities.round(2).tolist()
+        [[0.73, 0.27]]
+    """
 
     temperatures: Temperatures = dataclasses.field(default_factory=Temperatures)
     binning: Mapping[str, Bins] = dataclasses.field(default_factory=dict)
@@ -54,7 +80,7 @@ class Calibration:
     questions: Mapping[QuestionKey, Scaling] = dataclasses.field(default_factory=dict)
     min_confidence: Mapping[str, float] = dataclasses.field(default_factory=dict)
     set_floors: Mapping[str, float] = dataclasses.field(default_factory=dict)
-    promised_for: frozenset[QuestionId] = frozenset()  # Whom those two were fitted on, if known.
+    promised_for: frozenset[QuestionId] = frozenset()
     provenance: Provenance = dataclasses.field(default=Provenance(), compare=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -65,7 +91,17 @@ class Calibration:
             require_type("a value of questions", scaling, Scaling)
 
     def apply(self, logits: Logits) -> Predictions:
-        """What an agent with this calibration would say for each row."""
+        """Find what an agent with this calibration would say for each row.
+
+        Args:
+            logits: The rows.
+
+        Returns:
+            `probabilities` [N, K], and each row's `confidence`, `min_confidence` and `set_floor`.
+
+        Raises:
+            InputTypeError: If `logits` is not a `Logits`.
+        """
         rules, found = _rules_for(self, require_type("logits", logits, Logits))
         groups = [
             (found[pair], rows)

@@ -10,7 +10,8 @@ from laya_jax.calibration.fitter import MIN_ROWS, Fitter
 from laya_jax.calibration.methods import METHODS
 from laya_jax.calibration.rules import Calibration, without_fits_on
 from laya_jax.errors import DataError
-from laya_jax.metrics.bootstrap import Array
+from laya_jax.logits.table import Logits
+from laya_jax.metrics.bootstrap import Array, Resampling
 from laya_jax.metrics.outcomes import Outcomes, Predictions
 from laya_jax.metrics.sample import PseudoStates
 
@@ -26,10 +27,10 @@ class Candidate(NamedTuple):
 
 
 class Selection:
-    """`fitter` must resample the rows by folds."""
-
-    def __init__(self, fitter: Fitter, pseudo: PseudoStates) -> None:
-        self.fitter, self._pseudo, self.tried = fitter, pseudo, list[Candidate]()
+    def __init__(self, logits: Logits, served: Calibration, folds: int, seed: int) -> None:
+        self.fitter = fitter = Fitter(logits, served, Resampling.folds(logits.states, folds, seed))
+        self.bootstrap = Resampling.bootstrap(logits.states, seed=seed)
+        self.pseudo, self.tried = PseudoStates(self.bootstrap, seed), list[Candidate]()
         blocks = fitter.sample.block
         self._folds = [np.flatnonzero(blocks == fold) for fold in range(blocks.max() + 1)]
         self._tables = [fitter.logits.take(rows) for rows in self._folds]
@@ -80,7 +81,7 @@ class Selection:
         ]
         predictions = Predictions.assemble(logits.values.shape, parts)
         outcomes, top = Outcomes.of(logits, predictions), predictions.probabilities.max(1)
-        pseudo = Outcomes.of(*self._pseudo.copies(logits, predictions))
+        pseudo = Outcomes.of(*self.pseudo.copies(logits, predictions))
         self.tried.append(Candidate(name, calibrations, outcomes, top, pseudo))
         return self.tried[-1]
 

@@ -10,18 +10,34 @@ from laya_jax.checkpoints.configs import TABLES, table_problems
 from laya_jax.errors import ArgumentError, brief, suggestion, warn
 from laya_jax.prompt.questions import OPTION_BUCKETS, QUESTION_TYPES, type_of
 
-MIN_TEMPERATURE, MAX_TEMPERATURE = 0.5, 5.0
+CLAMP = 0.5, 5.0  # The least and the greatest temperature that upstream serves.
 _TYPE_OF = {bucket: QUESTION_TYPES.index(type_of(bucket)) for bucket in OPTION_BUCKETS}
 
 
 @dataclasses.dataclass(frozen=True)
 class Temperatures:
-    """One temperature for each question type, and exceptions by option bucket."""
+    """Softmax temperatures.
+
+    Attributes:
+        by_type: Those for choice, score and noul questions.
+        by_options: Exceptions by option bucket, such as `{"choice:3-5": 1.5}`.
+    """
 
     by_type: tuple[float, ...] = (1.0, 1.0, 1.0)
     by_options: Mapping[str, float] = dataclasses.field(default_factory=dict)
 
     def at(self, bucket: str) -> float:
+        """Look a temperature up.
+
+        Args:
+            bucket: An option bucket, such as `choice:3-5`.
+
+        Returns:
+            Its own temperature, or else its type's.
+
+        Raises:
+            ArgumentError: If that is not a positive number.
+        """
         fallback = self.by_type[_TYPE_OF[bucket]]
         temperature = self.by_options.get(bucket, fallback)
         if not 0 < _as_number(temperature) < math.inf:  # An agent's tables can be assigned to.
@@ -31,6 +47,11 @@ class Temperatures:
         return float(temperature)
 
     def to_tables(self) -> dict[str, Any]:
+        """Convert to upstream's form.
+
+        Returns:
+            A dict of `temperature` and `temperature_by_options`.
+        """
         by_options = {bucket: float(value) for bucket, value in self.by_options.items()}
         return dict(zip(TABLES, (list(map(float, self.by_type)), by_options), strict=True))
 
@@ -45,7 +66,7 @@ def parse_temperatures(
 
     def served(name: str, raw: Any) -> float:
         number = _as_number(raw)
-        value = min(MAX_TEMPERATURE, max(MIN_TEMPERATURE, number)) if math.isfinite(number) else 1.0
+        value = min(CLAMP[1], max(CLAMP[0], number)) if math.isfinite(number) else 1.0
         if value != number:
             shown = round(raw, 4) if isinstance(raw, float) else raw
             changes.append(f"{name} = {brief(shown)} is served as {value:g}")
@@ -58,7 +79,7 @@ def parse_temperatures(
     by_options = {bucket: served(bucket, raw) for bucket, raw in (raw_options or {}).items()}
     if changes:
         warn(
-            f"{source}: temperatures must lie between {MIN_TEMPERATURE:g} and {MAX_TEMPERATURE:g}, "
+            f"{source}: temperatures must lie between {CLAMP[0]:g} and {CLAMP[1]:g}, "
             f"so {', '.join(changes)}; confidence is uncalibrated there"
         )
     for bucket in by_options.keys() - OPTION_BUCKETS:

@@ -24,8 +24,7 @@ from laya_jax.calibration.rules import (
 )
 from laya_jax.calibration.scaling import FLAT_PRIOR, fit_groups, tabulate_slopes
 from laya_jax.calibration.temperatures import (
-    MAX_TEMPERATURE,
-    MIN_TEMPERATURE,
+    CLAMP,
     Temperatures,
     parse_temperatures,
 )
@@ -45,9 +44,18 @@ _FOLDS = 5
 
 
 def fit_temperatures(records: Records, compute_ece: bool = False, seed: int = 0) -> dict[str, Any]:
-    """A temperature for each type with 10 records and each bucket with 2,000, without shrinkage.
+    """Fit a temperature for each type with 10 records and each option bucket with 2,000.
 
-    `compute_ece` adds a `report`, cross-validated over all records.
+    Args:
+        records: Labelled `Logits`, or a (type id, logits, target) for each row.
+        compute_ece: Whether to add a `report`, cross-validated over all records.
+        seed: Fixes its folds.
+
+    Returns:
+        A dict of `temperature`, `temperature_by_options`, `n_by_bucket` and `temperature_clamped`.
+
+    Raises:
+        DataError: If a record is malformed.
     """
     return _fit_temperatures(records, Temperatures(), compute_ece, seed)
 
@@ -108,10 +116,7 @@ def _fit_temperatures(
             fitted |= fit_groups(slopes, groups, sample, dict.fromkeys(groups, 1.0), FLAT_PRIOR)
 
     def temperatures(resample: int) -> Temperatures:
-        new = {
-            name: float(np.clip(each[resample], MIN_TEMPERATURE, MAX_TEMPERATURE))
-            for name, each in fitted.items()
-        }
+        new = {name: float(np.clip(each[resample], *CLAMP)) for name, each in fitted.items()}
         by_type = tuple(map(new.get, QUESTION_TYPES, served.by_type))
         stale = [bucket for bucket in buckets.values if type_of(bucket) in new]
         kept = {bucket: t for bucket, t in served.by_options.items() if bucket not in stale}
@@ -124,11 +129,11 @@ def _fit_temperatures(
         "temperature_clamped": {
             name: {
                 "fitted": float(each[0]),
-                "applied": MIN_TEMPERATURE if each[0] < MIN_TEMPERATURE else MAX_TEMPERATURE,
-                "bound": "min" if each[0] < MIN_TEMPERATURE else "max",
+                "applied": CLAMP[0] if each[0] < CLAMP[0] else CLAMP[1],
+                "bound": "min" if each[0] < CLAMP[0] else "max",
             }
             for name, each in fitted.items()
-            if not MIN_TEMPERATURE <= each[0] <= MAX_TEMPERATURE
+            if not CLAMP[0] <= each[0] <= CLAMP[1]
         },
     }
     if compute_ece:
@@ -154,7 +159,20 @@ def fit_binning_map(
     bins: int = 15,
     min_bucket_n: int = 200,
 ) -> dict[str, Bins]:
-    """For each bucket with enough records, the accuracy in each bin of the top probability."""
+    """Find the accuracy in each bin of the top probability.
+
+    Args:
+        records: As for `fit_temperatures`.
+        temperature, temperature_by_options: The temperatures to apply first.
+        bins: The number of bins, which are of equal width.
+        min_bucket_n: The fewest records with which an option bucket gets a map.
+
+    Returns:
+        For each such option bucket, a dict of `bins` and `values`.
+
+    Raises:
+        DataError: If a record is malformed.
+    """
     table, bins = _table(records), require_count("bins", bins)
     groups = table.buckets.groups(require_count("min_bucket_n", min_bucket_n))
     confidence = _calibration(temperature, temperature_by_options).apply(table).confidence
@@ -177,9 +195,22 @@ def fit_abstention_thresholds(
     min_bucket_n: int = 100,
     conservative: bool = True,
 ) -> dict[str, float]:
-    """For `min_confidence`: each bucket's lowest confidence at which the error seen meets a target.
+    """Find the lowest confidence at which the error seen meets a target.
 
-    This promises nothing about new data; `calibrate(target_error=...)` does.
+    This promises nothing about new data, as `calibrate(target_error=...)` does.
+
+    Args:
+        records, temperature, temperature_by_options, min_bucket_n: As for `fit_binning_map`.
+        binning_map: A map to apply to the confidence.
+        target_error: The greatest share of accepted answers that may be wrong.
+        conservative: Whether to count one more error than was seen.
+
+    Returns:
+        A threshold for each option bucket, as `min_confidence` takes them.
+
+    Raises:
+        DataError: If a record is malformed.
+        ArgumentError: If the target is not from 0 to 1.
     """
     if not isinstance(target_error, numbers.Real) or not 0 <= target_error <= 1:
         raise ArgumentError(f"target_error must be from 0 to 1, not {brief(target_error)}")

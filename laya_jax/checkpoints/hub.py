@@ -167,14 +167,15 @@ def _holds_checkpoint(folder: Path) -> bool:
 
 
 def _cached_commits(repo: str, patterns: Sequence[str]) -> Iterator[Path]:
-    """Newest first, leaving out other branches' heads, and those known to lack a matching file."""
+    """Those with the matching files: the last fetched first, and other branches' heads last."""
     storage = Path(huggingface_hub.constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
     refs = {ref: ref.read_text() for ref in storage.glob("refs/**/*") if ref.is_file()}
     others = set(refs.values()) - {refs.get(storage / "refs/main")}
-    for folder in sorted(storage.glob("snapshots/*"), key=lambda it: -it.stat().st_mtime_ns):
+    held = [it for it in storage.glob("snapshots/*") if (it / patterns[0]).is_file()]
+    held.sort(key=lambda it: (it.name in others, -(it / patterns[0]).lstat().st_mtime_ns))
+    for folder in held:
         with contextlib.suppress(Exception):
-            if folder.name not in others:
-                yield _snapshot(repo, patterns, revision=folder.name, local_files_only=True)
+            yield _snapshot(repo, patterns, revision=folder.name, local_files_only=True)
 
 
 def _snapshot(repo: str, patterns: Sequence[str], **options: Any) -> Path:

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from laya_jax._util.version import __version__
-from laya_jax.cli import terminal
+from laya_jax.cli import options, terminal
 from laya_jax.cli.calibrate import calibrate
 from laya_jax.cli.convert import convert
 from laya_jax.cli.evaluate import evaluate
@@ -22,12 +22,8 @@ from laya_jax.errors import LayaError
 BAD_INPUT, FAILURE = 2, 1
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command()(predict)
-app.command("eval")(evaluate)
-app.command()(calibrate)
-app.command()(train)
-app.command()(serve)
-app.command()(convert)
+for function in (predict, evaluate, calibrate, train, serve, convert):
+    app.command("eval" if function is evaluate else None)(options.as_command(function))
 
 
 def _show_version(wanted: bool) -> None:
@@ -39,7 +35,7 @@ def _show_version(wanted: bool) -> None:
 @app.callback()
 def _root(
     version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
     ] = False,
 ) -> None:
     """Typed answers about texts, from the Laya decision model in JAX."""

@@ -6,40 +6,37 @@ from typing import Annotated
 import typer
 
 from laya_jax.calibration import refit
-from laya_jax.calibration.methods import method_names
 from laya_jax.cli import options, terminal
 
-_guarantee = options.in_panel("Guarantees")
 
-
-@options.grouped
 def calibrate(
-    file: Annotated[
-        Path, typer.Argument(help="Saved logits, or JSON Lines of `logits` or `probs` with `gold`.")
-    ],
-    out: Annotated[
-        Path | None, typer.Option("--out", "-o", help="Where to write the calibration file.")
-    ] = None,
-    method: Annotated[
-        str,
-        typer.Option(help=f"Fit this method, one of {', '.join(method_names())}."),
-    ] = "auto",
-    portable: Annotated[
-        bool, typer.Option("--portable", help="Choose only among what upstream can apply.")
-    ] = False,
-    folds: Annotated[int, typer.Option(help="For the held-out figures.")] = 5,
-    report: Annotated[Path | None, typer.Option(help="Write a .html page.")] = None,
+    file: Annotated[Path, typer.Argument()],
+    out: Annotated[Path | None, typer.Option("--out", "-o")] = None,
+    method: str = "auto",
+    portable: Annotated[bool, typer.Option("--portable")] = False,
+    folds: int = 5,
+    report: Path | None = None,
     as_json: options.AsJson = False,
     seed: options.Seed = 0,
-    target_error: Annotated[
-        float | None, _guarantee("Abstain so that accepted answers are wrong at most this often.")
-    ] = None,
-    certainty: Annotated[float, _guarantee("How surely --target-error must hold.")] = 0.95,
-    coverage: Annotated[
-        float | None, _guarantee("Give sets of options that hold the label this often.")
-    ] = None,
+    target_error: float | None = None,
+    certainty: float = 0.95,
+    coverage: float | None = None,
 ) -> None:
-    """Refit a model's confidence from its saved outputs. No model is loaded."""
+    """Refit a model's confidence from its saved outputs. No model is loaded.
+
+    Args:
+        file: Read saved logits, or JSON Lines of `logits` or `probs` with `gold`, from this file.
+        out: Write the calibration to this JSON file.
+        method: Fit this method, such as type, vector or isotonic; auto chooses by cross-validation.
+        portable: Choose only among the methods that upstream Laya can apply.
+        folds: Cross-validate in this many folds.
+        report: Write the figures and charts to this HTML page.
+        as_json: Print JSON in place of tables.
+        seed: Draw the folds and the resamples from this seed.
+        target_error: Fit thresholds so that accepted answers are wrong at most this often.
+        certainty: Make the promise of --target-error hold with this probability.
+        coverage: Fit sets of options that hold the label at least this often.
+    """
     options.check_outputs([out, report], [file])
     options.check_report(report, ".html", ".htm")
     with terminal.stderr.status("Fitting"):

@@ -21,24 +21,30 @@ from laya_jax.evaluation.gate import Gate
 from laya_jax.evaluation.report import Report
 from laya_jax.logits.reading import holds_logits, labelled_logits
 from laya_jax.logits.table import Logits
-from laya_jax.prompt.prompts import require_budgets
+from laya_jax.prompt.prompts import HeadMaxLen, require_budgets
 
-_gate, _spread = options.in_panel("Gate"), options.in_panel("Several processes")
 Pairs = list[str] | None
 
 
 @dataclasses.dataclass(frozen=True)
 class GateOptions:
-    min_accuracy: Annotated[float | None, _gate("Exit with 1 under this.", min=0, max=1)] = None
-    max_ece: Annotated[float | None, _gate("Exit with 1 over this.", min=0, max=1)] = None
-    minimums: Annotated[Pairs, _gate("A least value.", "--min", metavar="METRIC=X")] = None
-    maximums: Annotated[Pairs, _gate("A greatest value.", "--max", metavar="METRIC=X")] = None
-    baseline: Annotated[
-        Path | None, _gate("Saved logits to compare with, row by row; or a JSON report.")
-    ] = None
-    tolerance: Annotated[
-        Pairs, _gate("The greatest distance from the baseline.", metavar="METRIC=X")
-    ] = None
+    """Limits that a run must meet.
+
+    Attributes:
+        min_accuracy: Exit with 1 if the accuracy is under this.
+        max_ece: Exit with 1 if the expected calibration error is over this.
+        minimums: Exit with 1 if the metric is under X.
+        maximums: Exit with 1 if the metric is over X.
+        baseline: Compare with these saved logits row by row, or with this JSON report's figures.
+        tolerance: Exit with 1 if the metric is further than X from the baseline's.
+    """
+
+    min_accuracy: Annotated[float | None, typer.Option(min=0, max=1)] = None
+    max_ece: Annotated[float | None, typer.Option(min=0, max=1)] = None
+    minimums: Annotated[Pairs, typer.Option("--min", metavar="METRIC=X")] = None
+    maximums: Annotated[Pairs, typer.Option("--max", metavar="METRIC=X")] = None
+    baseline: Path | None = None
+    tolerance: Annotated[Pairs, typer.Option(metavar="METRIC=X")] = None
 
     def gate(self) -> Gate:
         if self.tolerance and not self.baseline:
@@ -67,9 +73,17 @@ class GateOptions:
 
 @dataclasses.dataclass(frozen=True)
 class ProcessOptions:
-    coordinator: Annotated[str | None, _spread("Process 0's address.", metavar="HOST:PORT")] = None
-    processes: Annotated[int, _spread("How many share the work.", min=1)] = 1
-    process_id: Annotated[int, _spread("Which this is. Process 0 writes the results.", min=0)] = 0
+    """How several processes share a run.
+
+    Attributes:
+        coordinator: Meet the other processes at this address, which is that of process 0.
+        processes: Share the work among this many processes.
+        process_id: Act as the process of this number; process 0 writes the results.
+    """
+
+    coordinator: Annotated[str | None, typer.Option(metavar="HOST:PORT")] = None
+    processes: Annotated[int, typer.Option(min=1)] = 1
+    process_id: Annotated[int, typer.Option(min=0)] = 0
 
     def join(self) -> None:
         if self.process_id >= self.processes or (self.processes > 1) != bool(self.coordinator):
@@ -82,33 +96,40 @@ class ProcessOptions:
                 multihost_utils.sync_global_devices("start")
 
 
-@options.grouped
 def evaluate(
-    file: Annotated[Path, typer.Argument(help="CSV, TSV, JSON, Parquet; or saved logits.")],
+    file: Annotated[Path, typer.Argument()],
     *,
-    questions: options.LabelledQuestions = None,
-    text_column: options.TextColumn = None,
-    label_column: options.LabelColumn = None,
-    max_len: options.MaxLen = None,
-    head_max_len: options.HeadMaxLen = None,
-    save_logits: Annotated[Path | None, typer.Option(help="Keep the logits, as .npz.")] = None,
-    report: Annotated[
-        Path | None,
-        typer.Option(help="Write a .html page, or .json, .md, .tex, .csv, .tsv or .txt."),
-    ] = None,
+    questions: options.QuestionsFile = None,
+    text_column: str | None = None,
+    label_column: str | None = None,
+    max_len: int | None = None,
+    head_max_len: HeadMaxLen = None,
+    save_logits: Path | None = None,
+    report: Path | None = None,
     as_json: options.AsJson = False,
-    min_confidence: Annotated[
-        float | None, typer.Option(help="Give coverage and selective risk at this threshold.")
-    ] = None,
-    option_orders: Annotated[
-        int, typer.Option(help="Also ask in this many other orders, for the flip rate.", min=0)
-    ] = 0,
+    min_confidence: float | None = None,
+    option_orders: Annotated[int, typer.Option(min=0)] = 0,
     seed: options.Seed = 0,
     loading: options.ModelOptions,
     limits: GateOptions,
-    spread: ProcessOptions,
+    distribution: ProcessOptions,
 ) -> None:
-    """Measure a model on labelled data. If it is killed, the same command resumes."""
+    """Measure a model on labelled data. If it is killed, the same command resumes.
+
+    Args:
+        file: Read labelled data from this CSV, TSV, JSON or Parquet file, or saved logits.
+        questions: Ask the questions in this JSON file, in place of one made from the labels.
+        text_column: Read the text from this column or field.
+        label_column: Read the label from this column or field.
+        max_len: Cut each row to this many tokens, in place of the checkpoint's limit.
+        head_max_len: Allow a question this many tokens, or with auto as many as it needs.
+        save_logits: Keep the logits in this .npz file, for later reports and calibration.
+        report: Write the report to this .html, .json, .md, .tex, .csv, .tsv or .txt file.
+        as_json: Print JSON in place of tables.
+        min_confidence: Give the coverage and the selective risk at this threshold.
+        option_orders: Also ask in this many other orders of the options, for the flip rate.
+        seed: Draw the resamples and the option orders from this seed.
+    """
     # Whatever can be checked without the model is, since it may take a while to fetch.
     gate, baseline = limits.gate(), limits.read_baseline()
     require_budgets(max_len, head_max_len)
@@ -120,7 +141,7 @@ def evaluate(
     failures: list[str] = []
 
     def deliver(result: Report) -> None:
-        if spread.process_id == 0:
+        if distribution.process_id == 0:
             old = (
                 Report.of(baseline, draws=0, **settings)
                 if isinstance(baseline, Logits)
@@ -139,7 +160,7 @@ def evaluate(
         if not questions and (questions := loading.own_questions):
             terminal.say("asking", f"the model's own questions, {questions}")
         dataset = read_dataset(file, questions, text_column=text_column, label_column=label_column)
-        spread.join()
+        distribution.join()
         agent, cache = loading.load(), loading.cache_folder
         bar = terminal.progress_bar(wanted=True)
 
@@ -174,22 +195,24 @@ def _deliver(
     baseline: Report | dict[str, float] | None,
 ) -> list[str]:
     """Write and print the results, and return the gate's failures."""
-    if logits_file:
-        result.logits.save(logits_file)
     comparison = None
     try:
-        if isinstance(baseline, Report):
-            comparison = compare(baseline, result, seed=result.config["seed"])
-            baseline = baseline.overall
-    finally:  # Runs that cannot be compared should not cost the report.
-        if report_file:
-            save_report(report_file, result, comparison)
-    failures = list(gate.failures(result.overall, baseline))
-    if as_json:
-        paired = {"comparison": comparison.to_json()} if comparison else {}
-        terminal.print_json(result.to_json() | paired | {"failures": failures})
-    else:
-        terminal.show(result, *filter(None, [comparison]))
+        if logits_file:
+            result.logits.save(logits_file)
+        try:
+            if isinstance(baseline, Report):
+                comparison = compare(baseline, result, seed=result.config["seed"])
+        finally:  # Runs that cannot be compared should not cost the report.
+            if report_file:
+                save_report(report_file, result, comparison)
+    finally:  # Nor should a full disk cost the figures.
+        old = baseline.overall if isinstance(baseline, Report) else baseline
+        failures = list(gate.failures(result.overall, old))
+        if as_json:
+            paired = {"comparison": comparison.to_json()} if comparison else {}
+            terminal.print_json(result.to_json() | paired | {"failures": failures})
+        else:
+            terminal.show(result, *filter(None, [comparison]))
     sys.stdout.flush()  # It may be a file on a full disk too.
     terminal.say_saved([logits_file, report_file])
     return failures

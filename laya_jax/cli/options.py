@@ -1,12 +1,14 @@
-"""Options that several commands share."""
+"""Turning a function into a command, and the options that several commands share."""
 
+import copy
 import dataclasses
 import functools
 import inspect
 import os
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, cast, get_args, get_origin
 
 import typer
 
@@ -19,65 +21,48 @@ from laya_jax.checkpoints.hub import DEFAULT_REPO
 from laya_jax.errors import FLAGS, ArgumentError
 from laya_jax.routing.router import Router
 
-
-def in_panel(panel: str) -> Callable[..., Any]:
-    def option(help: str, *names: str, **more: Any) -> Any:
-        return typer.Option(*names, help=help, rich_help_panel=panel, **more)
-
-    return option
-
-
-_model, _data = in_panel("Model"), in_panel("Data")
-
-Model = Annotated[
-    str, _model("A folder, hub id or alias; or 'auto' to route by language.", "--model", "-m")
+AsJson = Annotated[bool, typer.Option("--json")]
+Model = Annotated[str, typer.Option("--model", "-m")]
+QuestionsFile = Annotated[Path | None, typer.Option("--questions", "-q")]
+Seed = Annotated[int, typer.Option(min=0)]
+# Typer reads no unions, so any parameter of this name takes this form.
+_HEAD_MAX_LEN = Annotated[
+    Any, typer.Option(parser=lambda text: text if text == "auto" else int(text), metavar="N|auto")
 ]
-Subfolder = Annotated[str | None, _model("Where the checkpoint lies within the model.")]
-Revision = Annotated[str | None, _model("A hub commit, branch or tag, or 'reviewed'.")]
-Device = Annotated[str | None, _model("cpu, cuda, cuda:1 or tpu. By default, the fastest.")]
-DeviceCount = Annotated[int | None, _model("How many devices to split batches over.")]
-
-LabelledQuestions = Annotated[
-    Path | None, _data("JSON questions. By default, one from the labels.", "--questions", "-q")
-]
-TextColumn = Annotated[str | None, _data("The column or field with the text.")]
-LabelColumn = Annotated[str | None, _data("The column or field with the label.")]
-MaxLen = Annotated[int | None, _data("Tokens allowed to a row.")]
-HeadMaxLen = Annotated[
-    Any,
-    _data(
-        "Tokens allowed to a question, or auto for as many as it needs.",
-        parser=lambda text: text if text == "auto" else int(text),
-        metavar="INTEGER|auto",
-    ),
-]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of tables.")]
-Seed = Annotated[int, typer.Option(help="Fixes every random draw.", min=0)]
+_DOCUMENTED = re.compile(r"^    (\w+): (.*(?:\n        .*)*)", re.MULTILINE)
 
 
 @dataclasses.dataclass(frozen=True)
 class ModelOptions:
-    """How to load the model. `grouped` turns each field into an option."""
+    """How to load the model.
+
+    Attributes:
+        model: Use this folder, hub id or alias, or auto to route by language.
+        route: Route by language, and load the model of this name from this source.
+        subfolder: Look for the checkpoint in this folder within the model.
+        revision: Fetch this hub commit, branch or tag; "reviewed" is the commit that upstream pins.
+        calibration: Apply this calibration file in place of the checkpoint's temperatures.
+        device: Run on cpu, cuda, cuda:1 or tpu, and by default on the fastest that there is.
+        devices: Split each batch over this many devices.
+        dtype: Multiply in float32, float16 or bfloat16; auto is float32 only on a CPU.
+        kernels: Run the pallas or the xla kernels; auto takes Pallas wherever it can run.
+        pinned_io: On a Hopper GPU, write ids into pinned memory and poll it for the logits.
+        cache: Keep compiled steps and unfinished evaluations on disk.
+        cache_dir: Keep the cache in this folder, in place of ~/.cache/laya-jax.
+    """
 
     model: Model = DEFAULT_REPO
-    route: Annotated[
-        list[str] | None,
-        _model("Route by language, with this source for a name.", metavar="NAME=MODEL"),
-    ] = None
-    subfolder: Subfolder = None
-    revision: Revision = None
-    calibration: Annotated[Path | None, _model("A calibration file to apply.")] = None
-    device: Device = None
-    devices: DeviceCount = None
-    dtype: Annotated[str, _model("auto, float32, float16 or bfloat16.")] = "auto"
-    kernels: Annotated[str, _model("auto, pallas or xla.")] = "auto"
-    pinned_io: Annotated[
-        bool, _model("Write ids into pinned memory and poll for logits, on a Hopper GPU.")
-    ] = True
-    cache: Annotated[bool, _model("Keep compiled steps and unfinished runs on disk.")] = True
-    cache_dir: Annotated[
-        Path | None, _model("Where. By default, ~/.cache/laya-jax.", envvar="LAYA_JAX_CACHE")
-    ] = None
+    route: Annotated[list[str] | None, typer.Option(metavar="NAME=MODEL")] = None
+    subfolder: str | None = None
+    revision: str | None = None
+    calibration: Path | None = None
+    device: str | None = None
+    devices: int | None = None
+    dtype: str = "auto"
+    kernels: str = "auto"
+    pinned_io: bool = True
+    cache: bool = True
+    cache_dir: Annotated[Path | None, typer.Option(envvar="LAYA_JAX_CACHE")] = None
 
     @property
     def cache_folder(self) -> Path | None:
@@ -112,34 +97,47 @@ class ModelOptions:
         return {name: source for name, _, source in pairs}
 
 
-def grouped(command: Callable[..., None]) -> Callable[..., None]:
-    """Show Typer the fields of each dataclass parameter as options, and gather them again.
+def as_command(function: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer each parameter with its help from the docstring, and a dataclass as its fields.
 
-    Paths also get their `~` expanded, which shells do not do in `--input=~/a.csv`, and
-    the library's messages name the options by their flags.
+    Paths get their `~` expanded, which shells do not do in `--input=~/a.csv`. While the command
+    runs, the library's messages name arguments by their flags.
     """
-    own = inspect.signature(command).parameters
-    groups: dict[str, Any] = {
+    own = inspect.signature(function).parameters
+    groups = {
         name: it.annotation for name, it in own.items() if dataclasses.is_dataclass(it.annotation)
     }
-    fields = {name: inspect.signature(group).parameters for name, group in groups.items()}
-    flat = [each for name, it in own.items() for each in fields.get(name, {name: it}).values()]
+    flat = [it for it in _options(function, None) if it.name not in groups]
+    flat += (it for name, group in groups.items() for it in _options(group, name.capitalize()))
 
-    @functools.wraps(command)
-    def gathering(**values: Any) -> None:
+    @functools.wraps(function)
+    def command(**values: Any) -> None:
         values |= {name: expanded(it) for name, it in values.items() if isinstance(it, Path)}
-        for name, group in groups.items():
-            values[name] = group(**{field: values.pop(field) for field in fields[name]})
-        token = FLAGS.set({it.name: f"--{it.name.replace('_', '-')}" for it in flat})
+        token = FLAGS.set({name: f"--{name.replace('_', '-')}" for name in values})
         try:
-            command(**values)
+            for name, group in groups.items():
+                fields = dataclasses.fields(group)
+                values[name] = cast(Any, group)(**{it.name: values.pop(it.name) for it in fields})
+            function(**values)
         finally:
             FLAGS.reset(token)
 
-    shown: Any = gathering
-    shown.__signature__ = inspect.Signature([it.replace(kind=it.KEYWORD_ONLY) for it in flat])
-    shown.__annotations__ = {it.name: it.annotation for it in flat}
-    return gathering
+    cast(Any, command).__signature__ = inspect.Signature(flat)
+    command.__annotations__ = {it.name: it.annotation for it in flat}
+    command.__doc__ = (function.__doc__ or "").partition("\n\n")[0]
+    return command
+
+
+def _options(owner: Any, panel: str | None) -> Iterator[inspect.Parameter]:
+    documented = dict(_DOCUMENTED.findall(inspect.getdoc(owner) or ""))
+    for name, parameter in inspect.signature(owner).parameters.items():
+        given = _HEAD_MAX_LEN if name == "head_max_len" else parameter.annotation
+        kind, option = (
+            get_args(given) if get_origin(given) is Annotated else (given, typer.Option())
+        )
+        option = copy.copy(option)
+        option.help, option.rich_help_panel = " ".join(documented.get(name, "").split()), panel
+        yield parameter.replace(annotation=Annotated[kind, option], kind=parameter.KEYWORD_ONLY)
 
 
 def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | None]) -> None:

@@ -1,14 +1,13 @@
 """`laya-jax predict`."""
 
 import contextlib
-import functools
 import io
 import itertools
 import os
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -24,42 +23,42 @@ from laya_jax.cli import options, terminal, writers
 from laya_jax.cli.stdin_batches import arrival_batches
 from laya_jax.datasets.inputs import Input, InputFormat, read_inputs, read_questions
 from laya_jax.errors import ArgumentError, DataError
-from laya_jax.inference.results import Result
-from laya_jax.prompt.prompts import require_budgets
+from laya_jax.prompt.prompts import HeadMaxLen, require_budgets
 from laya_jax.prompt.states import parse_state
 
 
-@options.grouped
 def predict(
-    text: Annotated[str | None, typer.Argument(help="One text to ask about.")] = None,
-    questions: Annotated[
-        Path | None,
-        typer.Option(
-            "--questions", "-q", help="JSON questions. By default, a trained model's own."
-        ),
-    ] = None,
-    source: Annotated[
-        Path | None,
-        typer.Option("--input", "-i", help="Texts as lines, CSV or JSON Lines. Default: stdin."),
-    ] = None,
-    output: Annotated[
-        Path | None,
-        typer.Option("--output", "-o", help="Where to write JSON Lines, or a .csv or .tsv table."),
-    ] = None,
-    format: Annotated[InputFormat, typer.Option(help="The input's format.")] = "auto",
-    text_column: options.TextColumn = None,
-    keep: Annotated[
-        list[str] | None, typer.Option(help="Copy this column to the output.", metavar="COLUMN")
-    ] = None,
+    text: Annotated[str | None, typer.Argument()] = None,
+    questions: options.QuestionsFile = None,
+    source: Annotated[Path | None, typer.Option("--input", "-i")] = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o")] = None,
+    format: InputFormat = "auto",
+    text_column: str | None = None,
+    keep: Annotated[list[str] | None, typer.Option(metavar="COLUMN")] = None,
     as_json: options.AsJson = False,
-    min_confidence: Annotated[float | None, typer.Option(help="Flag less sure answers.")] = None,
-    lang: Annotated[str | None, typer.Option(help="The texts' language, such as de.")] = None,
-    max_len: options.MaxLen = None,
-    head_max_len: options.HeadMaxLen = None,
+    min_confidence: float | None = None,
+    lang: str | None = None,
+    max_len: int | None = None,
+    head_max_len: HeadMaxLen = None,
     *,
     loading: options.ModelOptions,
 ) -> None:
-    """Answer questions about one text, or about every text in a file."""
+    """Answer questions about one text, or about every text in a file.
+
+    Args:
+        text: Ask about this one text.
+        questions: Ask the questions in this JSON file, in place of a trained model's own.
+        source: Read texts from this file, in place of standard input.
+        output: Write the results to this file, as JSON Lines or as a .csv or .tsv table.
+        format: Read the input in this format, whatever its name and first line suggest.
+        text_column: Read the text from this column or field.
+        keep: Copy this column or field of the input to the output.
+        as_json: Print JSON in place of a table.
+        min_confidence: Flag the answers whose confidence is under this.
+        lang: Take the texts to be in the language of this code, such as de.
+        max_len: Cut each row to this many tokens, in place of the checkpoint's limit.
+        head_max_len: Allow a question this many tokens, or with auto as many as it needs.
+    """
     # Whatever can be checked without the model is, since it may take a while to fetch.
     if not (questions := questions or loading.own_questions):
         raise ArgumentError(
@@ -78,35 +77,28 @@ def predict(
     with atomic_file(output) if output else contextlib.nullcontext(sys.stdout) as out:
         agent = loading.load()
         started = time.perf_counter()
-        predict_stream = functools.partial(
-            agent.predict_stream,
-            questions=asked,
-            lang=lang,
-            max_len=max_len,
-            head_max_len=head_max_len,
-            min_confidence=min_confidence,
-        )
+        settings: dict[str, Any] = {"lang": lang, "min_confidence": min_confidence}
+        settings |= {"max_len": max_len, "head_max_len": head_max_len}
+        count = 0
+
+        def answered(progress: Callable[..., None]) -> writers.Answered:
+            nonlocal count
+            for batch in [inputs] if total else arrival_batches(inputs):
+                given, ahead = itertools.tee(batch)
+                for result in agent.predict_stream((it.state for it in ahead), asked, **settings):
+                    progress(count := count + 1, total)
+                    yield next(given), result
+
         # What reads a pipe may write to this terminal too, and would cut through the bar.
         bar = terminal.progress_bar(wanted=out.isatty() or out.seekable())
         with terminal.counter("Answering", bar) as progress:
-            answered = _answered(predict_stream, [inputs] if total else arrival_batches(inputs))
-            counts = itertools.count(1)
-            _write(_tracked(answered, progress, counts, total), out, output, as_json, bar)
+            _write(answered(progress), out, output, as_json, bar)
     if output:
-        count, seconds = next(counts) - 1, time.perf_counter() - started
+        seconds = time.perf_counter() - started
         where = f" on {agent.backend}" if isinstance(agent, Agent) else ""
         terminal.say(
             "done", f"{count:,} result{'s' * (count != 1)} in {output}, {seconds:.1f} s{where}"
         )
-
-
-def _answered(
-    predict_stream: Callable[..., Iterator[Result]], runs: Iterable[Iterator[Input]]
-) -> writers.Answered:
-    for run in runs:
-        shown, asked = itertools.tee(run)
-        for result in predict_stream(each.state for each in asked):
-            yield next(shown), result
 
 
 def _inputs(
@@ -149,17 +141,6 @@ def _inputs(
 def _own_stdin() -> io.BufferedReader:
     """Python aborts at exit if a thread is still waiting on `sys.stdin`'s own buffer."""
     return io.BufferedReader(io.FileIO(os.dup(sys.stdin.fileno())))
-
-
-def _tracked(
-    answered: writers.Answered,
-    progress: Callable[..., None],
-    counts: Iterator[int],
-    total: int | None,
-) -> writers.Answered:
-    for item in answered:
-        progress(next(counts), total)
-        yield item
 
 
 def _write(

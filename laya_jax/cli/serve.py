@@ -17,18 +17,22 @@ from laya_jax.errors import ArgumentError, LayaWarning, require_extra
 _DRAIN_SECONDS = 30
 
 
-@options.grouped
 def serve(
-    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(help="0 for any that is free.", min=0, max=65535)] = 8000,
-    protocol: Annotated[
-        Literal["laya", "jev"], typer.Option(help="Upstream's responses, or TypeSafe's.")
-    ] = "laya",
-    queue_size: Annotated[int, typer.Option(help="Requests in progress, at most.", min=1)] = 256,
+    host: str = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535)] = 8000,
+    protocol: Literal["laya", "jev"] = "laya",
+    queue_size: Annotated[int, typer.Option(min=1)] = 256,
     *,
     loading: options.ModelOptions,
 ) -> None:
-    """Answer over HTTP. If LAYA_API_KEY is set, requests must bear it."""
+    """Answer over HTTP. If LAYA_API_KEY is set, requests must bear it.
+
+    Args:
+        host: Listen on this address.
+        port: Listen on this port, or with 0 on any that is free.
+        protocol: Reply as upstream Laya does, or with jev as TypeSafe's API does.
+        queue_size: Refuse new requests while this many are in progress.
+    """
     uvicorn, _ = (require_extra(module, "serve") for module in ("uvicorn", "starlette"))
     from laya_jax.server.app import create_app
     from laya_jax.server.connections import HeaderDeadline

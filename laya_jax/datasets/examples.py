@@ -25,10 +25,19 @@ class Example(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Dataset:
+    """Labelled data that have been checked, from `read_dataset`.
+
+    Attributes:
+        name: The file's name, or "the data".
+        examples: One item for each text. The items' form may change.
+        questions: The questions that all rows share, as `predict` takes them, or None.
+        notes: What the reader had to interpret.
+    """
+
     name: str
     examples: Sequence[Example]
-    questions: Questions | None  # Those that all rows share, as `predict` takes them.
-    notes: tuple[str, ...] = ()  # What the reader had to interpret.
+    questions: Questions | None
+    notes: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.examples)

@@ -14,7 +14,7 @@ from laya_jax.datasets.examples import Dataset, Example
 from laya_jax.datasets.inputs import read_questions
 from laya_jax.datasets.labels import LabelReader, Target, classes_of
 from laya_jax.datasets.readers import Data, name_of, open_records
-from laya_jax.datasets.spelling import Scale, as_number, is_blank
+from laya_jax.datasets.spelling import LabelForm, Scale, as_number, form_of, is_blank
 from laya_jax.errors import (
     DataError,
     LayaError,
@@ -30,7 +30,7 @@ from laya_jax.prompt.states import State, parse_state, plain_scalar
 
 LABEL_QUESTION, LABEL_INSTRUCTIONS = "label", "Which label fits the text best?"
 _MAX_CHECKED_FOR_TYPOS = 50
-_ScaleKey = tuple[str, tuple[str, ...], bool]  # A score's id and levels, and whether it is keyed.
+_ScaleKey = tuple[str, tuple[str, ...], LabelForm]  # With a score's id and levels.
 
 
 def read_dataset(
@@ -40,12 +40,25 @@ def read_dataset(
     text_column: str | None = None,
     label_column: str | None = None,
 ) -> Dataset:
-    """Read labelled data: a file, a DataFrame or an iterable of dicts.
+    """Read labelled data, and check every label.
 
     Args:
+        data: A CSV, TSV, JSON or Parquet file, a data frame, or an iterable of dicts.
         questions: For rows that bring none: a dict, or a JSON file. Each question's labels are in
             the column of its name. Without it, the label column becomes one choice question.
-        text_column, label_column: Where they have unusual names.
+        text_column: The text's column, if it has an unusual name.
+        label_column: The label's column, likewise.
+
+    Returns:
+        The examples, for `evaluate` or `train`.
+
+    Raises:
+        DataError: If a column is missing or a row is bad. The message gives the line.
+
+    Example:
+        >>> rows = [{"text": "Great!", "label": "good"}, {"text": "Awful.", "label": "bad"}]
+        >>> laya_jax.read_dataset(rows).questions["label"]["criteria"]
+        ['bad', 'good']
     """
     if isinstance(data, Dataset):
         return data
@@ -134,10 +147,11 @@ class _Reader:
         for row in rows:
             for name, reader in row.asked.scales.items() if row.asked else ():
                 if not is_blank(label := row.labels.get(name, row.labels.get(""))):
-                    labels[name, reader.question.legend, row.roles.is_keyed].append(label)
+                    form = form_of(label, is_keyed=row.roles.is_keyed)
+                    labels[name, reader.question.legend, form].append(label)
         for key, given in labels.items():
-            name, legend, is_keyed = key
-            self._by_level[key] = Scale(legend).means_levels(given, is_keyed=is_keyed)
+            name, legend, form = key
+            self._by_level[key] = Scale(legend).means_levels(given, form)
             meaning = "the levels' own numbers" if self._by_level[key] else "positions from 0"
             self.warnings[f"the labels of {brief(name)} are read as {meaning}"] = None
 
@@ -232,8 +246,8 @@ class _Reader:
                 reader.position(label) is not None and not reader.has_numbers()
             )
         if not self._by_position[name]:
-            by_level = self._by_level.get((name, reader.question.legend, is_keyed), False)
-            return reader.read(label, by_level=by_level)
+            key = name, reader.question.legend, form_of(label, is_keyed=is_keyed)
+            return reader.read(label, by_level=self._by_level.get(key, False))
         if (position := reader.position(label)) is None:
             raise ValueError(
                 f"earlier labels are positions from 0 to {len(reader.question.labels) - 1}, "

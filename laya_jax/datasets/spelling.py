@@ -5,7 +5,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -14,6 +14,8 @@ from laya_jax.prompt.questions import Label
 from laya_jax.prompt.states import plain_scalar
 
 NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", re.ASCII)
+# Upstream's numbers are always positions, and so is each key of `predict`'s probabilities.
+LabelForm = Literal["plain", "distribution", "upstream's number"]
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+")
 
 
@@ -34,6 +36,13 @@ def as_number(value: object) -> float | None:
 
 def is_blank(value: object) -> bool:
     return value is None or (isinstance(value, str) and not value.strip())
+
+
+def form_of(label: Any, *, is_keyed: bool) -> LabelForm:
+    """`is_keyed` is for upstream's own records."""
+    if isinstance(label, Mapping):
+        return "distribution"
+    return "upstream's number" if is_keyed and not isinstance(label, str) else "plain"
 
 
 class Scale:
@@ -62,22 +71,19 @@ class Scale:
         ]
         return positions[0] if len(positions) == 1 else None
 
-    def means_levels(self, labels: Iterable[Any], *, is_keyed: bool) -> bool:
-        """Whether these labels, taken together, name levels rather than positions from 0.
-
-        `is_keyed` is for upstream's own form, whose numbers and dicts' keys are positions.
-        """
-        given = list(map(plain_scalar, labels))
-        if is_keyed and not all(isinstance(label, str) for label in given):
-            given = [label for label in given if isinstance(label, Mapping)]
-            return bool(given) and not all(map(self._is_position, _spellings(given)))
-        spellings = _spellings(given)
-        numbers = [it for it in spellings if as_number(it) is not None]
-        strays = [it for it in numbers if self._is_whole_position(it) and not self._is_level(it)]
-        # On a rising scale, such as 1 to 5 stars, a 0 is more likely to be a blank or a slip.
-        if not is_keyed and self._rises and any(self.position_of(it) is None for it in strays):
+    def means_levels(self, labels: Iterable[Any], form: LabelForm) -> bool:
+        """Whether these labels, taken together, name levels rather than positions from 0."""
+        spellings = _spellings(labels)
+        are_positions = all(map(self._is_position, spellings))
+        if form != "plain":
+            return form == "distribution" and not are_positions
+        # On a plain rising scale, such as 1 to 5 stars, any other number is a mean or a slip.
+        if self._rises and not self._groups_thousands:
             return True
-        return not (strays and all(map(self._is_position, spellings)))
+        strays = [it for it in spellings if not self._is_level(it)]
+        return not (
+            are_positions and any(float(self._number(it) or 0).is_integer() for it in strays)
+        )
 
     def refusal(self, label: Any) -> str:
         if self._rises:
@@ -107,9 +113,6 @@ class Scale:
     def _is_position(self, label: Any) -> bool:
         number = self._number(label)
         return number is not None and 0 <= number <= len(self._legend) - 1
-
-    def _is_whole_position(self, label: Any) -> bool:
-        return self._is_position(label) and float(self._number(label) or 0).is_integer()
 
 
 def _spellings(labels: Iterable[Any]) -> set[Any]:

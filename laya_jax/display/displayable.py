@@ -15,7 +15,14 @@ class Displayable(abc.ABC):
     def _document(self) -> Document: ...
 
     def save_html(self, path: StrPath) -> None:
-        """Write one self-contained page."""
+        """Write one self-contained HTML page.
+
+        Args:
+            path: The file to write.
+
+        Raises:
+            OSError: If it cannot be written.
+        """
         save_page(path, self)
 
     def __str__(self) -> str:

@@ -23,23 +23,24 @@ def _figure_rows(report: Any) -> Iterator[list[object]]:
             yield from ([dimension, name, metric, *figure] for metric, figure in figures.items())
 
 
-WRITERS: dict[str, Callable[[Any], str]] = {
-    ".json": lambda report: json.dumps(report.to_json(), indent=2, ensure_ascii=False) + "\n",
-    ".md": lambda report: markup.markdown(report._document()),
-    ".tex": lambda report: markup.latex(report._document()),
-    ".csv": lambda report: markup.delimited(_figure_rows(report), ","),
-    ".tsv": lambda report: markup.delimited(_figure_rows(report), "\t"),
-    ".txt": lambda report: f"{report}\n",
+# Each takes the report and then any comparison.
+WRITERS: dict[str, Callable[..., str]] = {
+    ".json": lambda report, *_: json.dumps(report.to_json(), indent=2, ensure_ascii=False) + "\n",
+    ".md": lambda *results: "\n".join(markup.markdown(it._document()) for it in results),
+    ".tex": lambda *results: "\n".join(markup.latex(it._document()) for it in results),
+    ".csv": lambda report, *_: markup.delimited(_figure_rows(report), ","),
+    ".tsv": lambda report, *_: markup.delimited(_figure_rows(report), "\t"),
+    ".txt": lambda *results: "\n".join(f"{it}\n" for it in results),
 }
 
 
 def save_report(path: StrPath, report: Any, comparison: Any = None) -> None:
     """An HTML page opens with the comparison, if there is one."""
-    suffix = Path(path).suffix.lower()
+    suffix, compared = Path(path).suffix.lower(), [comparison] if comparison else []
     if suffix in WRITERS:
         with atomic_file(path, binary=True) as file:
-            file.write(WRITERS[suffix](report).encode(errors="backslashreplace"))
+            file.write(WRITERS[suffix](report, *compared).encode(errors="backslashreplace"))
     elif suffix in _REFUSED.split():
         raise ArgumentError(f"cannot write a report as {suffix}; use .html, {', '.join(WRITERS)}")
     else:
-        save_page(path, *filter(None, [comparison]), report)
+        save_page(path, *compared, report)

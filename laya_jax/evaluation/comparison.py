@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from laya_jax._util.files import StrPath
-from laya_jax.calibration.file import served_predictions
 from laya_jax.display.blocks import Document, Notes, Table, interval, number
 from laya_jax.display.displayable import Displayable
 from laya_jax.errors import DataError, brief, require_count
-from laya_jax.evaluation.provenance import calibration_notes, in_sample_notes, provenance_of
+from laya_jax.evaluation.provenance import calibration_notes, in_sample_notes, predicted
 from laya_jax.evaluation.report import Report
 from laya_jax.logits.column import Rows
 from laya_jax.logits.reading import labelled_logits
@@ -21,7 +20,6 @@ from laya_jax.metrics.registry import METRICS, compute_metrics
 from laya_jax.metrics.sample import PseudoStates, Sample
 
 Run = Report | Logits | StrPath
-_ROLES = ("baseline", "candidate")
 
 
 class Difference(NamedTuple):
@@ -39,13 +37,29 @@ class Difference(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Comparison(Displayable):
+    """Two runs on the same rows. Print it, or show it in a notebook.
+
+    Attributes:
+        n: The number of paired rows.
+        fixed: The rows that the baseline gets wrong and the candidate right.
+        broken: The rows that the baseline gets right and the candidate wrong.
+        differences: For each metric, the `baseline`, the `candidate` and their `difference`, with
+            its 95% interval from `low` to `high`. It `is_clear` if that leaves out zero.
+        notes: What a reader of the differences should know.
+    """
+
     n: int
-    fixed: int  # Rows that the baseline gets wrong and the candidate right.
+    fixed: int
     broken: int
     differences: dict[str, Difference]
     notes: tuple[str, ...]
 
     def to_json(self) -> dict[str, Any]:
+        """Convert to plain values.
+
+        Returns:
+            A dict that `json.dumps` takes.
+        """
         differences = {name: it._asdict() for name, it in self.differences.items()}
         return dataclasses.asdict(self) | {"differences": differences}
 
@@ -70,10 +84,27 @@ class Comparison(Displayable):
 
 
 def compare(baseline: Run, candidate: Run, *, draws: int = DRAWS, seed: int = 0) -> Comparison:
-    """Pair two runs' rows by text and question id, and resample the same states in both."""
+    """Pair two runs' rows by text and question id, and resample the same states in both.
+
+    Args:
+        baseline: A report, labelled logits, or a file of them.
+        candidate: Another such.
+        draws: The number of bootstrap draws.
+        seed: Fixes the draws.
+
+    Returns:
+        The candidate's value less the baseline's, for each metric.
+
+    Raises:
+        DataError: If the runs share no row, or label one differently.
+
+    Example:
+        >>> laya_jax.compare(logits, logits).differences["accuracy"].is_clear
+        False
+    """
     runs = _run(baseline), _run(candidate)
     paired = _paired_rows(runs[0][0], runs[1][0])
-    old, new = (subset(*run, rows) for run, rows in zip(runs, paired, strict=True))
+    old, new = (subset(*run[:2], rows) for run, rows in zip(runs, paired, strict=True))
     _require_same_labels(old[0], new[0])
     sample = Resampling.bootstrap(
         old[0].states, require_count("draws", draws, 0), require_count("seed", seed, 0)
@@ -92,13 +123,10 @@ def compare(baseline: Run, candidate: Run, *, draws: int = DRAWS, seed: int = 0)
         )
         for name, it in changes.items()
     }
-    notes = [
-        f"left out {len(table) - len(gained):,} rows that only the {name} has"
-        for name, (table, _) in zip(_ROLES, runs, strict=True)
-        if len(table) > len(gained)
-    ]
-    for name, run, (table, _) in zip(_ROLES, (baseline, candidate), runs, strict=True):
-        about = run.config if isinstance(run, Report) else provenance_of(table, None)
+    notes = []
+    for name, (table, _, about) in zip(("baseline", "candidate"), runs, strict=True):
+        if len(table) > len(gained):
+            notes.append(f"left out {len(table) - len(gained):,} rows that only the {name} has")
         said = (*calibration_notes(about), *in_sample_notes(about))
         notes += (f"in the {name}, {note}" for note in said)
     asked = old[0].questions.zip(old[0].wordings.zip(new[0].wordings)).values
@@ -108,11 +136,10 @@ def compare(baseline: Run, candidate: Run, *, draws: int = DRAWS, seed: int = 0)
     return Comparison(len(gained), *counts, differences, (*notes, *missing_intervals(changes)))
 
 
-def _run(run: Run) -> tuple[Logits, Predictions]:
+def _run(run: Run) -> tuple[Logits, Predictions, dict[str, Any]]:
     if isinstance(run, Report):
-        return run.logits, run.predictions
-    table = labelled_logits(run)
-    return table, served_predictions(table)
+        return run.logits, run.predictions, run.config
+    return (table := labelled_logits(run)), *predicted(table, None)
 
 
 def _paired_rows(old: Logits, new: Logits) -> tuple[Rows, Rows]:

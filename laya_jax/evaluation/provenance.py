@@ -8,25 +8,37 @@ from laya_jax.calibration.file import served_by
 from laya_jax.calibration.provenance import TrainingRows
 from laya_jax.calibration.rules import Calibration, rows_reached
 from laya_jax.logits.origin import Source
+from laya_jax.logits.sketch import in_words
 from laya_jax.logits.table import Logits
+from laya_jax.metrics.outcomes import Predictions
 
 _MAX_QUESTIONS = 100
-_OWN = "the checkpoint's own"
+_SERVED = "the one that the model served"
 
 
-def provenance_of(table: Logits, given: Calibration | None) -> dict[str, Any]:
-    """For a report's `config`. A calibration that is `given` takes the place of those served."""
+def predicted(table: Logits, given: Calibration | None) -> tuple[Predictions, dict[str, Any]]:
+    """Each row's prediction, and a record for a report's `config` of what it rests on.
+
+    A calibration that is `given` takes the place of those that were served.
+    """
     groups = table.sources.groups()
-    parts = {
-        source: table.take(rows) if len(groups) > 1 else table for source, rows in groups.items()
-    }
-    if given is None:
-        served = [(source, part) for source, part in parts.items() if source.calibration]
-        calibrations = [_calibration(served_by(source), part, _OWN) for source, part in served]
+    parts = {it: table.take(rows) if len(groups) > 1 else table for it, rows in groups.items()}
+    if given is not None:
+        predictions, calibrations = (
+            given.apply(table),
+            [_calibration(given, table, "the one given")],
+        )
     else:
-        calibrations = [_calibration(given, table, "the one given")]
+        served = {source: served_by(source) for source in groups}
+        applied = [(rows, served[source].apply(parts[source])) for source, rows in groups.items()]
+        predictions = (
+            Predictions.assemble(table.values.shape, applied) if applied[1:] else applied[0][1]
+        )
+        calibrations = [
+            _calibration(served[it], parts[it], _SERVED) for it in groups if it.calibration
+        ]
     asked = sorted(table.questions.zip(table.wordings).groups().items(), key=lambda g: -len(g[1]))
-    return {
+    return predictions, {
         "models": [_model(source, part) for source, part in parts.items()],
         "calibrations": calibrations,
         "questions": [
@@ -43,7 +55,7 @@ def provenance_of(table: Logits, given: Calibration | None) -> dict[str, Any]:
 def calibration_notes(config: Mapping[str, Any]) -> Iterator[str]:
     """Which calibration applied, and how far, unless it is only a checkpoint's temperatures."""
     for each in config["calibrations"]:
-        if each["name"] != _OWN or len(each["reached"]) > 1:
+        if each["name"] != _SERVED or len(each["reached"]) > 1:
             reached = ", ".join(f"{part} {rows:,}" for part, rows in each["reached"].items())
             yield (
                 f"the calibration is {each['name']}; of {each['n']:,} rows, its parts reached: "
@@ -58,7 +70,20 @@ def in_sample_notes(config: Mapping[str, Any]) -> Iterator[str]:
         shares.append(("the calibration was fitted", each["fitted_share"]))
     for what, share in shares:
         if share:
-            yield f"{what} on about {share:.0%} of these rows, which flatters the figures"
+            yield f"{what} on {in_words(share)}, which flatters the figures"
+
+
+def mismatch_notes(given: Calibration, table: Logits, config: Mapping[str, Any]) -> Iterator[str]:
+    """Signs that a calibration was meant for other logits than these."""
+    yield from filter(None, dict.fromkeys(map(given.provenance.mismatch, table.sources.values)))
+    reached = config["calibrations"][0]["reached"]
+    # A temperature gives way to anything more particular, so it is idle only if all else is.
+    watched = [part for part in reached if part != "temperatures" or not any(reached.values())]
+    if idle := [part for part in watched if not reached[part]]:
+        yield (
+            f"the calibration's {' and '.join(idle)} apply to none of these rows, being fitted on "
+            "other questions, option counts or languages"
+        )
 
 
 def _model(source: Source, rows: Logits) -> dict[str, Any]:

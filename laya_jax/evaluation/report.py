@@ -8,22 +8,25 @@ from typing import Any
 import numpy as np
 
 from laya_jax._util.files import StrPath, read_json, require_format
-from laya_jax.calibration import file as calibration_file
 from laya_jax.calibration.abstention import MinConfidence, parse_thresholds
 from laya_jax.calibration.fit import CalibrationSource, resolve_calibration
-from laya_jax.calibration.rules import Calibration
 from laya_jax.display import blocks
 from laya_jax.display.blocks import Block, Document, Matrix, Notes, Table, interval, number
 from laya_jax.display.displayable import Displayable
 from laya_jax.display.writers import save_report
 from laya_jax.errors import ArgumentError, DataError, brief, require_count, suggestion, warn
-from laya_jax.evaluation.provenance import calibration_notes, in_sample_notes, provenance_of
+from laya_jax.evaluation.provenance import (
+    calibration_notes,
+    in_sample_notes,
+    mismatch_notes,
+    predicted,
+)
 from laya_jax.evaluation.slices import MAX_SLICES, TITLES, slices_of
 from laya_jax.logits.reading import labelled_logits
 from laya_jax.logits.table import Logits
 from laya_jax.metrics import diagrams
 from laya_jax.metrics.bootstrap import DRAWS, Resampling
-from laya_jax.metrics.classes import Classes, Confusion
+from laya_jax.metrics.classes import Confusion
 from laya_jax.metrics.diagrams import Curve
 from laya_jax.metrics.outcomes import Outcomes, Predictions, subset
 from laya_jax.metrics.sample import confidence_rows
@@ -37,7 +40,17 @@ _MAX_DRAWN_CLASSES, _MAX_CUTS = 20, 5
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
 class Report(Displayable):
-    """Print it, show it in a notebook, or save it as JSON or HTML."""
+    """Every figure of one run. Print it, show it in a notebook, or save it.
+
+    Attributes:
+        config: The models, questions, calibration and settings behind the figures.
+        figures: Each metric's `Figure`, over all rows.
+        slice_figures: The same by dimension and then by slice.
+        reliability: Accuracy against confidence.
+        risk_coverage: The error among accepted answers against their share.
+        confusions: Each question's confusion matrix.
+        notes: What a reader of the figures should know.
+    """
 
     config: dict[str, Any]
     figures: Figures
@@ -60,16 +73,38 @@ class Report(Displayable):
         config: Mapping[str, Any] | None = None,
         notes: Iterable[str] = (),
     ) -> "Report":
-        """From labelled logits, under the calibration that was served or under another."""
+        """Compute a report from labelled logits. No model is needed.
+
+        Args:
+            logits: A table, or a file of logits or probabilities.
+            calibration: A `Fit`, a `Calibration` or its file, in place of the one that was served.
+            min_confidence, draws, seed: As for `evaluate`.
+            config: Entries to add to the report's `config`.
+            notes: Notes to put before the report's own.
+
+        Returns:
+            The report.
+
+        Raises:
+            DataError: If no row has a label, or a file is bad.
+
+        Example:
+            >>> table = Logits.from_probabilities([[0.9, 0.1], [0.3, 0.7]], labels=[0, 0])
+            >>> laya_jax.Report.of(table).overall["accuracy"]
+            0.5
+        """
         table = labelled_logits(logits)
         draws, seed = require_count("draws", draws, 0), require_count("seed", seed, 0)
         given = None if calibration is None else resolve_calibration(calibration)
-        predictions, about = _predictions(table, given, min_confidence), provenance_of(table, given)
-        mismatches = [] if given is None else list(_mismatches(given, table, about))
+        predictions, about = predicted(table, given)
+        if min_confidence is not None:
+            thresholds = table.buckets.array(parse_thresholds(min_confidence).at)
+            predictions = predictions._replace(min_confidence=thresholds)
+        mismatches = [] if given is None else list(mismatch_notes(given, table, about))
         for mismatch in mismatches:
             warn(mismatch)
         notes = (*notes, *calibration_notes(about), *mismatches, *in_sample_notes(about))
-        figures, caveats = summary = summarise(table, predictions, draws, seed)
+        figures, caveats, classes = summary = summarise(table, predictions, draws, seed)
         known = {np.arange(len(table)).tobytes(): summary}  # Dimensions often cut alike.
 
         def figures_of(rows: np.ndarray) -> Figures:
@@ -97,13 +132,14 @@ class Report(Displayable):
             slice_figures=slice_figures,
             reliability=diagrams.reliability(*judged),
             risk_coverage=diagrams.risk_coverage(*judged),
-            confusions=Classes(table).confusions(outcomes.predicted),
+            confusions=classes.confusions(outcomes.predicted),
             notes=(*notes, *_notes(table, figures, slices), *caveats),
             _run=(table, predictions),
         )
 
     @property
     def logits(self) -> Logits:
+        """The labelled rows. A report that was read from JSON has none, and raises `DataError`."""
         return self._require_run()[0]
 
     @property
@@ -122,7 +158,18 @@ class Report(Displayable):
         return _each_slice(self.slice_figures, _values)
 
     def by(self, dimension: str, metric: str = "accuracy") -> Figures:
-        """One metric in each slice that has it."""
+        """Take one metric in each slice that has it.
+
+        Args:
+            dimension: "question", "type", "language", "tag" or "model".
+            metric: The metric's name.
+
+        Returns:
+            Each slice's figure, by its name.
+
+        Raises:
+            ArgumentError: If the report has no such dimension or metric.
+        """
         key = "qid" if dimension == "question" else dimension
         for name, known in ((key, self.slice_figures), (metric, self.figures)):
             if name not in known:
@@ -131,6 +178,12 @@ class Report(Displayable):
         return {name: it[metric] for name, it in self.slice_figures[key].items() if metric in it}
 
     def to_json(self) -> dict[str, Any]:
+        """Convert to plain values.
+
+        Returns:
+            A dict that `json.dumps` takes, as `save` writes it.
+        """
+
         def spelt_out(table: Mapping[str, Any]) -> dict[str, Any]:
             return {name: entry._asdict() for name, entry in table.items()}
 
@@ -149,12 +202,29 @@ class Report(Displayable):
         }
 
     def save(self, path: StrPath) -> None:
-        """Write JSON, Markdown, LaTeX, CSV, TSV or plain text, as the name ends; otherwise HTML."""
+        """Write the report in the format that the name ends in.
+
+        Args:
+            path: A .json, .md, .tex, .csv, .tsv or .txt file. Any other name gets an HTML page.
+
+        Raises:
+            ArgumentError: If the name ends in another format, such as .pdf.
+        """
         save_report(path, self)
 
     @classmethod
     def load(cls, path: StrPath) -> "Report":
-        """A report saved as JSON. It has the figures, and not the logits."""
+        """Read a report that was saved as JSON.
+
+        Args:
+            path: The file.
+
+        Returns:
+            The report, which has the figures and not the logits.
+
+        Raises:
+            DataError: If the file is damaged, of another kind, or of a newer version.
+        """
         saved = read_json(path)
         require_format(saved, FORMAT, VERSION, path)
 
@@ -228,37 +298,6 @@ def _slice_table(title: str, groups: Mapping[str, Figures]) -> Table:
         accuracy, values = figures["accuracy"], [figures[key].value for key in ("nll", "ece")]
         rows.append([name, f"{accuracy.n:,}", accuracy, *map(number, [accuracy.majority, *values])])
     return Table(f"By {title}", [title, "n", "accuracy", "majority", "nll", "ece"], rows)
-
-
-def _predictions(
-    table: Logits, calibration: Calibration | None, min_confidence: MinConfidence | None
-) -> Predictions:
-    if calibration is None:
-        predictions = calibration_file.served_predictions(table)
-    else:
-        predictions = calibration.apply(table)
-    if min_confidence is None:
-        return predictions
-    thresholds = table.buckets.array(parse_thresholds(min_confidence).at)
-    return predictions._replace(min_confidence=thresholds)
-
-
-def _mismatches(given: Calibration, table: Logits, about: Mapping[str, Any]) -> Iterator[str]:
-    """Signs that a calibration was meant for other logits than these."""
-    yield from filter(None, dict.fromkeys(map(given.provenance.mismatch, table.sources.values)))
-    (applied,) = about["calibrations"]
-    reached = applied["reached"]
-    # A temperature gives way to anything more particular, so it is idle only if all else is.
-    idle = [
-        part
-        for part, rows in reached.items()
-        if not rows and (part != "temperatures" or not any(reached.values()))
-    ]
-    if idle:
-        yield (
-            f"the calibration's {' and '.join(idle)} apply to none of these rows, being fitted on "
-            "other questions, option counts or languages"
-        )
 
 
 def _notes(

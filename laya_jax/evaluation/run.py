@@ -63,14 +63,31 @@ def evaluate(
     Under `jax.distributed`, every process must call this; each takes a share and gets the whole.
 
     Args:
-        data, questions, text_column, label_column: As `read_dataset` takes them.
+        agent: An agent or a router.
+        data, questions, text_column, label_column: As for `read_dataset`.
+        max_len, head_max_len: As for `Agent.predict`.
         min_confidence: Adds `coverage` and `selective_risk` at this threshold.
         option_orders: Also ask each question in this many other orders, for `flip_rate`.
-        work_dir: Keeps each finished chunk of `chunk_size` examples until the run ends, so that
-            the same call resumes after a kill.
-        draws: Bootstrap draws for the intervals; 0 for none.
+        work_dir: Keeps each finished chunk until the run ends, so that the same call resumes.
+        chunk_size: The examples in a chunk.
+        draws: The number of bootstrap draws, or 0 for no intervals.
+        seed: Fixes the draws and the option orders.
+        progress: Is called with the examples that are done, and their total.
         deliver: Is called with the report while `work_dir` still holds the chunks. If it raises,
             as saving to a full disk does, they stay, and the same call needs no model time.
+
+    Returns:
+        Every figure of the run.
+
+    Raises:
+        DataError: If the data are bad. Nothing has run by then.
+        QuestionError: If a question's options do not fit, likewise.
+
+    Example:
+        >>> report = laya_jax.evaluate(agent, "examples/labelled.csv", "examples/questions.json")
+        >>> accuracy = report.figures["accuracy"]
+        >>> accuracy.low > accuracy.majority
+        True
     """
     require_type("agent", agent, Agent | Router, 'laya_jax.load("demo")')
     for name, count in (("option_orders", option_orders), ("draws", draws), ("seed", seed)):

@@ -21,7 +21,14 @@ _STATIC_ARGUMENTS = {"project": "activation", "read_normed": "epsilon", "attenti
 
 @dataclasses.dataclass(frozen=True)
 class Backend:
-    """How the ops run."""
+    """How the model's ops run.
+
+    Attributes:
+        kernels: "xla" or "pallas".
+        dtype: The type of matrix operands. Everything else stays float32.
+        cores: The GPU's streaming multiprocessors, which persistent kernels fill exactly once.
+        reason: Why these kernels were chosen.
+    """
 
     kernels: str = "xla"
     dtype: str = "float32"
@@ -30,10 +37,12 @@ class Backend:
 
     @property
     def is_pallas(self) -> bool:
+        """Whether the Pallas kernels run."""
         return self.kernels == "pallas"
 
     @property
     def ops(self) -> "Ops":
+        """The functions that the layers call. Their names and arguments may change."""
         return _jitted_ops(self)
 
     def __str__(self) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from laya_jax.errors import DataError, brief
+from laya_jax.errors import DataError, brief, warn
 from laya_jax.prompt.questions import MAX_OPTIONS, NO_OPTION
 
 Floats = NDArray[np.float32]
@@ -16,6 +16,7 @@ UNLABELLED = -1
 _LARGEST_LOGIT = 1e15  # Its square still fits float32.
 _MIN_ROUNDED = 1e-4
 _PADDING = (-np.inf, NO_OPTION, -9984.0)  # The last is the second in bfloat16.
+_PADDING_LIKE = -1900  # The model's padding stays under this at any temperature that is served.
 
 
 class RowError(DataError):
@@ -73,6 +74,8 @@ def checked_logits(rows: Any, named: int = 0) -> tuple[Floats, NDArray[np.intp]]
     expected = np.arange(values.shape[1]) < np.maximum(widths, 1)[:, None]
     bad = expected & ~(np.abs(values) <= _LARGEST_LOGIT)
     refuse_any(bad.any(1), f"logits must be finite, and no larger than {_LARGEST_LOGIT:g}")
+    if not named and (values[np.arange(len(values)), widths - 1] < _PADDING_LIKE).any():
+        warn(f"a last logit under {_PADDING_LIKE} counts as an option; pad rows with -inf")
     return values, widths
 
 

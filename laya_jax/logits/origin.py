@@ -21,16 +21,33 @@ def same_weights(first: str | None, second: str | None) -> bool:
 
 
 class QuestionKey(NamedTuple):
-    id: QuestionId | None  # None for another model's outputs that name no question.
+    """What tells one question from another in a table of logits or a calibration.
+
+    Attributes:
+        id: The question's id, or None for another model's outputs that name none.
+        type: "choice", "score" or "noul".
+        options: The options' labels, in declared order.
+    """
+
+    id: QuestionId | None
     type: QuestionType
     options: tuple[Label, ...]
 
     @classmethod
     def of(cls, question: Question) -> "QuestionKey":
+        """Take a question's key.
+
+        Args:
+            question: A parsed question.
+
+        Returns:
+            Its id, type and labels.
+        """
         return cls(question.id, question.type, question.labels)
 
     @property
     def bucket(self) -> str:
+        """Its option bucket, which is its type with a range of option counts."""
         return option_bucket(self.type, len(self.options))
 
 

@@ -6,12 +6,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from laya_jax.logits.column import Column
+from laya_jax.logits.origin import QuestionKey, digest_of
 from laya_jax.logits.table import Logits
-from laya_jax.prompt.questions import QUESTION_TYPES
+from laya_jax.prompt.questions import OPTION_BUCKETS
 
 Hashes = NDArray[np.uint64]
 
-SIZE = 512
+SIZE = 512  # For each option bucket, whose number is in a hash's top four bits.
+_BUCKET_SHIFT = np.uint64(60)
 # Separate samples of real traffic share a few texts, such as "thanks".
 _NEGLIGIBLE_SHARE = 0.02
 
@@ -23,7 +26,9 @@ class Sketch(NamedTuple):
 
     @classmethod
     def of(cls, hashes: Any) -> "Sketch":
-        return cls(tuple(np.unique(np.asarray(hashes, np.uint64))[:SIZE].tolist()))
+        ordered = np.unique(np.asarray(hashes, np.uint64))
+        starts = np.searchsorted(ordered, ordered >> _BUCKET_SHIFT << _BUCKET_SHIFT)
+        return cls(tuple(ordered[np.arange(len(ordered)) - starts < SIZE].tolist()))
 
     @classmethod
     def decode(cls, text: str) -> "Sketch":
@@ -36,32 +41,40 @@ class Sketch(NamedTuple):
         return self.of(self.hashes + other.hashes)
 
     def share_of(self, logits: Logits) -> float:
-        """About what share of the table's rows are in the set; 0 if that is negligible."""
+        """About what share of the table's rows are in the set, where an option bucket has any."""
         if not self.hashes:
             return 0.0
-        known, hashes = np.array(self.hashes, np.uint64), row_hashes(logits)
-        sampled = hashes[hashes <= known[-1]] if len(known) == SIZE else hashes
-        share = float(np.isin(sampled, known).sum() / max(1, len(sampled)))
-        return share if share > _NEGLIGIBLE_SHARE else 0.0
+        sample, hashes, reused = np.array(self.hashes, np.uint64), row_hashes(logits), 0.0
+        for number in np.unique(sample >> _BUCKET_SHIFT):
+            known, own = (it[it >> _BUCKET_SHIFT == number] for it in (sample, hashes))
+            sampled = own[own <= known[-1]] if len(known) == SIZE else own
+            share = np.isin(sampled, known).sum() / max(1, len(sampled))
+            reused += share * len(own) if share > _NEGLIGIBLE_SHARE else 0
+        return float(reused / max(1, len(hashes)))
+
+
+def in_words(share: float) -> str:
+    return f"about {max(share, 0.01):.0%} of these rows"
 
 
 def row_hashes(logits: Logits) -> Hashes:
     """A checkpoint's rows are known by their text, and another model's by their numbers."""
-    types = logits.questions.array(lambda key: QUESTION_TYPES.index(key.type), np.uint64)
-    has_text = logits.sources.array(lambda source: source.weights is not None, bool)
-    values = np.where(np.isfinite(logits.values), logits.values, np.float32(0))[~has_text]
-    numbers = values.view(np.uint32) @ _mixed(np.arange(1, 1 + values.shape[1], dtype=np.uint64))
+    known = logits.sources.array(lambda source: source.weights is not None, bool)
+    (others,), ids = np.nonzero(~known), logits.state_digest.copy()
+    values = np.nan_to_num(logits.values[others], neginf=0).view(np.uint32)
+    numbers = values @ _mixed(np.arange(1, 1 + values.shape[1], dtype=np.uint64))
+    ids[others] = numbers + _mixed(ids[others] + logits.state_index[others].astype(np.uint64))
     # Coarse outputs, such as 0.9 and 0.1, recur in any two samples, and so identify no row.
-    _, rows, counts = np.unique(numbers, return_index=True, return_counts=True)
-    rows = rows[counts == 1]
-    ids = np.where(logits.state_digest, logits.state_digest, logits.state_index.astype(np.uint64))
-    by_numbers = _mixed(numbers[rows] + _mixed(ids[~has_text][rows]))
-    return np.concatenate([text_hashes(logits.state_digest, types)[has_text], by_numbers])
+    _, first, counts = np.unique(numbers, return_index=True, return_counts=True)
+    known[others[first[counts == 1]]] = True
+    return text_hashes(ids, logits.questions)[known]
 
 
-def text_hashes(digests: Any, type_ids: Any) -> Hashes:
-    """A text's rows of different types are fitted apart, so they count as different rows."""
-    return _mixed(np.asarray(digests, np.uint64) + np.asarray(type_ids, np.uint64))
+def text_hashes(digests: Any, questions: Column[QuestionKey]) -> Hashes:
+    """A text that is asked about with other options makes another row."""
+    options = questions.array(lambda key: digest_of(sorted(map(str, key.options))), np.uint64)
+    numbers = questions.array(lambda key: OPTION_BUCKETS.index(key.bucket), np.uint64)
+    return numbers << _BUCKET_SHIFT | _mixed(np.asarray(digests, np.uint64) + options) >> 4
 
 
 def _mixed(words: Hashes) -> Hashes:

@@ -34,25 +34,40 @@ _UNKNOWN: Column[Wording | None] = Column.of([])
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Logits:
-    """Raw logits, one row for each state and question, states outermost.
+    """Raw logits with their labels, one row for each state and question, states outermost.
 
-    Options are in declared order whatever `option_order` says, and no temperature is applied.
-    `logits[i]` is row i without its padding; a slice, mask or list of rows gives a smaller table.
+    Options are in declared order, and no temperature is applied. `logits[i]` is row i without its
+    padding, and a slice, mask or list of rows gives a smaller table. The columns read like lists.
+
+    Attributes:
+        values: [N, K], padded with -inf so that a softmax ignores the padding.
+        targets: [N, K], each row's label as a distribution, or zeros if it has none.
+        action: [N, actions], the action head's logits.
+        state_index: The index of each row's state in the input.
+        state_digest: A hash of the state's text or id, or 0 if it has neither.
+        truncated: Whether the state was cut.
+        flips: The share of other option orders that changed the answer, or NaN if none was tried.
+        questions: Each row's `QuestionKey`.
+        cuts: What the token budget cut from the question, in words.
+        languages: Each row's language, or None.
+        tags: Each row's tags.
+        sources: The checkpoint that answered, and the calibration that it served.
+        wordings: The question's instructions, descriptions and order, or None if they are unknown.
     """
 
-    values: Floats  # [N, K], padded with -inf so that a softmax ignores the padding.
-    targets: Floats  # [N, K], each row's label as a distribution; zeros if it has none.
-    action: Floats  # [N, actions]
-    state_index: NDArray[np.int64]  # The state's place in the input.
-    state_digest: NDArray[np.uint64]  # Of the state's text or id; 0 if it has neither.
+    values: Floats
+    targets: Floats
+    action: Floats
+    state_index: NDArray[np.int64]
+    state_digest: NDArray[np.uint64]
     truncated: NDArray[np.bool_]
-    flips: Floats  # The share of other option orders that changed the answer; NaN if untried.
+    flips: Floats
     questions: Column[QuestionKey]
-    cuts: Column[tuple[str, ...]]  # What the token budget cut from the question, in words.
+    cuts: Column[tuple[str, ...]]
     languages: Column[str | None]
     tags: Column[tuple[str, ...]]
     sources: Column[Source]
-    wordings: Column[Wording | None] = _UNKNOWN  # None where it was not recorded.
+    wordings: Column[Wording | None] = _UNKNOWN
 
     def __post_init__(self) -> None:
         if self.wordings is _UNKNOWN:
@@ -71,15 +86,26 @@ class Logits:
         languages: Any = None,
         tags: Iterable[Iterable[str]] | None = None,
     ) -> "Logits":
-        """A table of any model's logits: an array [N, K], or rows of different lengths.
-
-        At a row's end, -inf and the -1e4 of `DecisionModel`'s unused slots are padding.
+        """Make a table of any model's logits.
 
         Args:
+            values: An array [N, K], or rows of different lengths. At a row's end, -inf and the -1e4
+                of `DecisionModel`'s unused slots are padding.
             labels: For each row, an option's index (-1 for none) or a distribution.
             question_ids, types, languages: One value for all rows, or one for each.
             options: The options' names, if all rows have the same.
-            states: For each row, an id shared by the rows about one text.
+            states: For each row, an id that the rows about one text share.
+            tags: For each row, the names of the slices that it belongs to.
+
+        Returns:
+            The table.
+
+        Raises:
+            DataError: If a value is not finite or a label is no option. The message gives the row.
+
+        Example:
+            >>> Logits.from_logits([[2.0, 0.0], [0.0, 1.0, 3.0]], labels=[0, 2]).values.shape
+            (2, 3)
         """
         names = None if options is None else tuple(map(plain_scalar, options))
         values, widths = arrays.checked_logits(values, len(names or ()))
@@ -122,12 +148,33 @@ class Logits:
 
     @classmethod
     def from_probabilities(cls, probabilities: Any, labels: Any = None, **about: Any) -> "Logits":
-        """Like `from_logits`, on the logarithms. Zeros are taken for rounded values."""
+        """Make a table of any model's probabilities. A zero is taken for a rounded value.
+
+        Args:
+            probabilities: An array [N, K], or rows of different lengths, that each sum to 1.
+            labels, about: As for `from_logits`.
+
+        Returns:
+            A table of their logarithms.
+
+        Raises:
+            DataError: If a row is no distribution, or as `from_logits` does.
+        """
         return cls.from_logits(arrays.logits_of_probabilities(probabilities), labels, **about)
 
     @classmethod
     def concatenate(cls, tables: Iterable["Logits"]) -> "Logits":
-        """The tables' rows in turn. Each table's states are numbered on from those before."""
+        """Join tables.
+
+        Args:
+            tables: The tables, in order.
+
+        Returns:
+            Their rows in turn. Each table's states are numbered on from those before.
+
+        Raises:
+            ArgumentError: If there are none.
+        """
         parts = [require_type("a table", table, Logits) for table in tables]
         if not parts:
             raise ArgumentError("there are no tables to concatenate")
@@ -162,22 +209,36 @@ class Logits:
 
     @functools.cached_property
     def buckets(self) -> Column[str]:
-        """Each row's option bucket, such as `choice:3-5`."""
+        """Each row's option bucket, which is its type with a range of option counts."""
         return self.questions.map(lambda key: key.bucket)
 
     @property
     def question_ids(self) -> tuple[QuestionId | None, ...]:
+        """Each row's question id."""
         return tuple(question.id for question in self.questions)
 
     @property
     def types(self) -> tuple[QuestionType, ...]:
+        """Each row's question type."""
         return tuple(question.type for question in self.questions)
 
     @property
     def options(self) -> tuple[tuple[Label, ...], ...]:
+        """Each row's option labels."""
         return tuple(question.options for question in self.questions)
 
     def take(self, rows: Any) -> "Logits":
+        """Select rows.
+
+        Args:
+            rows: A slice, a boolean mask or a list of indices.
+
+        Returns:
+            A table of those rows.
+
+        Raises:
+            IndexError: If an index is out of range.
+        """
         fields = {name: getattr(self, name)[rows] for name in archive.ARRAYS}
         fields |= {name: getattr(self, name).take(rows) for name in archive.COLUMNS}
         width = max((len(question.options) for question in fields["questions"].values), default=0)
@@ -193,7 +254,18 @@ class Logits:
         tag: str | None = None,
         model: str | None = None,
     ) -> "Logits":
-        """The rows that match everything given."""
+        """Select the rows that match everything given.
+
+        Args:
+            question: A question's id.
+            type: A question type.
+            language: A language, spelt as in the data.
+            tag: A tag.
+            model: A checkpoint's name.
+
+        Returns:
+            A table of those rows, which may be empty.
+        """
         return self.take(
             self.questions.array(lambda key: question in (None, key.id), bool)
             & self.questions.array(lambda key: type in (None, key.type), bool)
@@ -203,14 +275,34 @@ class Logits:
         )
 
     def split(self, share: float = 0.5, *, seed: int = 0) -> tuple["Logits", "Logits"]:
-        """A random `share` of the states, and the rest. No state is in both."""
+        """Split at random by text, so that no text has rows on both sides.
+
+        Args:
+            share: The fraction of texts that go to the first table.
+            seed: Fixes the draw.
+
+        Returns:
+            Two tables, each in the original order.
+
+        Raises:
+            ArgumentError: If `share` is not between 0 and 1.
+
+        Example:
+            >>> train, test = logits.split(0.8)
+            >>> len(train) + len(test) == len(logits)
+            True
+        """
         count = self.states.max(initial=-1) + 1
         ranks = np.random.default_rng(require_count("seed", seed, 0)).permutation(count)
         chosen = ranks[self.states] < round(require_share("share", share) * count)
         return self.take(chosen), self.take(~chosen)
 
     def records(self) -> list[tuple[int, Floats, Floats]]:
-        """The labelled rows as upstream's calibration records: (type id, logits, target)."""
+        """Convert the labelled rows to upstream's calibration records.
+
+        Returns:
+            A (type id, logits, target) for each row.
+        """
         return [
             (QUESTION_TYPES.index(key.type), self[row], self.targets[row, : len(key.options)])
             for row, key in enumerate(self.questions)
@@ -218,12 +310,30 @@ class Logits:
         ]
 
     def save(self, path: StrPath) -> None:
-        """Write one NumPy .npz archive, under exactly this name. It holds no pickle."""
+        """Write one NumPy .npz archive, which holds no text and no pickle.
+
+        Args:
+            path: The file to write, under exactly this name.
+
+        Raises:
+            OSError: If it cannot be written. Any older file is then unchanged.
+        """
         with atomic_file(path, binary=True) as file:
             archive.write(vars(self), file)
 
     @classmethod
     def load(cls, path: StrPath) -> "Logits":
+        """Read a table that `save` wrote.
+
+        Args:
+            path: The file.
+
+        Returns:
+            The table.
+
+        Raises:
+            DataError: If the file is damaged, of another kind, or of a newer version.
+        """
         with expanded(path).open("rb") as file:
             seekable = file if file.seekable() else io.BytesIO(file.read())
             return cls(**archive.read(seekable, str(path)))

@@ -15,11 +15,25 @@ _MIN_CLASS_STATES, _MAX_RARE_WEIGHT = 5, 0.05
 
 
 class Confusion(NamedTuple):
+    """A confusion matrix.
+
+    Attributes:
+        labels: The classes' names.
+        counts: The number of rows, indexed by the true class and then by the answer.
+    """
+
     labels: list[str]
-    counts: list[list[int]]  # [true, predicted]
+    counts: list[list[int]]
 
     def commonest(self, count: int) -> list[tuple[str, str, int]]:
-        """The most frequent mistakes: the label, the answer given, and how often."""
+        """List the most frequent mistakes.
+
+        Args:
+            count: How many to list, at most.
+
+        Returns:
+            For each, the label, the answer given, and how often.
+        """
         wrong = np.array(self.counts) * (1 - np.eye(len(self.labels), dtype=int))
         cells = np.unravel_index(np.argsort(-wrong, axis=None, kind="stable")[:count], wrong.shape)
         return [

@@ -14,7 +14,15 @@ _STEP = 0.05
 
 
 class Curve(NamedTuple):
-    """Points with a 95% band, and the number of rows behind each."""
+    """The points of a diagram, with a 95% band.
+
+    Attributes:
+        x: Each point's confidence, or its coverage.
+        y: Its accuracy, or its risk.
+        low: The band's lower edge.
+        high: The band's upper edge.
+        n: The number of rows behind each point.
+    """
 
     x: list[float]
     y: list[float]
@@ -24,6 +32,14 @@ class Curve(NamedTuple):
 
     @classmethod
     def through(cls, points: Iterable[tuple[float, Estimate]]) -> "Curve":
+        """Make a curve.
+
+        Args:
+            points: Each point's x, and an estimate of its y.
+
+        Returns:
+            The curve through them.
+        """
         rows = [(float(x), y.value, *(y.interval or (0.0, 1.0)), y.n) for x, y in points]
         return cls(*map(list, zip(*rows, strict=True)))
 

@@ -18,7 +18,16 @@ from laya_jax.metrics.sample import PseudoStates, Sample
 
 
 class Figure(NamedTuple):
-    """A metric with its number of rows, its 95% interval, and what two baselines would score."""
+    """A metric's value, with its uncertainty and what two baselines would score.
+
+    Attributes:
+        value: The metric on the data.
+        n: The number of rows behind it.
+        low: The lower end of its 95% interval, or None if a note says why there is none.
+        high: The upper end.
+        random: Its value for equal probabilities and random answers, where that applies.
+        majority: Its value for the labels' frequencies, likewise.
+    """
 
     value: float
     n: int
@@ -31,6 +40,7 @@ class Figure(NamedTuple):
 class Summary(NamedTuple):
     figures: dict[str, Figure]
     notes: tuple[str, ...]  # Why intervals are missing.
+    classes: Classes
 
 
 def figure_of(estimate: Estimate, *baselines: Estimate | None) -> Figure:
@@ -48,6 +58,7 @@ def summarise(
     return Summary(
         {name: figure_of(it, random.get(name), majority.get(name)) for name, it in found.items()},
         tuple(missing_intervals(found)),
+        sample.classes,
     )
 
 

@@ -13,18 +13,27 @@ _TOKEN_FIELDS = 5
 
 
 class Batch(NamedTuple):
-    """B lines of L tokens, with room in each line for K options and R rows. All int32.
+    """The model's input: B lines of L tokens, with room in each line for K options and R rows.
 
-    The arrays are NumPy's on the host and JAX's inside a transformation.
+    The arrays are int32, NumPy's on the host and JAX's inside a transformation.
+
+    Attributes:
+        tokens: [B, L], the token ids.
+        positions: [B, L], counted within the token's own row.
+        segments: [B, L], 1 for a line's first row, 2 for its second, and 0 for padding.
+        options: [B, L], 1 within a row's first option, 2 within its second, and otherwise 0.
+        types: [B, L], the type of the row's question.
+        markers: [B, K], where each option's MASK token is, row after row, and then -1.
+        starts: [B, R], where each row's CLS token is, and then -1.
     """
 
-    tokens: Any  # [B, L]
-    positions: Any  # [B, L], counted within the token's own row.
-    segments: Any  # [B, L], 1 for a line's first row, 2 for its second, 0 for padding.
-    options: Any  # [B, L], 1 within a row's first option, 2 within its second, else 0.
-    types: Any  # [B, L], the type of the row's question.
-    markers: Any  # [B, K], where each option's MASK is, row after row; then -1.
-    starts: Any  # [B, R], where each row's CLS is; then -1.
+    tokens: Any
+    positions: Any
+    segments: Any
+    options: Any
+    types: Any
+    markers: Any
+    starts: Any
 
 
 def view(buffer: Any, length: int, options: int) -> Batch:

@@ -16,10 +16,25 @@ _ACTION_WIDTH = 256
 
 
 class Dropout(NamedTuple):
+    """Dropout for the head layers, to pass to `DecisionModel`.
+
+    Attributes:
+        rate: The share of values that are dropped.
+        key: A JAX random key.
+    """
+
     rate: float
     key: jax.Array
 
     def at(self, index: int) -> "Dropout":
+        """Derive an independent dropout.
+
+        Args:
+            index: A number to fold into the key.
+
+        Returns:
+            Dropout at the same rate, with the new key.
+        """
         return self._replace(key=jax.random.fold_in(self.key, index))
 
     def __call__(self, x: jax.Array) -> jax.Array:

@@ -34,7 +34,23 @@ class Output(NamedTuple):
 
 
 class DecisionModel(nnx.Module):
-    """Laya: an encoder, a few more layers that know the question's type, and two small heads."""
+    """Laya as a Flax NNX module: an encoder, a few more layers, and two small heads.
+
+    `agent.model` is one that holds a checkpoint's weights. A new one has random weights.
+
+    Args:
+        config: Its sizes.
+        backend: How its ops run. By default, XLA in float32.
+        rngs: The source of its first weights.
+
+    Raises:
+        InputTypeError: If `config` or `backend` is of another type.
+
+    Example:
+        >>> batch = agent.encode(["My card was stolen."], questions)
+        >>> jax.jit(lambda model: model(batch).logits)(agent.model).shape
+        (3, 3)
+    """
 
     def __init__(
         self, config: ModelConfig, backend: Backend | None = None, *, rngs: nnx.Rngs
@@ -58,8 +74,20 @@ class DecisionModel(nnx.Module):
     ) -> Output:
         """Score every option of every row.
 
-        `embeddings` [B, L, D] stands in for `encoder.embed(batch.tokens)`, so that logits can be
-        differentiated with respect to the input. `dropout` is for training, and acts in the head.
+        Args:
+            batch: What `agent.encode` returns, or one line of it under `vmap`.
+            embeddings: [B, L, D] in place of `encoder.embed(batch.tokens)`, so that the logits can
+                be differentiated with respect to the input.
+            return_hidden: Whether to return each layer's output too.
+            dropout: For training. It acts in the head layers.
+
+        Returns:
+            `logits` [B, K] in the order shown, with -1e4 in unused slots; `action_logits`
+            [B, R, actions]; and if asked for, `hidden`, with `encoder`, `encoded` and `head`.
+
+        Raises:
+            InputTypeError: If `batch` or `dropout` is of another type.
+            ArgumentError: If the arrays' shapes disagree.
         """
         require_type("batch", batch, Batch, "agent.encode(states, questions)")
         if dropout is not None:

@@ -8,7 +8,7 @@ from typing import Any, Literal, NotRequired, TypedDict
 
 import numpy as np
 
-from laya_jax.errors import InputTypeError, QuestionError, brief, nearest, suggestion
+from laya_jax.errors import InputTypeError, QuestionError, brief, nearest, suggestion, warn
 from laya_jax.prompt.states import plain_scalar, to_json, unicode_problem
 
 QuestionType = Literal["choice", "score", "noul"]
@@ -28,7 +28,16 @@ OPTION_BUCKETS = tuple(f"{kind}:{size}" for kind in QUESTION_TYPES for size in _
 
 
 class QuestionSpec(TypedDict):
-    """A question as callers write it."""
+    """A question as callers write it: a plain dict.
+
+    Attributes:
+        type: "choice", "score", or "noul", which is a yes-or-no question.
+        instructions: The text to answer, or a dict or list of it.
+        criteria: A choice's labels, or a dict from label to description; a score's levels, lowest
+            first; or for a noul, optional descriptions of "true" and "false".
+        labels: Other names for a noul's "true" and "false".
+        option_order: The option that is shown in each slot. Answers stay in declared order.
+    """
 
     type: QuestionType
     instructions: Any
@@ -81,6 +90,8 @@ def parse_questions(questions: object) -> tuple[Question, ...]:
             refusal = QuestionError(f"question {brief(question_id)}: {error}")
             refusal.question_id = question_id
             raise refusal from None
+    if len({str(question.id) for question in parsed}) < len(parsed):
+        warn(f"two of the ids {brief(list(questions))} would be the same key in JSON")
     return tuple(parsed)
 
 

@@ -110,19 +110,14 @@ def plain_scalar(value: Any) -> Any:
     return value
 
 
-def _holds_turns(state: object, depth: int = 2) -> bool:
-    """Whether it is a sequence, or a dict with a list that is named or shaped like turns."""
-    if not isinstance(state, Mapping):
-        return isinstance(state, tuple | np.ndarray)
-    for key, value in state.items():
-        if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim):
-            first = next(iter(value), None)
-            has_speaker = isinstance(first, Mapping) and first.keys() & _SPEAKER_KEYS
-            if has_speaker or str(key).lower() in _TURN_LISTS:
-                return True
-        elif depth and isinstance(value, Mapping) and _holds_turns(value, depth - 1):
-            return True
-    return False
+def _holds_turns(value: Any, key: object = "turns", depth: int = 3) -> bool:
+    """Whether it is, or holds, a sequence that is named or shaped like a conversation."""
+    if isinstance(value, Mapping):
+        return depth > 0 and any(_holds_turns(it, name, depth - 1) for name, it in value.items())
+    is_sequence = isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim)
+    first = next(iter(value), None) if is_sequence else None
+    has_speaker = isinstance(first, Mapping) and bool(first.keys() & _SPEAKER_KEYS)
+    return has_speaker or (isinstance(first, str | Mapping) and str(key).lower() in _TURN_LISTS)
 
 
 def _plain(value: Any) -> Any:

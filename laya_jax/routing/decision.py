@@ -24,19 +24,21 @@ _ENGLISH_CODES, _EMPTY_CODES = ("en", "eng", "english"), ("", "c", "posix", "und
 
 
 class RouteDecision(dict[str, Any]):
-    """A dict of `model`, `repo`, `reason`, `detection` and `workflow`."""
+    """A router's choice: a dict of `model`, `repo`, `reason`, `detection` and `workflow`."""
 
     @property
     def model(self) -> str:
+        """The chosen model's name."""
         return self["model"]
 
     @property
     def reason(self) -> str:
+        """Why it was chosen, in words."""
         return self["reason"]
 
     @property
     def language(self) -> str | None:
-        """The one that was detected, if any."""
+        """The language that was detected, if any."""
         return (self["detection"] or {}).get("language")
 
 

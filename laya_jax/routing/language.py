@@ -33,6 +33,18 @@ class Detection(TypedDict):
 
 
 def detect_language(state: object) -> Detection:
+    """Find a state's script and language, leaving out its keys, code and links.
+
+    Args:
+        state: Text, or a dict or list that holds some.
+
+    Returns:
+        A dict with `script`, `language`, `is_english`, `language_undecided` and the evidence.
+
+    Example:
+        >>> laya_jax.detect_language("Meine Karte wurde gestern gestohlen.")["language"]
+        'de'
+    """
     parts = passages(state)
     text = unicodedata.normalize("NFKC", " ".join(parts))
     letters = collections.Counter(filter(str.isalpha, text))
@@ -66,10 +78,26 @@ def detect_language(state: object) -> Detection:
 
 
 def is_english(state: object) -> bool:
+    """Tell whether a state is English.
+
+    Args:
+        state: As for `detect_language`.
+
+    Returns:
+        True if it is, and also if it is in Latin script and its language is in doubt.
+    """
     return detect_language(state)["is_english"]
 
 
 def detect_script(text: str) -> str:
+    """Find a text's script.
+
+    Args:
+        text: The text.
+
+    Returns:
+        A name such as "latin" or "han", or "unknown" if there are no letters.
+    """
     return detect_language(text)["script"]
 
 

@@ -36,12 +36,23 @@ class Router:
 
     Args:
         models: Sources by name. They replace or add to english, multilingual and typed-decisions.
+        device, token, revision: As for `load`, for all models.
         revisions, sha256_digests: `load`'s `revision` and `expected_sha256`, by model.
         max_loaded: Beyond this many, the least recently used is dropped.
-        default: Answers when the language cannot be told.
+        default: The model that answers when the language cannot be told.
         auto_task_detection: Send the four sets of question ids that it knows to typed-decisions.
+        standalone_repos: Fetch the published models from their own repositories.
+        preload: Load all the models now.
         lang_guess: A code, or a function from a state to one, that goes before detection.
         agent_kwargs: Other arguments of `load`, for all models.
+
+    Raises:
+        ArgumentError: If a source is of the wrong kind, or a name is no model's.
+
+    Example:
+        >>> router = laya_jax.Router({"english": agent, "multilingual": agent})
+        >>> router.route("Meine Karte wurde gestern gestohlen.").model
+        'multilingual'
     """
 
     @explains_absent
@@ -86,7 +97,22 @@ class Router:
         lang: str | None = None,
         lang_guess: LanguageHint = None,
     ) -> RouteDecision:
-        """Which checkpoint would answer, and why. Nothing is loaded."""
+        """Find which checkpoint would answer, and why. Nothing is loaded.
+
+        Args:
+            state: The state, whose language is detected if nothing else decides.
+            questions: The questions, whose ids may name a known task.
+            model: A model's name, which decides.
+            task: The same, if `model` is not given.
+            lang: The state's language.
+            lang_guess: A code, or a function from the state to one, if `lang` is not given.
+
+        Returns:
+            The decision.
+
+        Raises:
+            ArgumentError: If there is no such model.
+        """
         if not isinstance(questions, Mapping | None):
             parse_questions(questions)
         for argument, name in (("model", model), ("task", task)):
@@ -107,6 +133,17 @@ class Router:
 
     @explains_absent
     def route_batch(self, requests: Iterable[Request]) -> list[RouteDecision]:
+        """Route several requests. Nothing is loaded.
+
+        Args:
+            requests: Dicts of `route`'s arguments, each with `state` and `questions`.
+
+        Returns:
+            A decision for each, in order.
+
+        Raises:
+            LayaError: As `route` does, with the request as its `location`.
+        """
         return each_request(requests, self._route_request)
 
     @explains_absent
@@ -123,7 +160,18 @@ class Router:
         head_max_len: HeadMaxLen = None,
         min_confidence: MinConfidence | None = None,
     ) -> Result:
-        """The chosen agent's result, with the decision under `routing`."""
+        """Answer with the model that `route` chooses. `system_one` is another name for this.
+
+        Args:
+            state, questions, model, task, lang, lang_guess: As for `route`.
+            max_len, head_max_len, min_confidence: As for `Agent.predict`.
+
+        Returns:
+            That agent's `Result`, with the decision under `routing`.
+
+        Raises:
+            LayaError: As `route`, `load` and `Agent.predict` do.
+        """
         checked = parse_state(state)
         chosen = self.route(state, questions, model, task, lang, lang_guess)
         result = self.load(chosen.model).predict(
@@ -147,7 +195,21 @@ class Router:
         min_confidence: MinConfidence | None = None,
         sort_by_length: bool = False,
     ) -> list[Result]:
-        """Answer dicts of `predict`'s arguments, in one packed pass for each checkpoint."""
+        """Answer many requests, in one packed pass for each checkpoint.
+
+        `predict_requests` and `predict_many` are other names for this.
+
+        Args:
+            requests: Dicts of `predict`'s arguments, by name.
+            batch_size, sort_by_length: As for `Agent.predict_batch`.
+            min_confidence: For the requests that give none.
+
+        Returns:
+            A `Result` for each request, in order.
+
+        Raises:
+            LayaError: As `predict` does, with the request as its `location`.
+        """
 
         parsed: dict[int, tuple[object, ParsedQuestions]] = {}  # Requests often share a dict.
 
@@ -170,7 +232,18 @@ class Router:
     def predict_stream(
         self, states: Iterable[object], questions: Questions, **settings: Any
     ) -> Iterator[Result]:
-        """The same questions about each state, in bounded memory. `settings` are `predict`'s."""
+        """Ask the same questions about each state, in bounded memory.
+
+        Args:
+            states: An iterable of states.
+            questions, settings: As for `predict`.
+
+        Returns:
+            An iterator of results, in order.
+
+        Raises:
+            LayaError: As `predict` does. A bad state raises after the results before it.
+        """
         parse_states(states)
         given, checked = itertools.tee(states)
 
@@ -195,7 +268,18 @@ class Router:
         lang_guess: LanguageHint = None,
         **scan: Any,
     ) -> Result:
-        """`Agent.predict_long`, whose other arguments go in `scan`."""
+        """Read a state of any length with the model that `route` chooses.
+
+        Args:
+            state, questions, model, task, lang, lang_guess: As for `route`.
+            scan: The other arguments of `Agent.predict_long`.
+
+        Returns:
+            That agent's `Result`, with the decision under `routing`.
+
+        Raises:
+            LayaError: As `route` and `Agent.predict_long` do.
+        """
         chosen = self.route(state, questions, model, task, lang, lang_guess)
         agent = self.load(chosen.model)
         return _routed(
@@ -206,26 +290,84 @@ class Router:
     decide_batch = schemas.decide_batch
 
     def embed(self, texts: Sequence[str], max_length: int = 512) -> Any:
-        """By the default checkpoint, so that all vectors are comparable."""
+        """Embed texts with the default checkpoint, so that all vectors are comparable.
+
+        Args:
+            texts, max_length: As for `Agent.embed`.
+
+        Returns:
+            A float32 array [texts, width].
+        """
         return self.load(self.default).embed(texts, max_length)
 
     def resolve(self, name: object) -> str:
-        """A model's own name, from any of its aliases."""
+        """Find a model's own name.
+
+        Args:
+            name: Its name or any alias, in any case.
+
+        Returns:
+            The name under which it is registered.
+
+        Raises:
+            ArgumentError: If there is no such model.
+        """
         return self._cache.resolve(name)
 
     def register(self, name: str, source: ModelSource | Agent) -> str:
+        """Add a model, or replace the one of that name.
+
+        Args:
+            name: Its name.
+            source: A folder, a hub id, (hub id, subfolder), or an agent.
+
+        Returns:
+            The name under which it is registered.
+
+        Raises:
+            ArgumentError: If the source is none of those.
+        """
         return self._cache.register(name, source)
 
     def attach(self, name: str, agent: Agent) -> Agent:
-        """Use an agent that is already loaded. It does not count toward `max_loaded`."""
+        """Use an agent that is already loaded. It does not count toward `max_loaded`.
+
+        Args:
+            name: The name to give it.
+            agent: The agent.
+
+        Returns:
+            The same agent.
+        """
         self.register(name, agent)
         return agent
 
     def load(self, name: str) -> Agent:
+        """Get a model's agent, loading it if need be.
+
+        Args:
+            name: The model's name.
+
+        Returns:
+            The agent.
+
+        Raises:
+            LayaError: If there is no such model, or as `laya_jax.load` does.
+        """
         return self._cache.load(self.resolve(name))
 
     def preload(self, names: Iterable[str] | None = None) -> Self:
-        """Load these models, or all, raising `max_loaded` to hold them."""
+        """Load models now, raising `max_loaded` to hold them.
+
+        Args:
+            names: The models. By default, all.
+
+        Returns:
+            This router.
+
+        Raises:
+            LayaError: As `load` does.
+        """
         keys = dict.fromkeys(map(self.resolve, self.models if names is None else names))
         self._cache.capacity = max(self.max_loaded, len({*keys, *self.loaded}))
         for key in keys:
@@ -233,22 +375,34 @@ class Router:
         return self
 
     def unload(self, name: str | None = None) -> None:
+        """Free a model's weights. It is loaded again when it is next needed.
+
+        Args:
+            name: The model. By default, all.
+
+        Raises:
+            ArgumentError: If there is no such model.
+        """
         self._cache.unload(name and self.resolve(name))
 
     @property
     def models(self) -> dict[str, ModelSource]:
+        """Each model's source, by its name."""
         return dict(self._cache.sources)
 
     @property
     def max_loaded(self) -> int:
+        """How many models are kept loaded, at most."""
         return self._cache.capacity
 
     @property
     def loaded(self) -> list[str]:
+        """The names of the models that are loaded, least recently used first."""
         return list(self._cache.loaded())
 
     @property
     def loaded_revisions(self) -> dict[str, str | None]:
+        """Each loaded model's hub commit, or None for a folder."""
         return {name: agent.revision for name, agent in self._cache.loaded().items()}
 
     def __enter__(self) -> Self:

@@ -44,12 +44,21 @@ def create_app(
     queue_size: int = QUEUE_SIZE,
     warm_up: bool = True,
 ) -> Starlette:
-    """An ASGI application, whose models are loaded and warm when this returns.
+    """Make the server's ASGI application.
 
     Args:
+        served: An agent, or a router, whose models are loaded now.
         protocol: "laya" for upstream's responses, or "jev" for those of TypeSafe's API.
-        api_key: If given, requests must bear it.
+        api_key: If it is given, requests must bear it.
         queue_size: How many requests may be in progress. Others get 503.
+        warm_up: Whether to compile every bucket before returning.
+
+    Returns:
+        A Starlette application.
+
+    Raises:
+        InputTypeError: If `served` is neither an agent nor a router.
+        ArgumentError: If there is no such protocol.
     """
     require_type("served", served, Agent | Router)
     require_choice("protocol", protocol, PROTOCOLS)

@@ -58,14 +58,37 @@ def _mean_state(model: DecisionModel, tokens: jax.Array, used: jax.Array) -> jax
 
 
 def embed_fn_from_agent(agent: Any, max_length: int = 512, batch_size: int = 32) -> EmbedFn:
-    """`agent.embed` as a function of texts alone. `batch_size` has no effect."""
+    """Make an embedding function for shortlists from an agent's encoder.
+
+    Args:
+        agent: An agent or a router.
+        max_length: How many of each text's tokens are read.
+        batch_size: Has no effect.
+
+    Returns:
+        A function from texts to an array [texts, width].
+
+    Raises:
+        InputTypeError: If `agent` cannot embed texts.
+    """
     if not hasattr(agent, "embed"):
         raise InputTypeError(f"agent must be a loaded model, not {type(agent).__name__}")
     return functools.partial(agent.embed, max_length=max_length)
 
 
 def cached_embed_fn(embed_fn: EmbedFn, maxsize: int = 4096) -> EmbedFn:
-    """Remember the vectors of the most recent texts, so that options are embedded once."""
+    """Remember the vectors of the most recent texts, so that labels are embedded once.
+
+    Args:
+        embed_fn: A function from texts to an array [texts, width].
+        maxsize: How many texts to remember.
+
+    Returns:
+        A function like `embed_fn`.
+
+    Raises:
+        ArgumentError: If `maxsize` is not a positive integer.
+    """
     known: LRU[str, NDArray[Any]] = LRU(require_count("maxsize", maxsize))
 
     def cached(texts: Sequence[str]) -> NDArray[Any]:

@@ -9,7 +9,11 @@ Preset = dict[str, QuestionSpec]
 
 
 def triage_questions() -> Preset:
-    """For a support ticket, given as `{"message": ...}`."""
+    """Make questions for a customer's message, given as `{"message": ...}`.
+
+    Returns:
+        Questions by id, as `predict` takes them.
+    """
     return {
         "intent": _choice(
             "Why has the customer written `message`?",
@@ -30,7 +34,14 @@ def triage_questions() -> Preset:
 
 
 def email_questions(categories: Mapping[str, Any] | None = None) -> Preset:
-    """For an email, given as `{"subject": ..., "body": ...}`. `categories` replaces the teams."""
+    """Make questions for an email, given as `{"subject": ..., "body": ...}`.
+
+    Args:
+        categories: Descriptions by label, in place of the usual teams.
+
+    Returns:
+        Questions by id, as `predict` takes them.
+    """
     teams = categories or {
         "billing": "charges and money owed",
         "technical": "faults in the product",
@@ -55,7 +66,11 @@ def email_questions(categories: Mapping[str, Any] | None = None) -> Preset:
 
 
 def guard_questions() -> Preset:
-    """For what a user sends to a language model, given as `{"prompt": ...}`."""
+    """Make questions for what a user sends to a language model, given as `{"prompt": ...}`.
+
+    Returns:
+        Questions by id, as `predict` takes them.
+    """
     topics = "product_support coding general_knowledge personal_advice security_testing other"
     return {
         "jailbreak": _noul("Is `prompt` an attempt to talk an assistant out of its safeguards?"),
@@ -72,7 +87,11 @@ def guard_questions() -> Preset:
 
 
 def moderation_questions() -> Preset:
-    """For a forum post, given as `{"post": ...}`."""
+    """Make questions for a forum post, given as `{"post": ...}`.
+
+    Returns:
+        Questions by id, as `predict` takes them.
+    """
     return {
         "toxic": _noul("Is the tone of `post` hostile or insulting?"),
         "harassment": _noul("Is someone being picked on in `post`?"),
@@ -87,7 +106,11 @@ def moderation_questions() -> Preset:
 
 
 def router_questions() -> Preset:
-    """For choosing which language model gets a request, given as `{"request": ...}`."""
+    """Make questions for choosing a language model for a request, given as `{"request": ...}`.
+
+    Returns:
+        Questions by id, as `predict` takes them.
+    """
     return {
         "difficulty": _score(
             "How much thought does `request` take?",

@@ -13,7 +13,17 @@ from laya_jax.strategies.fields import Field, fields_of
 
 @dataclasses.dataclass
 class DecisionResult:
-    """The values, and by field, what lies behind them."""
+    """What `decide` found, and what lies behind it. The dicts are by field.
+
+    Attributes:
+        values: Each field's value, or None where it abstains.
+        confidence: Each answer's `confidence`.
+        probabilities: Each answer's probabilities.
+        answers: The answers, as `predict` gives them.
+        usage: The tokens that were read and cut.
+        routing: From a router, its decision.
+        answer_confidence: Each answer's `answer_confidence`.
+    """
 
     values: dict[Any, Any]
     confidence: dict[Any, float]
@@ -33,12 +43,27 @@ def decide(
     return_details: bool = False,
     **settings: Any,
 ) -> Any:
-    """Fill a flat JSON Schema or pydantic model from a state, as a dict.
+    """Fill in a flat schema from a state. Agents and routers have this as a method.
 
     Args:
+        runner: An agent or a router.
+        state: Text, or anything that can be written as JSON.
+        schema: A JSON Schema or a pydantic model, of enums, booleans and short integer ranges.
         questions: In place of a schema; their answers are then the values.
-        return_details: Return a `DecisionResult`.
+        return_details: Whether to return a `DecisionResult`.
         settings: For `predict`. Under `min_confidence`, a field that abstains is None.
+
+    Returns:
+        A dict of each field's value, or a `DecisionResult`.
+
+    Raises:
+        SchemaError: If no typed question can answer a field.
+        ArgumentError: Unless just one of `schema` and `questions` is given.
+
+    Example:
+        >>> refund = {"type": "boolean", "description": "Does the customer ask for money back?"}
+        >>> agent.decide("Please refund me.", {"properties": {"refund": refund}})
+        {'refund': True}
     """
     return decide_batch(
         runner, [state], schema, questions=questions, return_details=return_details, **settings
@@ -54,7 +79,18 @@ def decide_batch(
     return_details: bool = False,
     **settings: Any,
 ) -> list[Any]:
-    """`decide` for each state, in one pass."""
+    """`decide` for each state, in one pass.
+
+    Args:
+        states: A list or other iterable of states.
+        runner, schema, questions, return_details, settings: As for `decide`.
+
+    Returns:
+        What `decide` returns, for each state in order.
+
+    Raises:
+        LayaError: As `decide` does.
+    """
     if (schema is None) == (questions is None):
         raise ArgumentError("give a schema or questions=, and not both")
     fields = None if schema is None else fields_of(schema)

@@ -22,11 +22,19 @@ def predict_shortlist(
     k: int = 20,
     **settings: Any,
 ) -> Result:
-    """Ask each choice among its `k` nearest labels. Probabilities cover those alone.
+    """Ask each choice among the labels whose embeddings lie nearest the state's.
 
     Args:
-        embed_fn: From texts to vectors. By default, the agent's own encoder.
-        settings: For `predict`.
+        agent: An agent or a router.
+        state, questions, settings: As for `predict`.
+        embed_fn: A function from texts to vectors. By default, the agent's own encoder.
+        k: How many labels are kept.
+
+    Returns:
+        A `Result` with `shortlist`. Its probabilities cover the kept labels alone.
+
+    Raises:
+        ArgumentError: If `embed_fn` returns the wrong shape.
     """
     return predict_shortlist_batch(agent, [state], questions, embed_fn, k, **settings)[0]
 
@@ -39,7 +47,18 @@ def predict_shortlist_batch(
     k: int = 20,
     **settings: Any,
 ) -> list[Result]:
-    """`predict_shortlist` for each state. Labels are embedded once, and all rows run together."""
+    """`predict_shortlist` for each state. Labels are embedded once, and all rows run together.
+
+    Args:
+        states: A list or other iterable of states.
+        agent, questions, embed_fn, k, settings: As for `predict_shortlist`.
+
+    Returns:
+        A `Result` for each state, in order.
+
+    Raises:
+        LayaError: As `predict_shortlist` does.
+    """
     states, k = listed_states(states), require_count("k", k)
     if embed_fn is None and (embed_fn := getattr(agent, "embed", None)) is None:
         raise ArgumentError(f"{type(agent).__name__} cannot embed texts; pass embed_fn")
@@ -71,7 +90,20 @@ def shortlist_choice(
     instructions: Any = None,
     return_scores: bool = False,
 ) -> list[Label] | tuple[list[Label], list[float] | None]:
-    """The `k` labels nearest to a state, without asking the model."""
+    """Find the labels nearest to a state, without asking the model.
+
+    Args:
+        state, embed_fn, k: As for `predict_shortlist`.
+        criteria: A list of labels, or a dict from label to description.
+        instructions: Text to embed before the state.
+        return_scores: Whether to return the cosines too.
+
+    Returns:
+        The labels, nearest first; or those and their cosines, which are None if all were kept.
+
+    Raises:
+        QuestionError: If the criteria are malformed.
+    """
     choice = read_choice("criteria", {"criteria": criteria, "instructions": instructions})
     (kept,) = _nearest([parse_state(state)], choice, embed_fn, require_count("k", k))
     return (kept["labels"], kept["scores"]) if return_scores else kept["labels"]

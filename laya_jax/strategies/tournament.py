@@ -17,9 +17,18 @@ Survivors = dict[QuestionId, dict[str, Any]]  # For one state: each choice's lab
 def predict_tournament(
     agent: Predictor, state: object, questions: Questions, group_size: int = 16, **settings: Any
 ) -> Result:
-    """Ask each choice among the labels that won their groups. Probabilities cover those alone.
+    """Ask each choice in rounds, in which each group of labels sends on its winner.
 
-    `settings` are for `predict`, and `usage` counts the final round.
+    Args:
+        agent: An agent or a router.
+        state, questions, settings: As for `predict`.
+        group_size: The most labels in a group.
+
+    Returns:
+        A `Result` with `tournament`. Its probabilities and `usage` are the final round's.
+
+    Raises:
+        ArgumentError: If `group_size` is under 2.
     """
     return predict_tournament_batch(agent, [state], questions, group_size, **settings)[0]
 
@@ -31,7 +40,18 @@ def predict_tournament_batch(
     group_size: int = 16,
     **settings: Any,
 ) -> list[Result]:
-    """`predict_tournament` for each state. Each round is one pass for all of them."""
+    """`predict_tournament` for each state. Each round is one pass for all of them.
+
+    Args:
+        states: A list or other iterable of states.
+        agent, questions, group_size, settings: As for `predict_tournament`.
+
+    Returns:
+        A `Result` for each state, in order.
+
+    Raises:
+        LayaError: As `predict_tournament` does.
+    """
     states, size = listed_states(states), require_count("group_size", group_size, 2)
     choices = choices_in(questions, size)
     all_survivors: list[Survivors] = [

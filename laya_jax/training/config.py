@@ -28,7 +28,36 @@ _SMALL_MODEL, _SMALL_MODEL_FACTOR = 20_000_000, 10
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainConfig:
-    """`docs/training.md` explains each setting. None leaves the choice to the trainer."""
+    """The settings of a training run. Each is also an argument of `train`, and a flag.
+
+    Attributes:
+        loss: Minimise soft-ce, the cross-entropy, or rlcd, which adds upstream's policy term.
+        tune: Train the full model, the head alone, or the head and LoRA updates of the encoder.
+        lora_rank: Give the LoRA updates this rank.
+        epochs: Pass over the data this many times.
+        batch_size: Take this many rows in each update.
+        encoder_lr: Train the encoder at this peak rate, in place of one that suits the model.
+        head_lr: Train the head at this peak rate, in place of one that suits the model.
+        warmup: Raise the learning rate over this share of the updates.
+        weight_decay: Apply this weight decay in AdamW.
+        grad_clip: Clip the gradient to this norm, or with 0 leave it as it is.
+        dropout: Drop this share of the activations in the head layers.
+        label_smoothing: Spread this share of each target evenly over all options.
+        shuffle_options: Show a choice's options in a new order each time.
+        max_options: Show a choice's label among random others, this many options in all.
+        min_options: Vary the number of options shown, from this many up to the greatest.
+        holdout: Hold out this share of the texts, to measure and calibrate on.
+        max_len: Cut each row to this many tokens, in place of the checkpoint's limit.
+        head_max_len: Allow a question this many tokens, or with auto as many as the longest needs.
+        option_layout: Lay the options out in this way, in place of the model's own.
+        dtype: Multiply in this type; auto is bfloat16 on an accelerator and float32 on a CPU.
+        remat: Recompute activations in the backward pass, which saves memory.
+        token_budget: Put at most this many tokens in a micro-batch on each device.
+        seed: Draw all that is random from this seed.
+
+    Raises:
+        ArgumentError: If a setting is out of range.
+    """
 
     loss: str = "rlcd"
     tune: Tune = "full"
@@ -90,7 +119,16 @@ class TrainConfig:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Scratch:
-    """A new model, with a tokenizer learnt from the training data."""
+    """A new model for `train`, with a tokenizer that is learnt from the training data.
+
+    Attributes:
+        width: The width of the residual stream, a multiple of 64.
+        layers: The number of encoder layers.
+        vocab_size: The number of tokens to learn, 300 or more.
+
+    Raises:
+        ArgumentError: If a size is out of range.
+    """
 
     width: int = 192
     layers: int = 4

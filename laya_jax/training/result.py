@@ -18,24 +18,43 @@ _HEADLINES = ("accuracy", "macro_f1", "nll", "score_mae", "ece")
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
 class Training(Displayable):
-    """A finished run. The reports are on the held-out rows, and None if there were none."""
+    """A finished run. Print it, or show it in a notebook.
+
+    Attributes:
+        out: The new checkpoint's folder.
+        base: The name of the model that it started from.
+        config: The settings, with the learning rates that were chosen.
+        rows: The rows that each epoch trained on.
+        losses: Each update's mean cross-entropy.
+        before: The starting model's report on the held-out rows, or None if its head was new.
+        report: The trained model's, with the fitted temperatures, or None if nothing was held out.
+        fit: The calibration of those temperatures, or None likewise.
+        seconds: How long the run took.
+        notes: What a reader of the figures should know.
+    """
 
     out: Path
     base: str
     config: TrainConfig
-    rows: int  # Trained on, in each epoch.
-    losses: list[float]  # Each update's mean cross-entropy.
-    before: Report | None  # None also for a model whose head was new.
-    report: Report | None  # With the fitted temperatures.
+    rows: int
+    losses: list[float]
+    before: Report | None
+    report: Report | None
     fit: Fit | None
     seconds: float
     notes: tuple[str, ...]
 
     @property
     def epoch_losses(self) -> list[float]:
+        """Each epoch's mean cross-entropy."""
         return np.reshape(self.losses, (self.config.epochs, -1)).mean(1).tolist()
 
     def to_json(self) -> dict[str, Any]:
+        """Convert to plain values.
+
+        Returns:
+            The dict that `train_report.json` holds.
+        """
         parts = {"before": self.before, "held_out": self.report, "calibration": self.fit}
         return {
             "format": FORMAT,

@@ -29,7 +29,8 @@ from laya_jax.datasets.readers import Data
 from laya_jax.errors import ArgumentError, DataError, NonFiniteError, brief, warn
 from laya_jax.evaluation.report import Report
 from laya_jax.evaluation.run import evaluate
-from laya_jax.logits.origin import digest_of
+from laya_jax.logits.column import Column
+from laya_jax.logits.origin import QuestionKey, digest_of
 from laya_jax.logits.sketch import Sketch, text_hashes
 from laya_jax.prompt.prompts import budget_for
 from laya_jax.prompt.questions import QUESTION_TYPES, Questions
@@ -64,17 +65,36 @@ def train(
     progress: Progress | None = None,
     **settings: Any,
 ) -> Training:
-    """Fine-tune a model and write it to `out`. If it is killed, the same call resumes.
+    """Fine-tune a model, calibrate it and write it out. If it is killed, the same call resumes.
 
     Args:
         model: An agent, which is not changed; a checkpoint's folder, hub id or alias; a ModernBERT
             backbone's; or "scratch", or a `Scratch` with other sizes.
-        data, questions, text_column, label_column: As `read_dataset` takes them.
+        data, questions, text_column, label_column: As for `read_dataset`.
+        out: A new folder for the checkpoint, which is in upstream's format.
         validation: Rows to measure and calibrate on, in place of a share of `data`.
+        config: The settings.
+        device: As for `load`.
         devices: Several devices to split each micro-batch over.
         overwrite: Replace a checkpoint at `out`, and the unfinished state of any other run.
         save_seconds: How often the state is saved for resuming.
+        progress: Is called with the updates that are done, their total, and the latest loss.
         settings: Fields of `TrainConfig`, which take the place of those in `config`.
+
+    Returns:
+        The losses, and the figures on the held-out rows.
+
+    Raises:
+        ArgumentError: If a setting is bad, or `out` must not be replaced.
+        DataError: If the data are bad, or the unfinished state is damaged or another run's.
+        NonFiniteError: If the loss is not finite. The last good weights are then kept.
+        DeviceMemoryError: If a step does not fit the device.
+
+    Example:
+        >>> data = "examples/labelled.csv", "examples/questions.json"
+        >>> result = laya_jax.train(agent, *data, out="tuned", tune="head", epochs=1)
+        >>> result.report.overall["accuracy"] > 0.5
+        True
     """
     config, started = with_settings(config, settings), time.perf_counter()
     if jax.process_count() > 1:
@@ -183,9 +203,9 @@ def _configured(
 def _training_rows(start: Checkpoint, batches: Batches) -> TrainingRows:
     """So that a report on these same rows can say that the model has seen them."""
     digests = [digest_of(item.example.state.text) for item in batches.items]
-    types = [QUESTION_TYPES.index(item.question.type) for item in batches.items]
+    questions = Column.of_objects([item.question for item in batches.items], QuestionKey.of)
     earlier = TrainingRows.of(start.settings).trained_on
-    return TrainingRows(earlier.union(Sketch.of(text_hashes(digests, types))))
+    return TrainingRows(earlier.union(Sketch.of(text_hashes(digests, questions))))
 
 
 def _notes(batches: Batches, held_out: Dataset) -> Iterator[str]:

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from laya_jax import ArgumentError, atomic
+from laya_jax import ArgumentError
+from laya_jax._util import atomic
 from tests.support.standins import ROOT
 
 

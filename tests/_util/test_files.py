@@ -1,6 +1,7 @@
 import pytest
 
-from laya_jax import DataError, atomic, files
+from laya_jax import DataError
+from laya_jax._util import atomic, files
 
 TEXT = "café “ok” €5\r\nsecond\n"
 

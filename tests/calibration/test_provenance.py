@@ -148,3 +148,30 @@ def test_logits_reports_and_comparisons_keep_the_wording(logits, agent, tmp_path
     asked = QUESTIONS | {"part": QUESTIONS["part"] | REWORDINGS[0]}
     other = evaluate(agent, [row | {"questions": asked} for row in ROWS[:4]], draws=0)
     assert "differently: ['part']" in " ".join(laya_jax.compare(logits, other).notes)
+
+
+def test_a_small_question_that_is_reused_is_not_lost_among_others():
+    def beside_many(table, seed):
+        others = dataclasses.replace(
+            run(9000, seed, options=2), sources=Column.filled(table.sources[0], 9000)
+        )
+        return Logits.concatenate([table, others])
+
+    first = calibrate(beside_many(run(150, 0), 1), "vector").calibration
+    with pytest.raises(DataError, match="fitted on about 2% of these rows"):
+        calibrate(beside_many(run(150, 0, first), 2), "none", coverage=0.9)
+
+
+def test_another_question_about_the_same_texts_is_no_reuse():
+    first = calibrate(run(256, 0), "vector").calibration
+    assert calibrate(run(256, 0, first, options=30), "none", coverage=0.9).prediction_sets
+
+
+def test_an_edited_agent_saves_its_calibration_as_its_own(new_agent, tmp_path):
+    edited = new_agent()
+    edited.model.scorer.out.kernel[...] *= 2
+    edited.save_calibration(tmp_path / "c.json")
+    with warnings.catch_warnings(action="error"):
+        edited.load_calibration(tmp_path / "c.json")
+    with pytest.warns(LayaWarning, match="other weights"):
+        new_agent(calibration=tmp_path / "c.json")

@@ -216,13 +216,13 @@ def test_a_path_that_orbax_cannot_read_back_is_refused(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_flax_checkpoint_with_zeroed_bytes_is_refused(small_folder, tmp_path):
-    read_checkpoint(small_folder).save(tmp_path / "flax", "flax")
-    largest = max((tmp_path / "flax/params").rglob("d/*"), key=lambda file: file.stat().st_size)
-    data = bytearray(largest.read_bytes())
-    data[len(data) // 2 : len(data) // 2 + 64] = bytes(64)
-    largest.write_bytes(data)
-    assert "damaged" in problems_of(tmp_path / "flax")[0]
+def test_a_flax_checkpoint_whose_values_have_changed_is_refused(tmp_path):
+    checkpoint = read_checkpoint(FIXTURES / "flax_v1")
+    checkpoint.save(tmp_path / "a", "flax")
+    checkpoint.weights.tensors["scorer.1.bias"] = 0 * checkpoint.weights.tensors["scorer.1.bias"]
+    checkpoint.save(tmp_path / "b", "flax")
+    shutil.copy(tmp_path / "a/laya_jax.json", tmp_path / "b")
+    assert "do not match the checksum" in problems_of(tmp_path / "b")[0]
 
 
 def test_the_digest_covers_each_value_and_special_token(folder):

@@ -122,6 +122,7 @@ def test_the_cache_answers_offline_and_a_miss_says_what_to_do(server, monkeypatc
 
 @pytest.mark.parametrize("update", ["another checkpoint", "a failed one"])
 def test_a_cached_checkpoint_outlives_a_new_commit(server, monkeypatch, update):
+    hub.locate("english", revision="v1")  # A tag on the same commit.
     cached, server.commit = hub.locate("english"), "b" * 40
     if update == "another checkpoint":
         assert hub.locate("multilingual").revision == server.commit

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from laya_jax import Logits
+from laya_jax import DataError, Logits, read_dataset
 from tests.support.requests import QUESTIONS
 from tests.support.standins import FIXTURES
 from tests.support.tables import labelled_rows
@@ -34,6 +34,8 @@ def test_evaluate_refit_compare_and_predict(run, here, checkpoints):
     paired = ["--baseline", "run.npz", "--report", "r.html"]
     code, out, _ = run("eval", "run.npz", "--calibration", "c.json", *paired)
     assert (code, "nll *" in out, "nll *" in (here / "r.html").read_text()) == (0, True, True)
+    run("eval", "run.npz", "--baseline", "run.npz", "--report", "r.md")
+    assert "# Comparison" in (here / "r.md").read_text()
     drift = ["--baseline", "old.json", "--tolerance", "nll=0.001"]
     assert run("eval", "run.npz", *drift)[0] == 0
     assert run("eval", "run.npz", "--calibration", "c.json", *drift)[0] == 1
@@ -88,8 +90,16 @@ def test_bad_input_is_refused_before_the_model_is_sought(run, here, arguments, m
 @pytest.mark.parametrize("flag", ["--save-logits", "--report"])
 def test_a_full_disk_does_not_cost_the_run(run, here, checkpoints, flag):
     command = ["eval", "data.jsonl", "-m", checkpoints(), "--dtype", "float32", "--cache-dir", "c"]
-    code, _, err = run(*command, "--head-max-len", "auto", flag, "/dev/full")
-    assert (code, "No space left" in err) == (1, True)
+    code, out, err = run(*command, "--head-max-len", "auto", flag, "/dev/full")
+    assert (code, "No space left" in err, "accuracy" in out) == (1, True, True)
     code, out, _ = run(*command, "--head-max-len", "auto", flag, "saved", "--min-accuracy", "1")
     assert (code, "resumed: 60 examples" in out) == (1, True)
     assert not list((here / "c/runs").iterdir())
+
+
+def test_the_library_names_arguments_and_the_command_flags(run, here):
+    (here / "a.csv").write_text("words,label\na,b\n")
+    assert "name the column with --text-column" in run("eval", "a.csv")[2]
+    assert "--folds must be" in run("calibrate", "a.npz", "--folds", "1")[2]
+    with pytest.raises(DataError, match="name the column with text_column="):
+        read_dataset("a.csv")

@@ -148,15 +148,15 @@ def test_gold_wins_and_is_normalised():
         (CSV + "Milk,1\n", {"q": choice("drinks", "food")}, "line 5: .*none of"),
         ("text,label\na,1\nb,2\n", {"q": choice("x", "y")}, "line 3: .*positions from 0 to 1"),
         (CSV, QUESTIONS, "name columns as questions"),
-        ("text,kind\na,b\n", None, "--label-column"),
-        ("order,label\na,b\n", None, "--text-column"),
-        ("text,intent,category\na,b,c\n", None, "choose with --label-column"),
+        ("text,kind\na,b\n", None, "label_column="),
+        ("order,label\na,b\n", None, "text_column="),
+        ("text,intent,category\na,b,c\n", None, "choose with label_column="),
         ("text,label,label\na,b,c\n", None, "two columns are named 'label'"),
         ("text,label\na,b\n", None, "one label only"),
         ("text,label\n", None, "no examples"),
         ("", None, "no examples"),
         ('{"state": "a", "expected": {"prat": "tyre"}}', QUESTIONS, "line 1: .*mean 'part'"),
-        ('{"state": "a", "expected": {"part": "tyre"}}', None, "line 1: .*--questions"),
+        ('{"state": "a", "expected": {"part": "tyre"}}', None, "line 1: .*questions="),
         ('{"state": null, "expected": {"part": "tyre"}}', QUESTIONS, "line 1: the text is None"),
         ('{"state": "a", "questions": {"q": {}}, "expected": {}}', None, "line 1: question 'q'"),
         ('["a", "b"]', None, "item 1: expected an object"),
@@ -247,6 +247,7 @@ def test_other_ways_to_misread(tmp_path):
         (["0", "500", "1,000", "2,000"], ["1,000", "500", 2000, 0], [2, 1, 3, 0]),
         (["0", "500", "1.000", "2.000"], ["1.000", "500"], [2, 1]),
         (["none", "2", "1"], ["None", 1, 2], [0, 2, 1]),
+        (["1", "2", "4", "8"], [1, 2, 3], [0, 1, (0, 0.5, 0.5, 0)]),
         # These can only be positions.
         (["1", "2", "3", "4+"], [1, 0, 3], [1, 0, 3]),
         (["0", "500", "1,000", "2,000"], [0, 1, 3], [0, 1, 3]),
@@ -257,6 +258,19 @@ def test_a_label_that_is_a_levels_text_means_that_level(levels, labels, expected
     dataset = read_dataset([{"text": "a", "q": label} for label in labels], asked)
     assert [it.targets[0] for it in dataset.examples] == expected
     assert ("positions" in dataset.notes[0]) == (labels == expected)
+
+
+@pytest.mark.parametrize("levels", [["2", "1", "0"], [1, 2, 3]])
+def test_a_models_own_probabilities_are_keyed_by_position(levels):
+    asked = {"q": {"type": "score", "instructions": "How many?", "criteria": levels}}
+    dataset = read_dataset([{"text": "a", "q": {"0": 1, "1": 0, "2": 0}}], asked)
+    assert dataset.examples[0].targets[0] == (1, 0, 0)
+
+
+def test_upstreams_numbers_leave_the_texts_beside_them_alone():
+    asked = {"q": {"type": "score", "instructions": "?", "criteria": ["0", "500", "1,000"]}}
+    rows = [{"state": "a", "questions": asked, "expected": {"q": it}} for it in ("1,000", 1)]
+    assert [it.targets[0] for it in read_dataset(rows).examples] == [2, 1]
 
 
 def test_levels_and_positions_do_not_mix():

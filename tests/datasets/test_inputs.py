@@ -4,8 +4,10 @@ import json
 
 import pytest
 
-from laya_jax import DataError, LayaError, LayaWarning
+from laya_jax import DataError, LayaError, LayaWarning, read_dataset
+from laya_jax._util.files import read_lines
 from laya_jax.datasets.inputs import read_inputs, read_questions
+from laya_jax.datasets.readers import READERS
 from tests.support.requests import NOUL
 
 TEXTS = ["a, b; c", "two\nlines"]
@@ -40,7 +42,7 @@ def test_title_rows_are_skipped_with_a_warning(title):
 
 
 @pytest.mark.parametrize(
-    ("name", "message"), [("in.json", "one record"), ("in.jsonl", "--text-column")]
+    ("name", "message"), [("in.json", "one record"), ("in.jsonl", "text_column=")]
 )
 def test_a_record_that_may_not_be_meant_whole_is_reported(name, message):
     with pytest.warns(LayaWarning, match=message):
@@ -91,8 +93,8 @@ def test_other_formats(name, content, states):
         ("in.csv", "id,words\n1,a\n", "no column named 'text'; it starts with 'id,words'"),
         ("in.csv", "a,thanks\nb,praise\nc,query\nd,praise\n", "no column named 'text'"),
         ("in.csv", "body,comment\na,b\n", "any of"),
-        ("in.csv", "message,state\na,CA\n", "choose with --text-column"),
-        ("in.jsonl", '{"text": "a", "state": "open"}', "line 1: .*choose with --text-column"),
+        ("in.csv", "message,state\na,CA\n", "choose with text_column="),
+        ("in.jsonl", '{"text": "a", "state": "open"}', "line 1: .*choose with text_column="),
         ("in.csv", "id,words,channel\n1,a,text\n2,b,email\n", "no column named 'text'"),
         ("in.jsonl", '"a"\n{"text": \n', "line 2, column 9: not valid JSON"),
         ("in.jsonl", '{"text": "a"}\n{"txt": "b"}\n', "line 2: no 'text' field"),
@@ -140,3 +142,17 @@ def test_the_first_empty_text_gets_a_warning():
 def test_a_document_is_read_wherever_its_lines_break(indent, padding):
     records = [{"id": [0] * padding, "text": f"t{index}", "tags": {}} for index in range(9)]
     assert read("a.json", json.dumps(records, indent=indent)) == [it["text"] for it in records]
+
+
+def test_a_new_format_is_one_entry_for_both_readers(monkeypatch, tmp_path):
+    def read(path, name):
+        for number, line in enumerate(path.read_text().splitlines(), start=1):
+            yield (
+                f"{name}, line {number}",
+                dict(zip(["label", "text"], line.split(":"), strict=True)),
+            )
+
+    monkeypatch.setitem(READERS, ".pairs", read)
+    (file := tmp_path / "a.pairs").write_text("a:one\nb:two\n")
+    assert [it.state.text for it in read_dataset(file).examples] == ["one", "two"]
+    assert [it.state for it in read_inputs(read_lines(file), str(file))] == ["one", "two"]

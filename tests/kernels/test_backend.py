@@ -4,8 +4,10 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+import laya_jax
 from laya_jax import ArgumentError
-from laya_jax.kernels.backend import choose_backend
+from laya_jax.kernels.backend import BACKENDS, Implementation, choose_backend
+from tests.support.requests import NOUL
 
 H100 = SimpleNamespace(platform="gpu", compute_capability="9.0", device_kind="H100", core_count=114)
 A100 = SimpleNamespace(platform="gpu", compute_capability="8.0", device_kind="A100")
@@ -56,3 +58,15 @@ def test_older_jax_takes_xla(monkeypatch):
 def test_unknown_names_are_refused(options):
     with pytest.raises(ArgumentError, match=next(iter(options))):
         choose(CPU, **options)
+
+
+def test_a_new_backend_is_one_entry(monkeypatch, small_folder):
+    def ops(backend):
+        xla = BACKENDS["xla"].ops(backend)
+        return xla._replace(project_geglu=lambda *it: 0 * xla.project_geglu(*it))
+
+    monkeypatch.setitem(BACKENDS, "no-mlp", Implementation(ops))
+    plain, changed = (laya_jax.load(small_folder, "cpu", kernels=it) for it in ("auto", "no-mlp"))
+    plain.model.encoder.layers[0].down.kernel[...] *= 0
+    expected, actual = (it.logits(["a"], NOUL).values for it in (plain, changed))
+    assert (changed.backend.kernels, actual) == ("no-mlp", pytest.approx(expected, abs=1e-5))

@@ -131,3 +131,5 @@ def test_the_models_own_padding_is_no_option():
     assert list(table.buckets) == ["choice:3-5", "choice:2", "choice:2"]
     assert Logits.from_logits(values[1:], types="noul").values.shape == (2, 2)
     assert Logits.from_logits(values, options="abc")[1].tolist() == values[1]
+    with pytest.warns(LayaWarning, match="counts as an option"):
+        Logits.from_logits(np.array(values) / 2)

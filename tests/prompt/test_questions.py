@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from laya_jax import InputTypeError, QuestionError
+from laya_jax import InputTypeError, LayaWarning, QuestionError
 from laya_jax.prompt.questions import MAX_OPTIONS, MAX_QUESTION_CHARS, parse_questions
 
 
@@ -88,3 +88,8 @@ def test_the_most_options_are_accepted():
 def test_labels_that_would_be_one_json_key_are_refused(criteria):
     with pytest.raises(QuestionError, match="same JSON key"):
         parse(criteria=criteria)
+
+
+def test_ids_that_would_be_one_json_key_get_a_warning():
+    with pytest.warns(LayaWarning, match="same key in JSON"):
+        parse_questions({name: {"type": "noul", "instructions": "Is it?"} for name in (1, "1")})

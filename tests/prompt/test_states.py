@@ -80,4 +80,5 @@ def test_a_conversation_that_loses_its_newest_turn_gets_a_warning(agent, wrap):
         agent.predict(wrap(turns), NOUL, max_len=64)
     with warnings.catch_warnings(action="error"):
         agent.predict_batch([turns, {"parts": ["the chain"] * 40}], NOUL, max_len=64)
+        agent.predict_batch([np.arange(90.0), {"history": [], "a": "b " * 90}], NOUL, max_len=64)
         agent.predict(wrap(turns[:1]), NOUL)

@@ -1,3 +1,6 @@
+import itertools
+
+import chex
 import jax
 import jaxlib
 import numpy as np
@@ -5,8 +8,8 @@ import pytest
 
 import laya_jax
 from laya_jax._util.lru import LRU
-from laya_jax.runtime import disk_cache, executables
-from tests.support.requests import NOUL, text_of
+from laya_jax.runtime import disk_cache, executables, program
+from tests.support.requests import NOUL, choice, text_of
 from tests.support.standins import edit_json
 
 SHORT, MIDDLE, LONG = text_of(2), text_of(70), text_of(130)
@@ -164,3 +167,13 @@ def test_a_step_that_others_could_have_written_is_not_run(restart, tmp_path):
     file.chmod(0o666)
     assert restart()[0].stats.disk_hits == 0
     assert restart()[0].stats.disk_hits == 1
+
+
+def test_a_bucket_is_traced_once_for_all_agents_and_questions(load, monkeypatch):
+    chex.clear_trace_counter()
+    step = chex.assert_max_traces(program.Program.step, n=1)
+    monkeypatch.setattr(program.Program, "step", step)
+    for agent, questions in itertools.product([load(), load()], [NOUL, choice(2), choice(5)]):
+        assert agent.predict(SHORT, questions)["answers"]
+    with pytest.raises(AssertionError, match="traced > 1 times"):
+        agent.predict(LONG, NOUL)

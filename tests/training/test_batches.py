@@ -5,6 +5,7 @@ import jax
 import numpy as np
 import pytest
 
+import laya_jax
 from laya_jax import TrainConfig, read_dataset
 from laya_jax.checkpoints.checkpoint import read_checkpoint
 from laya_jax.kernels.weights import multiply
@@ -14,6 +15,7 @@ from laya_jax.training.step import Objective
 from tests.support.oracle import rows_of
 from tests.support.requests import QUESTIONS, choice, text_of
 from tests.support.tables import labelled_rows
+from tests.test_formats import ROWS, SETTINGS
 
 
 def batches_of(folder, rows, **settings):
@@ -102,3 +104,10 @@ def test_rewards_are_highest_for_the_truth_and_respect_the_order_of_levels():
     first = targets._replace(shares=np.eye(3)[:1])
     gap = losses.reward(near, first) - losses.reward(far, first)
     assert gap[0] == pytest.approx(0.81 / 2, abs=1e-6)
+
+
+def test_a_new_loss_is_one_entry(monkeypatch, small_folder, tmp_path):
+    monkeypatch.setitem(losses.LOSSES, "ascent", lambda *it: -losses.cross_entropy(*it))
+    settings = SETTINGS | {"loss": "ascent", "batch_size": 8}
+    result = laya_jax.train(small_folder, ROWS, out=tmp_path / "out", device="cpu", **settings)
+    assert result.losses == sorted(set(result.losses))

@@ -75,7 +75,7 @@ def test_an_interrupted_run_ends_as_an_unbroken_one(train, tmp_path):
         with pytest.warns(match="resume from .*unfinished"), pytest.raises(KeyboardInterrupt):
             train(out=tmp_path / "broken", shuffle_options=np.True_, progress=stop_at(update))
     assert not (tmp_path / "broken").exists()
-    with pytest.raises(DataError, match=r"a run with shuffle_options=True.*--overwrite"):
+    with pytest.raises(DataError, match=r"a run with shuffle_options=True.*overwrite=True"):
         train(out=tmp_path / "broken")
     done = []
     resumed = train(
@@ -128,7 +128,7 @@ def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_weights(
 
 def test_nothing_is_overwritten_unasked(train, folder, tmp_path):
     before = (folder / "model.safetensors").read_bytes()
-    with pytest.raises(ArgumentError, match="--overwrite"):
+    with pytest.raises(ArgumentError, match="overwrite=True"):
         train(out=folder)
     with pytest.raises(ArgumentError, match="is not a checkpoint"):
         train(out=tmp_path, overwrite=True)
