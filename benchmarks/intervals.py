@@ -16,7 +16,8 @@ from benchmarks.simulation import ECES, Model, Tally, Task
 from laya_jax._util.atomic import write_json
 
 DRAWS = 300
-_GRID = list(itertools.product((2, 10, 150), (100, 300, 2000), (1, 5)))
+# Classes, rows, and rows to a state.
+_GRID = [*itertools.product((2, 10, 150), (100, 2000), (1, 5)), (2, 300, 1), (10, 300, 5)]
 _Study = tuple[str, str, Tally]  # What is measured, the setting, and the counts.
 
 

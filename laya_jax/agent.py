@@ -119,11 +119,8 @@ class Agent:
         self._open_engine: Engine | None = Engine(
             checkpoint, placement, dtype, kernels, token_budget, cache_dir
         )
-        self.model_id, self.subfolder, self.revision = (
-            resolved.name,
-            resolved.subfolder,
-            resolved.revision,
-        )
+        self.model_id, self.revision = resolved.name, resolved.revision
+        self.subfolder = resolved.subfolder
         self.folder, self.cfg = resolved.folder.resolve(), checkpoint.settings
         self.device = placement.devices[0]
         served = parse_temperatures(self.cfg, f"checkpoint {resolved.name}")

@@ -50,7 +50,8 @@ def gaps(value):
     ):
         return
     documented = re.findall(r"\w+", " ".join(re.findall(r"(?m)^    ([\w, ]+):", text)))
-    signature = inspect.signature(value)
+    # A Flax module's metaclass hides its arguments.
+    signature = inspect.signature(value.__init__ if value is laya_jax.DecisionModel else value)
     yield from (
         name
         for name in signature.parameters
@@ -72,7 +73,7 @@ def test_every_public_name_gives_its_arguments_and_result():
 )
 def test_every_flags_help_is_a_sentence_of_its_own(command):
     helps = [option.help for option in command.params]
-    assert [it for it in helps if not re.fullmatch(r"[A-Z]\w*( \S+){3,}\.", it)] == []
+    assert [it for it in helps if not re.fullmatch(r"[A-Z]\S*( \S+){3,}\.", it)] == []
     assert len(set(helps)) == len(helps)
 
 

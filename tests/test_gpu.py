@@ -160,8 +160,9 @@ agent = laya_jax.load({str(tmp_path)!r})
 values = agent.logits([{TEXTS[-1]!r}] * 50, {NOUL!r}).values
 print(agent.stats.out_of_memory, len(values), numpy.ptp(values, axis=0).max())
 """
-    # About 200 MB of an H100: room for the weights, and not for a full step.
-    cap = {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.0025", "XLA_PYTHON_CLIENT_PREALLOCATE": "true"}
+    # Room for the weights, and not for a full step. JAX's usual limit is 3/4 of the card.
+    share = 0.75 * 212e6 / jax.devices()[0].memory_stats()["bytes_limit"]
+    cap = {"XLA_PYTHON_CLIENT_MEM_FRACTION": f"{share:f}", "XLA_PYTHON_CLIENT_PREALLOCATE": "true"}
     output = subprocess.check_output(
         [sys.executable, "-c", program], cwd=ROOT, env=os.environ | cap
     )

@@ -6,7 +6,7 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -140,6 +140,11 @@ def parse_json(text: str, name: str, first_line: int = 1) -> Any:
 
 def read_json(path: StrPath) -> Any:
     return parse_json("".join(read_lines(path)), str(path))
+
+
+def as_dicts(table: Mapping[str, Any]) -> dict[str, Any]:
+    """Named tuples as dicts, since JSON would write them as lists."""
+    return {name: entry._asdict() for name, entry in table.items()}
 
 
 def require_format(header: Any, kind: str, version: int, name: object) -> None:

@@ -23,12 +23,8 @@ def save_calibration(path: StrPath, calibration: Calibration, source: Source) ->
     tables = to_json(require_tables(calibration))
     own = tables.pop(OWN_KEY)
     own |= {"model": None, "weights": source.weights, "file": None}
-    identity = {
-        "model_id_or_path": source.model,
-        "subfolder": source.subfolder,
-        "config": source.config,
-    }
-    write_json(path, {"version": UPSTREAM_VERSION, **tables, **identity, OWN_KEY: own})
+    tables |= {"model_id_or_path": source.model, "subfolder": source.subfolder}
+    write_json(path, {"version": UPSTREAM_VERSION, **tables, "config": source.config, OWN_KEY: own})
 
 
 def load_calibration(path: StrPath) -> Calibration:
@@ -44,9 +40,8 @@ def load_calibration(path: StrPath) -> Calibration:
         DataError: If the file is no valid calibration, or is of a newer version.
     """
     calibration = from_json(read_json(path), str(path))
-    return dataclasses.replace(
-        calibration, provenance=calibration.provenance._replace(file=str(path))
-    )
+    provenance = calibration.provenance._replace(file=str(path))
+    return dataclasses.replace(calibration, provenance=provenance)
 
 
 def to_json(calibration: Calibration) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from laya_jax._util.files import StrPath
+from laya_jax._util.files import StrPath, as_dicts
 from laya_jax.calibration import file
 from laya_jax.calibration.abstention import ABSTAIN_ALWAYS
 from laya_jax.calibration.guarantees import Abstention, PredictionSets
@@ -87,12 +87,7 @@ class Fit(Displayable):
         Returns:
             A dict that `json.dumps` takes.
         """
-        tables: dict[str, Any] = {
-            "candidates": self.candidates,
-            "temperatures": self.temperatures,
-            "abstention": self.abstention,
-            "prediction_sets": self.prediction_sets,
-        }
+        tables = ("candidates", "temperatures", "abstention", "prediction_sets")
         return {
             "method": self.method,
             "upstream_can_apply": self.calibration.is_portable,
@@ -100,7 +95,7 @@ class Fit(Displayable):
             "folds": self.folds,
             "before": self.before._asdict(),
             "after": self.after._asdict(),
-            **{name: {k: v._asdict() for k, v in table.items()} for name, table in tables.items()},
+            **{name: as_dicts(getattr(self, name)) for name in tables},
             "notes": list(self.notes),
         }
 
@@ -116,10 +111,8 @@ class Fit(Displayable):
 
     def _tables(self) -> Iterator[Table]:
         def shown(scores: Scores, name: str) -> list[str]:
-            return [
-                number(getattr(scores, name)),
-                interval(*scores.intervals[name] or (None, None)),
-            ]
+            low, high = scores.intervals[name] or (None, None)
+            return [number(getattr(scores, name)), interval(low, high)]
 
         yield Table(
             "Held out",

@@ -81,9 +81,6 @@ class Fitter:
     def map_groups(self) -> dict[str, Rows]:
         return self.logits.buckets.groups(MIN_MAP_ROWS)
 
-    def unchanged(self) -> list[Calibration]:
-        return [self.served for _ in self._resamples]
-
     def by_type(self) -> list[Calibration]:
         return [self._retempered(resample, {}) for resample in self._resamples]
 
@@ -119,23 +116,15 @@ class Fitter:
     def by_option(self, *, scales_each_option: bool) -> list[Calibration]:
         groups = self.vector_groups
         temperatures = {key: self.questions.of(key) for key in groups}
-        return self._scaled(
-            fit_vectors(
-                self.logits,
-                groups,
-                self.sample,
-                temperatures,
-                scales_each_option=scales_each_option,
-            )
-        )
+        data = self.logits, groups, self.sample, temperatures
+        return self._scaled(fit_vectors(*data, scales_each_option=scales_each_option))
 
     def _fit_groups(
         self, groups: Mapping[Any, Rows], prior: Callable[[Any], Any], width: float = _CHILD_WIDTH
     ) -> TemperatureGroups:
         priors = {name: prior(name) for name in groups}
-        return TemperatureGroups(
-            groups, fit_groups(self.slopes, groups, self.sample, priors, width)
-        )
+        unclamped = fit_groups(self.slopes, groups, self.sample, priors, width)
+        return TemperatureGroups(groups, unclamped)
 
     def _scaled(self, scalings: list[dict[QuestionKey, Scaling]]) -> list[Calibration]:
         known, wordings = self.served.provenance, wordings_by(self.logits, lambda key: key)

@@ -4,7 +4,6 @@ Both assume that the calibration examples and future ones are independent draws 
 distribution, and that these rows played no part in fitting the probabilities.
 """
 
-import dataclasses
 import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
@@ -113,16 +112,6 @@ def fit_sets(
         sizes = (sets & np.isfinite(table.values)).sum(1)
         found[bucket] = PredictionSets(floor, len(rows), float(sizes.mean()))
     return found
-
-
-def added_to(
-    old: Calibration, abstention: Mapping[str, Abstention], sets: Mapping[str, PredictionSets]
-) -> Calibration:
-    return dataclasses.replace(
-        old,
-        min_confidence={**old.min_confidence, **{k: it.threshold for k, it in abstention.items()}},
-        set_floors={**old.set_floors, **{name: it.floor for name, it in sets.items()}},
-    )
 
 
 def abstention_notes(

@@ -11,7 +11,7 @@ from laya_jax.calibration import file, guarantees
 from laya_jax.calibration.fit import Fit, Scores
 from laya_jax.calibration.fitter import MIN_ROWS, Fitter, TemperatureGroups
 from laya_jax.calibration.methods import METHODS, method_names
-from laya_jax.calibration.reuse import baseline_for, recording_fit, recording_promise
+from laya_jax.calibration.reuse import baseline_for, recording_fit, with_guarantees
 from laya_jax.calibration.rules import Calibration, dropped_from
 from laya_jax.calibration.scaling import FLAT_PRIOR, fit_groups, tabulate_slopes
 from laya_jax.calibration.selection import MIN_STATES, Candidate, Selection, brier
@@ -98,9 +98,8 @@ def calibrate(
     fit = _evidence(selection, selection.choose(method, portable), source, seed)
     notes, calibration = [*baseline.notes, *fit.notes], fit.calibration
     if reserved is not table:
-        notes[:0] = [
-            f"half of the examples ({len(reserved):,} rows) are kept back for the guarantees"
-        ]
+        half = f"half of the examples ({len(reserved):,} rows)"
+        notes.insert(0, f"{half} are kept back for the guarantees")
     abstention, sets = {}, {}
     if target_error:
         abstention = guarantees.fit_abstention(
@@ -111,9 +110,9 @@ def calibrate(
         sets = guarantees.fit_sets(calibration, reserved, coverage, seed)
         notes += guarantees.set_notes(sets, coverage)
     if promises:
-        calibration = recording_promise(
-            guarantees.added_to(calibration, abstention, sets), reserved
-        )
+        thresholds = {bucket: it.threshold for bucket, it in abstention.items()}
+        floors = {bucket: it.floor for bucket, it in sets.items()}
+        calibration = with_guarantees(calibration, thresholds, floors, reserved)
     return dataclasses.replace(
         fit,
         calibration=calibration,

@@ -34,7 +34,7 @@ def baseline_for(table: Logits, source: Source, *, refits: bool, promises: bool)
     if share := served.provenance.fitted_on.share_of(table):
         cause = f"the calibration that was served had been fitted on {in_words(share)}"
         if refits:
-            served = _untempered(_without_flexible_parts(served, buckets), table)
+            served = _untempered(without_flexible_parts(served, buckets), table)
             notes.append(f"{cause}, so it is set aside: 'before' and 'none' are the raw logits")
         elif promises:
             raise DataError(
@@ -46,7 +46,7 @@ def baseline_for(table: Logits, source: Source, *, refits: bool, promises: bool)
     elif is_flexible and not served.provenance.is_complete:
         cause = "the calibration that was served does not record which rows it was fitted on"
         if refits and promises:
-            served = _without_flexible_parts(served, buckets)
+            served = without_flexible_parts(served, buckets)
             notes.append(f"{cause}, so its scalings and maps are set aside")
         else:
             cautions.append(f"{cause}; {spoilt} are sound only if those were other rows")
@@ -82,14 +82,18 @@ def recording_fit(new: Calibration, old: Calibration, table: Logits, method: str
     return dataclasses.replace(new, provenance=known)
 
 
-def recording_promise(calibration: Calibration, rows: Logits) -> Calibration:
-    """With a record of the questions and rows that its guarantees are about to be fitted on."""
+def with_guarantees(
+    calibration: Calibration, thresholds: dict[str, float], floors: dict[str, float], rows: Logits
+) -> Calibration:
+    """With these by option bucket, and a record of the questions and rows behind them."""
     known, wordings = calibration.provenance, wordings_by(rows, lambda key: key.id)
     wordings.pop(None, None)
     # Where most rows have an id of their own, ids say nothing about what is asked.
     has_ids = 2 * len(wordings) <= len(rows)
     return dataclasses.replace(
         calibration,
+        min_confidence={**calibration.min_confidence, **thresholds},
+        set_floors={**calibration.set_floors, **floors},
         promised_for=calibration.promised_for.union(wordings) if has_ids else frozenset(),
         provenance=known._replace(
             promised={**known.promised, **wordings} if has_ids else {},
@@ -98,7 +102,7 @@ def recording_promise(calibration: Calibration, rows: Logits) -> Calibration:
     )
 
 
-def _without_flexible_parts(served: Calibration, buckets: set[str]) -> Calibration:
+def without_flexible_parts(served: Calibration, buckets: set[str]) -> Calibration:
     questions = {key: it for key, it in served.questions.items() if key.bucket not in buckets}
     return dataclasses.replace(without_fits_on(served, buckets), questions=questions)
 

@@ -143,9 +143,8 @@ class FunctionCalibration(Calibration):
 
     def apply(self, logits: Logits) -> Predictions:
         probabilities = np.asarray(self.function(logits), float)
-        if probabilities.shape != logits.values.shape or not np.allclose(
-            probabilities.sum(1), 1, 0, 1e-3
-        ):
+        has_shape = probabilities.shape == logits.values.shape
+        if not (has_shape and np.allclose(probabilities.sum(1), 1, 0, 1e-3)):
             raise DataError(
                 f"a calibration must give probabilities of shape {logits.values.shape} that sum to "
                 f"1 in each row, not {brief(probabilities)}"
@@ -172,12 +171,8 @@ def rule_for(
     """`thresholds`, which a caller may give, take the place of the calibration's own."""
     bucket = question.bucket
     own = calibration.languages.get(primary_language(language)) if language else None
-    if (
-        language
-        and calibration.languages
-        and not own
-        and (caution := language_code_problem(language))
-    ):
+    is_unmatched = calibration.languages and not own
+    if language and is_unmatched and (caution := language_code_problem(language)):
         warn(f"{caution}, so no language's own temperatures are applied")
     bins = None if own else calibration.binning.get(bucket)  # As upstream has it.
     scaling = calibration.questions.get(question)

@@ -87,7 +87,7 @@ def fit_groups(
     priors: Mapping[Name, Array | float],
     prior_width: float,
 ) -> dict[Name, Array]:
-    """Each group's unclamped temperature under each weighting, drawn toward its prior's."""
+    """Each group's unclamped temperature in each resample, drawn toward its prior's."""
     resamples = len(sample.weights)
     size = max(16, 1 << len(groups).bit_length())  # Few sizes, so few compiles.
     group, log_priors = np.full(slopes.shape[1], size - 1), np.zeros((resamples, size), np.float32)

@@ -37,7 +37,7 @@ class Selection:
 
     def choose(self, name: str, portable: bool) -> Candidate:
         fitter, method = self.fitter, METHODS.get(name)
-        best = self._try("none", fitter.unchanged())
+        best = self._try("none", [fitter.served] * len(fitter.sample.weights))
         if name == "none" or (name == "auto" and fitter.states < MIN_STATES):
             return best
         if not fitter.types.groups or fitter.states < 2:
@@ -68,9 +68,8 @@ class Selection:
         for key, it in usable.items() if name == "auto" and takes_map else ():
             if it.fit_map and not it.lacks(fitter) and it.auto_tries(fitter):
                 rival = self._mapped(key, it.fit_map, base)
-                best = (
-                    rival if self._gain(brier(best.held_out), brier(rival.held_out)) > 2 else best
-                )
+                gain = self._gain(brier(best.held_out), brier(rival.held_out))
+                best = rival if gain > 2 else best
         return best
 
     def _try(self, name: str, calibrations: list[Calibration]) -> Candidate:
@@ -86,10 +85,8 @@ class Selection:
         return self.tried[-1]
 
     def _mapped(self, name: str, kind: MapKind, base: Candidate) -> Candidate:
-        groups = self.fitter.map_groups
-        maps = fit_maps(
-            kind, base.top_probability, base.held_out.correct, groups, self.fitter.sample
-        )
+        groups, folds = self.fitter.map_groups, self.fitter.sample
+        maps = fit_maps(kind, base.top_probability, base.held_out.correct, groups, folds)
         calibrations = [
             dataclasses.replace(
                 without_fits_on(old, set(groups)), binning={**old.binning, **fitted}

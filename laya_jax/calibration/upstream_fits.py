@@ -14,13 +14,12 @@ import numpy as np
 from laya_jax.calibration.abstention import ABSTAIN_ALWAYS
 from laya_jax.calibration.binning import HISTOGRAM, fit_maps
 from laya_jax.calibration.file import parse_binning
-from laya_jax.calibration.reuse import recording_fit
+from laya_jax.calibration.reuse import recording_fit, without_flexible_parts
 from laya_jax.calibration.rules import (
     Bins,
     Calibration,
     changed_buckets,
     dropped_from,
-    without_fits_on,
 )
 from laya_jax.calibration.scaling import FLAT_PRIOR, fit_groups, tabulate_slopes
 from laya_jax.calibration.temperatures import (
@@ -67,10 +66,8 @@ def refit_temperatures(
     result = _fit_temperatures(table, old.temperatures, compute_ece, seed)
     fitted = parse_temperatures(result, "the fit")
     stale = changed_buckets(old, fitted)
-    questions = {key: it for key, it in old.questions.items() if key.bucket not in stale}
-    return _updated(
-        old, table, "temperature", stale, temperatures=fitted, questions=questions
-    ), result
+    new = _updated(old, table, "temperature", stale, temperatures=fitted)
+    return new, result
 
 
 def refit_binning(
@@ -79,18 +76,15 @@ def refit_binning(
     by_type, by_options = old.temperatures.by_type, old.temperatures.by_options
     table = _table(records)
     fitted = fit_binning_map(table, by_type, by_options, min_bucket_n=min_bucket_n)
-    # The map is fitted on temperatures alone, so a question's own scaling would not suit it.
-    questions = {key: it for key, it in old.questions.items() if key.bucket not in fitted}
-    binning = {**old.binning, **fitted}
-    return _updated(
-        old, table, "histogram", set(fitted), binning=binning, questions=questions
-    ), fitted
+    new = _updated(old, table, "histogram", set(fitted), binning={**old.binning, **fitted})
+    return new, fitted
 
 
 def _updated(
     old: Calibration, table: Logits, method: str, stale_buckets: set[str], **changes: Any
 ) -> Calibration:
-    new = dataclasses.replace(without_fits_on(old, stale_buckets), **changes)
+    # These fits see temperatures alone, so a question's own scaling would not suit them.
+    new = dataclasses.replace(without_flexible_parts(old, stale_buckets), **changes)
     new = recording_fit(new, old, table, method)
     if new.binning != old.binning and not all(source.weights for source in table.sources.values):
         # Bare records have no texts, by which later logits of the same rows would be known.
@@ -176,13 +170,8 @@ def fit_binning_map(
     table, bins = _table(records), require_count("bins", bins)
     groups = table.buckets.groups(require_count("min_bucket_n", min_bucket_n))
     confidence = _calibration(temperature, temperature_by_options).apply(table).confidence
-    return fit_maps(
-        HISTOGRAM._replace(bins=bins),
-        confidence,
-        _correct(table),
-        groups,
-        Resampling.once(len(table)),
-    )[0]
+    kind, sample = HISTOGRAM._replace(bins=bins), Resampling.once(len(table))
+    return fit_maps(kind, confidence, _correct(table), groups, sample)[0]
 
 
 def fit_abstention_thresholds(
@@ -266,8 +255,5 @@ def _correct(table: Logits) -> Array:
 
 
 def _ece(table: Logits, confidence: Array) -> float:
-    return (
-        equal_width(Resampling.once(len(table)), confidence, _correct(table)).value
-        if len(table)
-        else math.nan
-    )
+    sample = Resampling.once(len(table))
+    return equal_width(sample, confidence, _correct(table)).value if len(table) else math.nan

@@ -71,10 +71,8 @@ def _fit_each_resample(
 
     def loss(params: list[jax.Array]) -> jax.Array:
         cross_entropy = -(targets * jax.nn.log_softmax(scores_of(*unpack(params)), 1)).sum()
-        return (
-            cross_entropy
-            + sum(((x * u) ** 2).sum() for x, u in zip(params, units, strict=True)) / 2
-        )
+        penalty = sum(((x * u) ** 2).sum() for x, u in zip(params, units, strict=True)) / 2
+        return cross_entropy + penalty
 
     return unpack(_minimise(loss, [jnp.zeros_like(unit) for unit in units]))
 
@@ -106,7 +104,7 @@ def fit_vectors(
     *,
     scales_each_option: bool,
 ) -> list[dict[QuestionKey, Scaling]]:
-    """Each question's scaling under each weighting, drawn toward its temperature's."""
+    """Each question's scaling in each resample, drawn toward its temperature's."""
     priors = np.stack([-np.log(temperatures[key]) for key in groups], 1, dtype=np.float32)
     own_width = _OWN_WIDTH if scales_each_option else 0.0
     fitted = _fit_each_resample(

@@ -1,5 +1,6 @@
 """An untrained Laya checkpoint around a pretrained ModernBERT encoder."""
 
+import dataclasses
 from pathlib import Path
 
 import numpy as np
@@ -30,12 +31,10 @@ def from_backbone(
     revision: str | None = None,
 ) -> None:
     """Write a checkpoint in Laya's format whose head is freshly initialised from `seed`."""
-    budget = budget or Budget()
     settings = {
         "encoder": backbone,
         "head_layers": head_layers,
-        "max_len": budget.max_len,
-        "head_max_len": budget.head_max_len,
+        **dataclasses.asdict(budget or Budget()),
         "act_costs": {"escalate": 0.5},
         "option_layout": option_layout,
         "temperature": [1.0, 1.0, 1.0],

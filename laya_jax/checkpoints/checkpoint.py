@@ -49,9 +49,7 @@ class Checkpoint:
         The part before the "+" samples each tensor, and is all that files of version 1 hold.
         """
         shape = repr(tuple(getattr(self.config, name) for name in _DIGESTED)).encode()
-        vocabulary = self.files[
-            f"{filenames.TOKENIZER}/{filenames.TOKENIZER_FILES[0]}"
-        ].read_bytes()
+        vocabulary = self.files[f"{filenames.TOKENIZER}/tokenizer.json"].read_bytes()
         special = self.tokenizer.cls_id, self.tokenizer.sep_id, self.tokenizer.mask_id
         sampled = hashlib.blake2b(shape + vocabulary, digest_size=8)
         whole = xxhash.xxh3_128(shape + vocabulary + repr(special).encode())

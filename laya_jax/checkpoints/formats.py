@@ -21,8 +21,7 @@ from laya_jax.checkpoints.tensors import Tensors, inventory
 from laya_jax.errors import CheckpointError, DataError
 from laya_jax.model.config import ModelConfig
 
-FLAX_FORMAT = "laya-jax-flax"
-FLAX_VERSION = 2
+FORMAT, VERSION = "laya-jax-flax", 2
 # Orbax reads a path's brackets as a pattern, and TensorStore its backslashes as slashes.
 _MISREAD = re.compile(r"[][\\]")
 
@@ -113,12 +112,8 @@ def write_flax(folder: Path, weights: Weights, config: ModelConfig) -> None:
     # Orbax writes the absolute path into this marker, and checkpoints get published.
     for marker in params.glob("commit_success.txt"):
         marker.write_text("")
-    manifest = {
-        "format": FLAX_FORMAT,
-        "version": FLAX_VERSION,
-        "checksum": checksum(weights.tensors),
-    }
-    write_json(folder / filenames.MANIFEST, manifest | {"safetensors_metadata": weights.metadata})
+    about = {"checksum": checksum(weights.tensors), "safetensors_metadata": weights.metadata}
+    write_json(folder / filenames.MANIFEST, {"format": FORMAT, "version": VERSION, **about})
     try:
         read_flax(folder, config)
     except CheckpointError as error:
@@ -135,7 +130,7 @@ def _cause(error: Exception) -> str:
 def _read_manifest(folder: Path) -> dict[str, Any]:
     try:
         manifest = read_json(folder / filenames.MANIFEST)
-        require_format(manifest, FLAX_FORMAT, FLAX_VERSION, filenames.MANIFEST)
+        require_format(manifest, FORMAT, VERSION, filenames.MANIFEST)
     except DataError as error:
         raise CheckpointError(folder, [str(error)]) from None
     return manifest

@@ -131,7 +131,7 @@ def evaluate(
         seed: Draw the resamples and the option orders from this seed.
     """
     # Whatever can be checked without the model is, since it may take a while to fetch.
-    gate, baseline = limits.gate(), limits.read_baseline()
+    gate, saved = limits.gate(), limits.read_baseline()
     require_budgets(max_len, head_max_len)
     parse_thresholds(min_confidence or 0)
     inputs = [file, questions, loading.own_questions, loading.calibration, limits.baseline]
@@ -142,11 +142,7 @@ def evaluate(
 
     def deliver(result: Report) -> None:
         if distribution.process_id == 0:
-            old = (
-                Report.of(baseline, draws=0, **settings)
-                if isinstance(baseline, Logits)
-                else baseline
-            )
+            old = Report.of(saved, draws=0, **settings) if isinstance(saved, Logits) else saved
             failures.extend(_deliver(result, save_logits, report, as_json, gate, old))
 
     if holds_logits(file):

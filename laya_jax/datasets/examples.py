@@ -78,3 +78,9 @@ def prepare_examples(
             with located(example.location):
                 known[key] = builder.tokenise(example.questions, max_len, head_max_len)
     return [(example.state, known[id(example.questions)]) for example in examples]
+
+
+def questions_of(examples: Sequence[Example]) -> list[Question]:
+    """Those that many examples share come once."""
+    asked = {id(example.questions): example.questions for example in examples}
+    return [question for questions in asked.values() for question in questions]

@@ -99,13 +99,8 @@ class Scale:
         return bool((np.diff(np.array(self._numbers, float)) > 0).all())
 
     def _number(self, label: Any) -> float | None:
-        if (
-            self._groups_thousands
-            and isinstance(label, str)
-            and _THOUSANDS.fullmatch(label.strip())
-        ):
-            return float(label.replace(",", ""))
-        return as_number(label)
+        has_commas = isinstance(label, str) and _THOUSANDS.fullmatch(label.strip())
+        return as_number(label.replace(",", "") if has_commas and self._groups_thousands else label)
 
     def _is_level(self, label: Any) -> bool:
         return spelling_key(label) in self._keys or self._number(label) in self._numbers

@@ -27,10 +27,8 @@ def renderable(document: Document) -> rich.console.Group:
             parts += ["", _text(block.title, "bold"), _table(block)]
     for block in document.blocks:
         if isinstance(block, Notes) and block.lines:
-            parts += [
-                "",
-                *(Text("note: ", "yellow") + _text(line, "default") for line in block.lines),
-            ]
+            parts.append("")
+            parts += (Text("note: ", "yellow") + _text(line, "default") for line in block.lines)
     return rich.console.Group(*parts)
 
 

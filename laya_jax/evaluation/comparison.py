@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from laya_jax._util.files import StrPath
+from laya_jax._util.files import StrPath, as_dicts
 from laya_jax.display.blocks import Document, Notes, Table, interval, number
 from laya_jax.display.displayable import Displayable
 from laya_jax.errors import DataError, brief, require_count
@@ -60,8 +60,7 @@ class Comparison(Displayable):
         Returns:
             A dict that `json.dumps` takes.
         """
-        differences = {name: it._asdict() for name, it in self.differences.items()}
-        return dataclasses.asdict(self) | {"differences": differences}
+        return dataclasses.asdict(self) | {"differences": as_dicts(self.differences)}
 
     def __repr__(self) -> str:
         return f"Comparison(n={self.n}, accuracy {self.differences['accuracy'].difference:+.3f})"

@@ -24,10 +24,8 @@ def predicted(table: Logits, given: Calibration | None) -> tuple[Predictions, di
     groups = table.sources.groups()
     parts = {it: table.take(rows) if len(groups) > 1 else table for it, rows in groups.items()}
     if given is not None:
-        predictions, calibrations = (
-            given.apply(table),
-            [_calibration(given, table, "the one given")],
-        )
+        predictions = given.apply(table)
+        calibrations = [_calibration(given, table, "the one given")]
     else:
         served = {source: served_by(source) for source in groups}
         applied = [(rows, served[source].apply(parts[source])) for source, rows in groups.items()]

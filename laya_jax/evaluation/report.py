@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from laya_jax._util.files import StrPath, read_json, require_format
+from laya_jax._util.files import StrPath, as_dicts, read_json, require_format
 from laya_jax.calibration.abstention import MinConfidence, parse_thresholds
 from laya_jax.calibration.fit import CalibrationSource, resolve_calibration
 from laya_jax.display import blocks
@@ -183,21 +183,17 @@ class Report(Displayable):
         Returns:
             A dict that `json.dumps` takes, as `save` writes it.
         """
-
-        def spelt_out(table: Mapping[str, Any]) -> dict[str, Any]:
-            return {name: entry._asdict() for name, entry in table.items()}
-
         return {
             "format": FORMAT,
             "version": VERSION,
             "config": self.config,
             "overall": self.overall,
             "slices": self.slices,
-            "figures": spelt_out(self.figures),
-            "slice_figures": _each_slice(self.slice_figures, spelt_out),
+            "figures": as_dicts(self.figures),
+            "slice_figures": _each_slice(self.slice_figures, as_dicts),
             "reliability": self.reliability._asdict(),
             "risk_coverage": self.risk_coverage._asdict(),
-            "confusions": spelt_out(self.confusions),
+            "confusions": as_dicts(self.confusions),
             "notes": list(self.notes),
         }
 

@@ -13,13 +13,7 @@ from jax.typing import DTypeLike
 from laya_jax._util.files import StrPath
 from laya_jax.checkpoints.checkpoint import Checkpoint
 from laya_jax.checkpoints.tensors import build_model
-from laya_jax.errors import (
-    ArgumentError,
-    DeviceMemoryError,
-    NonFiniteError,
-    brief,
-    require_count,
-)
+from laya_jax.errors import ArgumentError, DeviceMemoryError, NonFiniteError, brief, require_count
 from laya_jax.kernels.backend import choose_backend
 from laya_jax.model.network import DecisionModel
 from laya_jax.prompt.prompts import MAX_LEN
@@ -71,11 +65,8 @@ class Engine:
         rows = self.builder.rows((state, prepared.prompts) for state, prepared in ahead)
         scored = self.runner.run(rows, max_rows)
         for index, (state, prepared) in enumerate(behind):
-            yield (
-                state,
-                prepared,
-                [self._finite(next(scored), index, it) for it in prepared.questions],
-            )
+            own = [self._finite(next(scored), index, it) for it in prepared.questions]
+            yield state, prepared, own
 
     def warm_up(self, shapes: Iterable[Sequence[int]] | None) -> float:
         start, ladder = time.perf_counter(), self.runner.ladder

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
-from laya_jax.errors import ArgumentError, InputTypeError, LayaError, brief, nearest, require_type
+from laya_jax.errors import ArgumentError, InputTypeError, brief, located, nearest, require_type
 from laya_jax.inference.results import Result
 from laya_jax.prompt.questions import Questions
 from laya_jax.prompt.states import parse_states
@@ -53,12 +53,9 @@ def each_request(requests: Iterable[Request], check: Callable[[Request], Made]) 
         raise InputTypeError(f"requests must be a list of dicts, not {type(requests).__name__}")
     checked = []
     for index, request in enumerate(requests):
-        try:
+        with located(f"requests[{index}]"):
             _check_keys(request)
             checked.append(check(request))
-        except LayaError as error:
-            error.location = f"requests[{index}]"
-            raise
     return checked
 
 

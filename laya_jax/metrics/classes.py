@@ -105,9 +105,8 @@ class Classes:
             members = members_of[family]
             if len(members) <= _MAX_CONFUSED_CLASSES:
                 counts = np.zeros((len(members), len(members)), int)
-                np.add.at(
-                    counts, tuple(np.searchsorted(members, [self._true[rows], given[rows]])), 1
-                )
+                cells = np.searchsorted(members, [self._true[rows], given[rows]])
+                np.add.at(counts, tuple(cells), 1)
                 found[family] = Confusion([self._names[n] for n in members], counts.tolist())
         return found
 

@@ -34,9 +34,8 @@ class PseudoStates:
         self._quantiles = rng.random(count)[ranks[self.rows]]
 
         weights = np.zeros((resamples, 2 * count))
-        weights[np.arange(1, resamples), rng.integers(2 * count, size=resamples - 1)] = rng.poisson(
-            1, resamples - 1
-        )
+        repeats = rng.poisson(1, resamples - 1)
+        weights[np.arange(1, resamples), rng.integers(2 * count, size=resamples - 1)] = repeats
         self.resampling = Resampling(
             np.concatenate([states, states[self.rows]]),
             np.concatenate([bootstrap.block, blocks + ranks[self.rows] + count * self._is_wrong]),
@@ -53,9 +52,8 @@ class PseudoStates:
         ranks = (self._quantiles * (np.isfinite(table.values).sum(1) - 1)).astype(np.intp)
         wrong = np.argsort(-others, axis=1, kind="stable")[rows, ranks]
         targets = np.zeros_like(table.targets)
-        targets[
-            rows, np.where(self._is_wrong & np.isfinite(table.values[rows, wrong]), wrong, right)
-        ] = 1
+        is_wrong = self._is_wrong & np.isfinite(table.values[rows, wrong])
+        targets[rows, np.where(is_wrong, wrong, right)] = 1
         flips = np.where(np.isnan(table.flips), table.flips, self._is_wrong)
         return dataclasses.replace(table, targets=targets, flips=flips), predictions
 

@@ -4,14 +4,14 @@ import dataclasses
 import functools
 import math
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from laya_jax.datasets.examples import Example
 from laya_jax.datasets.labels import Target
-from laya_jax.errors import QuestionError, brief
+from laya_jax.errors import brief, located
 from laya_jax.model import batch
 from laya_jax.prompt.prompts import Budget, OptionLayout, Prompt, build_prompt
 from laya_jax.prompt.questions import QUESTION_TYPES, Question
@@ -136,17 +136,13 @@ class Batches:
         return list(map(_Drawn, self._builder.rows(work), (shares for _, shares in shown)))
 
     def _prompt(self, item: Item, shown: Question) -> Prompt:
-        build: Callable[[], Prompt] = functools.partial(
-            build_prompt, shown, self._words, self._budget, self._layout
-        )
-        try:
-            if shown is not item.question:
-                return build()
-            if id(shown) not in self._prompts:
-                self._prompts[id(shown)] = build()
+        if id(shown) in self._prompts:
             return self._prompts[id(shown)]
-        except QuestionError as error:
-            raise QuestionError(f"{item.example.location}: {error}") from None
+        with located(item.example.location):
+            prompt = build_prompt(shown, self._words, self._budget, self._layout)
+        if shown is item.question:  # A varied question is shown once, and its id is then reused.
+            self._prompts[id(shown)] = prompt
+        return prompt
 
     def _max_options(self, item: Item) -> int:
         count, most = len(item.question.options), self._config.max_options

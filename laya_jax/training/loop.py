@@ -5,7 +5,7 @@ import dataclasses
 import math
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -20,7 +20,6 @@ from laya_jax.training import parameters, step
 from laya_jax.training.batches import Batches, MicroBatch
 from laya_jax.training.config import TrainConfig
 from laya_jax.training.losses import noise_scale
-from laya_jax.training.step import TrainState
 from laya_jax.training.workspace import RunIdentity, Workspace
 
 Progress = Callable[[int, int, float], None]  # Updates done, their total, and the latest loss.
@@ -77,7 +76,7 @@ class Loop:
                     self.workspace.save(self._state, self.identity)
                     warn(f"interrupted; run the same again to resume from {self.workspace.folder}")
                 raise
-        tensors = self._tensors(self._state, frozen)
+        tensors = parameters.merged(jax.device_get(self._state.params), frozen)
         if (done := int(self._state.step)) < self.batches.updates:
             raise self._halted(done, tensors)
         return LoopResult(tensors, np.asarray(self._state.losses).tolist(), first)
@@ -107,15 +106,8 @@ class Loop:
             if len(self.placement.devices) > 1:
                 micro = micro._replace(batch=jax.device_put(micro.batch, self.placement.lines))
             position = self.config.seed % 2**31, number, index
-            self._sums = step.accumulate(
-                self._objective,
-                self._sums,
-                self._state.params,
-                self._frozen,
-                micro,
-                sigma,
-                position,
-            )
+            inputs = self._state.params, self._frozen, micro, sigma, position
+            self._sums = step.accumulate(self._objective, self._sums, *inputs)
         rows = sum(int(micro.targets.used[:, 0].sum()) for micro in micro_batches)
         self._state, self._sums, loss = step.apply(
             self._optimiser, self._state, self._sums, rows, number
@@ -132,9 +124,6 @@ class Loop:
         per_token = kept_layers * (80 * model.width + 10 * model.heads * self.batches.length)
         weights = sum(leaf.nbytes for leaf in jax.tree.leaves((self._state, self._frozen)))
         return min(_MAX_TOKENS, max(1, (limit - 2 * weights) // per_token))
-
-    def _tensors(self, state: TrainState, frozen: dict[str, Any]) -> dict[str, np.ndarray]:
-        return parameters.merged(jax.device_get(state.params), frozen)
 
     def _halted(self, number: int, tensors: dict[str, np.ndarray]) -> NonFiniteError:
         self.workspace.save(self._state, self.identity)

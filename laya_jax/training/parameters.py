@@ -24,11 +24,8 @@ def partition(tensors: Tensors, config: TrainConfig) -> tuple[Params, Params]:
     """The trained tensors in float32, and the frozen ones. No loss reaches the action head."""
     trained, frozen, rng = {}, {}, np.random.default_rng(config.seed)
     for name, tensor in sorted(tensors.items()):
-        if (
-            name == UNUSED
-            or name.startswith("act_head.")
-            or (is_encoder(name) and config.tune != "full")
-        ):
+        is_unreached = name == UNUSED or name.startswith("act_head.")
+        if is_unreached or (is_encoder(name) and config.tune != "full"):
             frozen[name] = tensor
         else:
             trained[name] = tensor.astype(np.float32)

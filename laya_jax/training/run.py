@@ -20,10 +20,17 @@ from laya_jax.calibration.fitter import MIN_ROWS
 from laya_jax.calibration.provenance import TrainingRows
 from laya_jax.calibration.refit import calibrate
 from laya_jax.calibration.selection import MIN_STATES
+from laya_jax.calibration.temperatures import Temperatures
 from laya_jax.checkpoints import filenames
 from laya_jax.checkpoints.checkpoint import Checkpoint
 from laya_jax.checkpoints.formats import Weights
-from laya_jax.datasets.examples import Dataset, Example, digest_examples, prepare_examples
+from laya_jax.datasets.examples import (
+    Dataset,
+    Example,
+    digest_examples,
+    prepare_examples,
+    questions_of,
+)
 from laya_jax.datasets.labelled import read_dataset
 from laya_jax.datasets.readers import Data
 from laya_jax.errors import ArgumentError, DataError, NonFiniteError, brief, warn
@@ -181,17 +188,10 @@ def _configured(
     checkpoint: Checkpoint, config: TrainConfig, examples: Sequence[Example]
 ) -> Checkpoint:
     """With the run's budgets and layout, and without temperatures that training makes stale."""
-    asked = {id(example.questions): example.questions for example in examples}
-    questions = list(itertools.chain.from_iterable(asked.values()))
-    budget = budget_for(
-        questions, checkpoint.tokenizer, checkpoint.budget, config.max_len, config.head_max_len
-    )
+    wanted = config.max_len, config.head_max_len
+    budget = budget_for(questions_of(examples), checkpoint.tokenizer, checkpoint.budget, *wanted)
     option_layout = config.option_layout or checkpoint.config.option_layout
-    changes: dict[str, Any] = {
-        "option_layout": option_layout,
-        "temperature": [1.0] * 3,
-        "temperature_by_options": {},
-    }
+    changes = {"option_layout": option_layout, **Temperatures().to_tables()}
     return dataclasses.replace(
         checkpoint,
         budget=budget,

@@ -16,7 +16,7 @@ from laya_jax.checkpoints import filenames, fresh, hub
 from laya_jax.checkpoints.checkpoint import Checkpoint, read_checkpoint
 from laya_jax.checkpoints.formats import Weights
 from laya_jax.checkpoints.tensors import model_tensors
-from laya_jax.datasets.examples import Example
+from laya_jax.datasets.examples import Example, questions_of
 from laya_jax.errors import CheckpointError, CheckpointNotFoundError
 from laya_jax.model.config import ModelConfig
 from laya_jax.model.network import DecisionModel
@@ -67,10 +67,8 @@ def _checkpoint_at(model: StrPath) -> Path | None:
         if not hub.is_hub_id(model):
             raise
         return None
-    is_backbone = (folder / filenames.ENCODER_CONFIG).is_file() and not (
-        folder / filenames.SETTINGS
-    ).exists()
-    return None if is_backbone else folder
+    has_encoder = (folder / filenames.ENCODER_CONFIG).is_file()
+    return None if has_encoder and not (folder / filenames.SETTINGS).exists() else folder
 
 
 @jax_defaults()
@@ -109,7 +107,6 @@ def _learn_tokenizer(examples: Sequence[Example], size: int) -> tokenizers.Token
 
 def _texts(examples: Sequence[Example]) -> Iterator[str]:
     yield from dict.fromkeys(example.state.text for example in examples)
-    asked = {id(example.questions): example.questions for example in examples}
-    for question in (question for questions in asked.values() for question in questions):
+    for question in questions_of(examples):
         wording = " ".join([question.type, "question:", question.instructions, *question.options])
         yield from [wording] * 5  # Every row repeats these words, so they should be whole tokens.

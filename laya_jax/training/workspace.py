@@ -47,13 +47,8 @@ class RunIdentity(NamedTuple):
 
 def write_state(file: Path, state: TrainState, identity: RunIdentity) -> None:
     tensors = jax.device_get(_by_name(state))
-    header = {
-        "format": FORMAT,
-        "version": VERSION,
-        **identity._asdict(),
-        "checksum": checksum(tensors),
-    }
-    metadata = {_KEY: json.dumps(header, default=dataclasses.asdict)}
+    header = {"format": FORMAT, "version": VERSION, "checksum": checksum(tensors)}
+    metadata = {_KEY: json.dumps(header | identity._asdict(), default=dataclasses.asdict)}
     with atomic_path(file) as draft:
         write_safetensors(draft, Weights(tensors, metadata))
 

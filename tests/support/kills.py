@@ -21,7 +21,7 @@ from laya_jax.calibration.file import save_calibration
 from laya_jax.checkpoints.checkpoint import read_checkpoint
 from laya_jax.evaluation.chunks import ChunkStore
 from laya_jax.training.step import TrainState
-from laya_jax.training.workspace import Job, read_state, write_state
+from laya_jax.training.workspace import RunIdentity, read_state, write_state
 from tests.support.standins import FIXTURES
 
 STEPS = ("os.mkdir", "os.rename", "os.chmod", "shutil.rmtree", "shutil.copyfile", "open")
@@ -64,7 +64,10 @@ def writers(model):
     logits = Logits.load(FIXTURES / "formats/logits_v1.npz")
     report, checkpoint = Report.of(logits, draws=0), read_checkpoint(model)
     calibration = load_calibration(FIXTURES / "formats/calibration_v1.json")
-    state, job = TrainState({"a": np.ones(9000)}, (), *np.ones((2, 1))), Job("", "", TrainConfig())
+    state, identity = (
+        TrainState({"a": np.ones(9000)}, (), *np.ones((2, 1))),
+        RunIdentity("", "", TrainConfig()),
+    )
 
     def replace(path):
         with atomic_folder(path, replace=True) as folder:
@@ -85,8 +88,8 @@ def writers(model):
         "chunk": ("0.npz", lambda path: ChunkStore(path.parent, "").keep(0, logits), Logits.load),
         "state": (
             "a.safetensors",
-            lambda path: write_state(path, state, job),
-            lambda path: read_state(path, state, job),
+            lambda path: write_state(path, state, identity),
+            lambda path: read_state(path, state, identity),
         ),
         "checkpoint": ("new", checkpoint.save, read_checkpoint),
         "flax": ("new", lambda path: checkpoint.save(path, "flax"), read_checkpoint),
