@@ -64,10 +64,8 @@ def writers(model):
     logits = Logits.load(FIXTURES / "formats/logits_v1.npz")
     report, checkpoint = Report.of(logits, draws=0), read_checkpoint(model)
     calibration = load_calibration(FIXTURES / "formats/calibration_v1.json")
-    state, identity = (
-        TrainState({"a": np.ones(9000)}, (), *np.ones((2, 1))),
-        RunIdentity("", "", TrainConfig()),
-    )
+    state = TrainState({"a": np.ones(9000)}, (), *np.ones((2, 1)))
+    identity = RunIdentity("", "", TrainConfig())
 
     def replace(path):
         with atomic_folder(path, replace=True) as folder:
