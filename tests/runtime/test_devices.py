@@ -50,7 +50,7 @@ assert agent.stats.disk_hits and not agent.stats.compiles, agent.stats
 @pytest.mark.skipif(jax.__version_info__ < (0, 12, 1), reason="needs JAX 0.12.1's interpreter")
 def test_pallas_kernels_are_sharded_too(tmp_path):
     program = """
-import sys, pathlib, numpy as np, laya_jax.engine
+import sys, pathlib, numpy as np, laya_jax.inference.engine
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from tests.support.requests import NOUL, text_of
