@@ -91,9 +91,9 @@ class Report:
             "40 steps, texts to answers": tokens_per_second(values["sustained"], OURS),
         }
         rows = [[name, f"{rate:,.0f}", self.share(rate, 1)] for name, rate in rates.items()]
-        batch, sustained = values["matmul_tflops"].values()
+        burst, sustained = values["matmul_tflops"].values()
         ceiling = (
-            f"A lone 8192³ product ran at {batch} TFLOP/s in a burst and {sustained} sustained."
+            f"A lone 8192³ product ran at {burst} TFLOP/s in a burst and {sustained} sustained."
         )
         return f"{table(['32 x 512', 'Tokens/s', 'Of limit'], rows)}\n\n{ceiling}"
 

@@ -14,7 +14,7 @@ from laya_jax.calibration import file as calibration_file, upstream_fits
 from laya_jax.calibration.abstention import MinConfidence, parse_thresholds
 from laya_jax.calibration.fit import CalibrationSource, resolve_calibration
 from laya_jax.calibration.provenance import Provenance, TrainingRows
-from laya_jax.calibration.rules import Bins, Calibration, require_tables, rule_for
+from laya_jax.calibration.rules import Bins, Calibration, require_servable, rule_for
 from laya_jax.calibration.temperatures import Temperatures, parse_languages, parse_temperatures
 from laya_jax.checkpoints import hub
 from laya_jax.checkpoints.checkpoint import Checkpoint, read_checkpoint
@@ -341,7 +341,7 @@ class Agent:
         """
         prepared = self._engine.builder.prepare(questions, max_len, head_max_len)
         work = [(state, prepared) for state in parse_states(states)]
-        return tabulate(self._engine.score(work), self.source)
+        return tabulate(self._engine.run(work), self.source)
 
     def encode(
         self,
@@ -390,7 +390,7 @@ class Agent:
         Raises:
             DataError: If the file is not a valid calibration. The agent is then unchanged.
         """
-        loaded = require_tables(resolve_calibration(path))
+        loaded = require_servable(resolve_calibration(path))
         if mismatch := loaded.provenance.mismatch(self._identity):
             warn(mismatch)
         languages = {**self._given_languages, **loaded.languages}
@@ -408,7 +408,7 @@ class Agent:
         calibration_file.save_calibration(path, self.calibration, self.source)
 
     def fit_temperatures(
-        self, records: upstream_fits.Records, compute_ece: bool = False, seed: int = 0
+        self, records: upstream_fits.LabelledRows, compute_ece: bool = False, seed: int = 0
     ) -> dict[str, Any]:
         """Fit temperatures by upstream's rules and serve them. Absent types keep theirs.
 
@@ -428,7 +428,7 @@ class Agent:
         return result
 
     def fit_binning(
-        self, records: upstream_fits.Records, min_bucket_n: int = 200
+        self, records: upstream_fits.LabelledRows, min_bucket_n: int = 200
     ) -> dict[str, Bins]:
         """Fit upstream's histogram of confidence on the current temperatures, and serve it.
 
@@ -548,7 +548,7 @@ class Agent:
     ) -> Iterator[Result]:
         unlimited = batch_size is None or (isinstance(batch_size, int) and batch_size <= 0)
         max_rows = None if unlimited else require_count("batch_size", batch_size) * rows_each
-        return (decode(prepared, rows) for _, prepared, rows in self._engine.score(work, max_rows))
+        return (decode(prepared, rows) for _, prepared, rows in self._engine.run(work, max_rows))
 
     if not TYPE_CHECKING:
         __getattr__ = absent_attribute

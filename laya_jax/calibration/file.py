@@ -9,7 +9,7 @@ from laya_jax._util.atomic import write_json
 from laya_jax._util.files import StrPath, read_json, require_format, require_version
 from laya_jax.calibration.abstention import parse_thresholds
 from laya_jax.calibration.provenance import OWN_KEY, Provenance, Wordings
-from laya_jax.calibration.rules import Bins, Calibration, Scaling, require_tables
+from laya_jax.calibration.rules import Bins, Calibration, Scaling, require_servable
 from laya_jax.calibration.temperatures import parse_languages, parse_temperatures
 from laya_jax.errors import DataError, brief
 from laya_jax.logits.origin import QuestionKey, Source, Wording
@@ -20,7 +20,7 @@ FORMAT, VERSION = "laya-jax-calibration", 2
 
 
 def save_calibration(path: StrPath, calibration: Calibration, source: Source) -> None:
-    tables = to_json(require_tables(calibration))
+    tables = to_json(require_servable(calibration))
     own = tables.pop(OWN_KEY)
     own |= {"model": None, "weights": source.weights, "file": None}
     tables |= {"model_id_or_path": source.model, "subfolder": source.subfolder}
@@ -58,7 +58,7 @@ def to_json(calibration: Calibration) -> dict[str, Any]:
         "set_floors": dict(calibration.set_floors),
         "promised_for": sorted(calibration.promised_for, key=str),
         "promised_wordings": [
-            {"id": name} | _wordings_to_json(it) for name, it in provenance.promised.items()
+            {"id": name} | _wordings_to_json(it) for name, it in provenance.guaranteed.items()
         ],
         "method": provenance.method,
         "file": provenance.file,
@@ -67,7 +67,7 @@ def to_json(calibration: Calibration) -> dict[str, Any]:
         "fitted_buckets": None if provenance.buckets is None else sorted(provenance.buckets),
         "fitted_on": provenance.fitted_on.encode(),
         "fitted_on_is_complete": provenance.is_complete,
-        "promised_on": provenance.promised_on.encode(),
+        "promised_on": provenance.guaranteed_on.encode(),
     }
     binning = {"binning_map": dict(calibration.binning)} if calibration.binning else {}
     return calibration.temperatures.to_tables() | binning | {OWN_KEY: own}
@@ -151,9 +151,9 @@ def _provenance(document: Mapping[str, Any], own: Mapping[str, Any]) -> Provenan
         buckets=None if buckets is None else frozenset(buckets),
         fitted_on=Sketch.decode(own.get("fitted_on", "")),
         is_complete=bool(own.get("fitted_on_is_complete")),
-        promised_on=Sketch.decode(own.get("promised_on", "")),
+        guaranteed_on=Sketch.decode(own.get("promised_on", "")),
         scaled={_key(entry): _wordings(entry) for entry in own.get("questions", ())},
-        promised={entry["id"]: _wordings(entry) for entry in own.get("promised_wordings", ())},
+        guaranteed={entry["id"]: _wordings(entry) for entry in own.get("promised_wordings", ())},
     )
 
 

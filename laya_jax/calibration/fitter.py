@@ -13,10 +13,10 @@ from laya_jax.calibration.rules import Calibration, Scaling, changed_buckets, wi
 from laya_jax.calibration.scaling import fit_groups, tabulate_slopes
 from laya_jax.calibration.temperatures import CLAMP, Temperatures
 from laya_jax.calibration.vector import fit_vectors
-from laya_jax.logits.column import Column, Rows
+from laya_jax.logits.column import Column, Indices
 from laya_jax.logits.origin import QuestionKey
 from laya_jax.logits.table import Logits
-from laya_jax.metrics.bootstrap import Array, Resampling
+from laya_jax.metrics.bootstrap import Floats, Resampling
 from laya_jax.prompt.questions import QUESTION_TYPES, type_of
 
 MIN_ROWS = 10  # For a type, language or question to get a temperature of its own.
@@ -28,20 +28,20 @@ _TYPE_WIDTH, _CHILD_WIDTH = 1.0, 0.25
 class TemperatureGroups(NamedTuple):
     """Groups of rows, each with a temperature for every resample."""
 
-    groups: Mapping[Any, Rows]
-    unclamped: Mapping[Any, Array]
+    groups: Mapping[Any, Indices]
+    unclamped: Mapping[Any, Floats]
 
-    def of(self, name: Hashable) -> Array:
+    def of(self, name: Hashable) -> Floats:
         return self.unclamped[name].clip(*CLAMP).round(4)
 
 
 class Fitter:
     """Temperatures form a tree: types, then option buckets, then languages or questions."""
 
-    def __init__(self, logits: Logits, served: Calibration, sample: Resampling) -> None:
-        self.logits, self.served, self.sample = logits, served, sample
+    def __init__(self, logits: Logits, served: Calibration, resampling: Resampling) -> None:
+        self.logits, self.served, self.resampling = logits, served, resampling
         self.slopes, self.states = tabulate_slopes(logits), int(logits.states.max()) + 1
-        self._resamples = range(len(sample.weights))
+        self._resamples = range(len(resampling.weights))
 
     @functools.cached_property
     def types(self) -> TemperatureGroups:
@@ -73,12 +73,12 @@ class Fitter:
         return self.logits.languages.map(lambda code: code and primary_language(code))
 
     @functools.cached_property
-    def vector_groups(self) -> dict[QuestionKey, Rows]:
+    def vector_groups(self) -> dict[QuestionKey, Indices]:
         groups = self.logits.questions.groups(MIN_VECTOR_ROWS)
         return {key: rows for key, rows in groups.items() if len(key.options) > 1}
 
     @functools.cached_property
-    def map_groups(self) -> dict[str, Rows]:
+    def map_groups(self) -> dict[str, Indices]:
         return self.logits.buckets.groups(MIN_MAP_ROWS)
 
     def by_type(self) -> list[Calibration]:
@@ -116,14 +116,17 @@ class Fitter:
     def by_option(self, *, scales_each_option: bool) -> list[Calibration]:
         groups = self.vector_groups
         temperatures = {key: self.questions.of(key) for key in groups}
-        data = self.logits, groups, self.sample, temperatures
+        data = self.logits, groups, self.resampling, temperatures
         return self._scaled(fit_vectors(*data, scales_each_option=scales_each_option))
 
     def _fit_groups(
-        self, groups: Mapping[Any, Rows], prior: Callable[[Any], Any], width: float = _CHILD_WIDTH
+        self,
+        groups: Mapping[Any, Indices],
+        prior: Callable[[Any], Any],
+        width: float = _CHILD_WIDTH,
     ) -> TemperatureGroups:
         priors = {name: prior(name) for name in groups}
-        unclamped = fit_groups(self.slopes, groups, self.sample, priors, width)
+        unclamped = fit_groups(self.slopes, groups, self.resampling, priors, width)
         return TemperatureGroups(groups, unclamped)
 
     def _scaled(self, scalings: list[dict[QuestionKey, Scaling]]) -> list[Calibration]:

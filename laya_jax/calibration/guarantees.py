@@ -1,4 +1,4 @@
-"""Abstention thresholds and prediction sets whose promises hold for any number of rows.
+"""Abstention thresholds and prediction sets whose guarantees hold for any number of rows.
 
 Both assume that the calibration examples and future ones are independent draws from one
 distribution, and that these rows played no part in fitting the probabilities.
@@ -14,12 +14,12 @@ from scipy.special import bdtr
 from laya_jax.calibration.abstention import ABSTAIN_ALWAYS
 from laya_jax.calibration.rules import Calibration
 from laya_jax.errors import DataError
-from laya_jax.logits.column import Rows
+from laya_jax.logits.column import Indices
 from laya_jax.logits.table import Logits
-from laya_jax.metrics.bootstrap import Array
+from laya_jax.metrics.bootstrap import Floats
 from laya_jax.metrics.outcomes import DECIMALS, Outcomes, subset
 
-Judged = tuple[Array, Array]  # Rounded confidences, and whether each answer was right.
+Judged = tuple[Floats, Floats]  # Rounded confidences, and whether each answer was right.
 _STEPS = 10**DECIMALS
 
 
@@ -53,7 +53,7 @@ def abstention_threshold(
     return lowest / _STEPS if lowest <= start else ABSTAIN_ALWAYS
 
 
-def _p_values(confidence: Array, correct: Array, target_error: float) -> Array:
+def _p_values(confidence: Floats, correct: Floats, target_error: float) -> Floats:
     """At each threshold, how likely so few errors would be if their rate were the target."""
     level = np.rint(confidence * _STEPS).astype(np.intp)
     accepted, errors = (
@@ -63,7 +63,7 @@ def _p_values(confidence: Array, correct: Array, target_error: float) -> Array:
     return bdtr(errors, accepted, target_error)
 
 
-def set_floor(label_probability: Array, coverage: float) -> float:
+def set_floor(label_probability: Floats, coverage: float) -> float:
     """Options at least this probable hold the label at least `coverage` of the time."""
     count = len(label_probability)
     missed = count - math.ceil((count + 1) * coverage - 1e-9)
@@ -125,7 +125,7 @@ def abstention_notes(
         # The fewest accepted answers, all of them right, that can certify the target.
         needed = math.ceil(math.log(1 - certainty) / math.log(1 - target))
         yield (
-            f"no threshold can promise an error of {target:g} for {', '.join(failed)}, so it "
+            f"no threshold can guarantee an error of {target:g} for {', '.join(failed)}, so it "
             f"abstains on all. Loosen the target or label more: it takes {2 * needed} examples if "
             "no answer is wrong, and many more if some are"
         )
@@ -140,7 +140,7 @@ def set_notes(found: Mapping[str, PredictionSets], coverage: float) -> Iterator[
         yield f"{', '.join(full)} has too few rows for that, so its sets hold every option"
 
 
-def _independent_rows(logits: Logits, seed: int) -> dict[str, Rows]:
+def _independent_rows(logits: Logits, seed: int) -> dict[str, Indices]:
     """In each bucket, one row of each example, since its rows fail together."""
     rng, found = np.random.default_rng(seed), {}
     for bucket, rows in logits.buckets.groups().items():

@@ -18,9 +18,9 @@ from laya_jax.calibration.fitter import (
 )
 from laya_jax.calibration.rules import Calibration, FunctionCalibration
 from laya_jax.logits.table import Logits
-from laya_jax.metrics.bootstrap import Array
+from laya_jax.metrics.bootstrap import Floats
 
-Apply = Callable[[Logits], Array]  # To probabilities [N, K], with zeros beyond a row's options.
+Apply = Callable[[Logits], Floats]  # To probabilities [N, K], with zeros beyond a row's options.
 
 
 class Method(NamedTuple):
@@ -31,7 +31,7 @@ class Method(NamedTuple):
     # For a map of the top probability, on top of the best other method: its values for each bin.
     fit_map: binning.MapKind | None = None
     is_portable: bool = False  # Whether upstream can apply it.
-    lacks: Callable[[Fitter], str | bool] = lambda _: False  # What it needs and the rows lack.
+    missing: Callable[[Fitter], str | None] = lambda _: None  # What it needs and the rows lack.
     auto_tries: Callable[[Fitter], bool] = lambda _: True  # Whether it is worth "auto"'s trying.
     temperatures: Callable[[Fitter], TemperatureGroups] | None = None  # For the fit's table.
 
@@ -45,7 +45,7 @@ def from_function(fit: Callable[[Logits], Apply | Calibration], *, auto: bool = 
     """
 
     def fit_each_fold(fitter: Fitter) -> list[Calibration]:
-        folds = fitter.sample
+        folds = fitter.resampling
         fitted = (fit(fitter.logits.take(weights[folds.block] > 0)) for weights in folds.weights)
         return [
             it if isinstance(it, Calibration) else FunctionCalibration(function=it) for it in fitted
@@ -54,18 +54,18 @@ def from_function(fit: Callable[[Logits], Apply | Calibration], *, auto: bool = 
     return Method(fit_each_fold, auto_tries=lambda _: auto)
 
 
-def _lacks_languages(fitter: Fitter) -> str | bool:
+def _missing_languages(fitter: Fitter) -> str | None:
     wanted = f"{MIN_ROWS} rows of one language, named in a 'language' column"
-    return not fitter.languages.groups and wanted
+    return None if fitter.languages.groups else wanted
 
 
-def _lacks_questions(fitter: Fitter, rows: int = MIN_ROWS) -> str | bool:
+def _missing_questions(fitter: Fitter, rows: int = MIN_ROWS) -> str | None:
     groups = fitter.vector_groups if rows == MIN_VECTOR_ROWS else fitter.questions.groups
-    return not groups and f"{rows} rows of one question with the same options"
+    return None if groups else f"{rows} rows of one question with the same options"
 
 
-def _lacks_option_buckets(fitter: Fitter) -> str | bool:
-    return not fitter.map_groups and f"{MIN_MAP_ROWS} rows in one option bucket"
+def _missing_option_buckets(fitter: Fitter) -> str | None:
+    return None if fitter.map_groups else f"{MIN_MAP_ROWS} rows in one option bucket"
 
 
 def _names_questions(fitter: Fitter) -> bool:
@@ -75,7 +75,7 @@ def _names_questions(fitter: Fitter) -> bool:
 def _by_option(*, scales_each_option: bool) -> Method:
     return Method(
         partial(Fitter.by_option, scales_each_option=scales_each_option),
-        lacks=partial(_lacks_questions, rows=MIN_VECTOR_ROWS),
+        missing=partial(_missing_questions, rows=MIN_VECTOR_ROWS),
         auto_tries=_names_questions,
     )
 
@@ -91,13 +91,13 @@ METHODS: dict[str, Method] = {
     ),
     "language": Method(
         Fitter.by_language,
-        lacks=_lacks_languages,
+        missing=_missing_languages,
         auto_tries=lambda it: len(it.language_column.values) > 1,
         temperatures=lambda it: it.languages,
     ),
     "question": Method(
         Fitter.by_question,
-        lacks=_lacks_questions,
+        missing=_missing_questions,
         auto_tries=lambda it: (
             _names_questions(it) and len(it.logits.questions.values) > len(it.logits.buckets.values)
         ),
@@ -105,8 +105,10 @@ METHODS: dict[str, Method] = {
     ),
     "bias": _by_option(scales_each_option=False),
     "vector": _by_option(scales_each_option=True),
-    "isotonic": Method(fit_map=binning.ISOTONIC, is_portable=True, lacks=_lacks_option_buckets),
-    "histogram": Method(fit_map=binning.HISTOGRAM, is_portable=True, lacks=_lacks_option_buckets),
+    "isotonic": Method(fit_map=binning.ISOTONIC, is_portable=True, missing=_missing_option_buckets),
+    "histogram": Method(
+        fit_map=binning.HISTOGRAM, is_portable=True, missing=_missing_option_buckets
+    ),
 }
 
 

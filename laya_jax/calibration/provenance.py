@@ -27,9 +27,9 @@ class Provenance(NamedTuple):
     buckets: frozenset[str] | None = None  # Those whose temperatures were fitted.
     fitted_on: Sketch = Sketch()  # The rows behind the probabilities.
     is_complete: bool = False  # Whether those are all the rows behind its scalings and maps.
-    promised_on: Sketch = Sketch()  # The rows behind the guarantees.
+    guaranteed_on: Sketch = Sketch()  # The rows behind the guarantees.
     scaled: Mapping[QuestionKey, Wordings] = {}
-    promised: Mapping[QuestionId | None, Wordings] = {}
+    guaranteed: Mapping[QuestionId | None, Wordings] = {}
 
     @property
     def name(self) -> str | None:

@@ -59,7 +59,7 @@ def calibrate(
         portable: Whether to keep to the methods that upstream can apply.
         target_error: Also fit abstention thresholds, so that accepted answers are wrong at most
             this often.
-        certainty: The probability with which that promise holds.
+        certainty: The probability with which that guarantee holds.
         coverage: Also fit prediction sets that hold the label at least this often.
         seed: Fixes the folds and the resamples.
 
@@ -89,8 +89,10 @@ def calibrate(
 
     table = reserved = labelled_logits(logits)
     source = _only_source(table)
-    promises = bool(target_error or coverage)
-    baseline = baseline_for(table, source, refits=method != "none", promises=promises)
+    gives_guarantees = bool(target_error or coverage)
+    baseline = baseline_for(
+        table, source, refits=method != "none", gives_guarantees=gives_guarantees
+    )
     # A guarantee holds only on rows that the probabilities were not fitted to.
     if target_error or (coverage and method != "none"):
         table, reserved = guarantees.halves(table, seed)
@@ -109,7 +111,7 @@ def calibrate(
     if coverage:
         sets = guarantees.fit_sets(calibration, reserved, coverage, seed)
         notes += guarantees.set_notes(sets, coverage)
-    if promises:
+    if gives_guarantees:
         thresholds = {bucket: it.threshold for bucket, it in abstention.items()}
         floors = {bucket: it.floor for bucket, it in sets.items()}
         calibration = with_guarantees(calibration, thresholds, floors, reserved)
@@ -138,7 +140,7 @@ def _only_source(table: Logits) -> Source:
 
 
 def _evidence(selection: Selection, chosen: Candidate, source: Source, seed: int) -> Fit:
-    fitter, before, sample = selection.fitter, selection.tried[0], selection.bootstrap
+    fitter, before, resampling = selection.fitter, selection.tried[0], selection.bootstrap
     table, served, pseudo = fitter.logits, fitter.served, selection.pseudo
     candidates = {tried.name: _scores(tried, pseudo.resampling) for tried in selection.tried}
     entry = METHODS.get(chosen.name.partition("+")[0])
@@ -154,7 +156,7 @@ def _evidence(selection: Selection, chosen: Candidate, source: Source, seed: int
         candidates=candidates,
         temperatures=_temperatures(fitter, fitted, seed) if fitted else {},
         reliability={
-            name: diagrams.reliability(sample, it.held_out.confidence, it.held_out.correct)
+            name: diagrams.reliability(resampling, it.held_out.confidence, it.held_out.correct)
             for name, it in (("before", before), ("after", chosen))
         },
         abstention={},
@@ -164,13 +166,13 @@ def _evidence(selection: Selection, chosen: Candidate, source: Source, seed: int
     return dataclasses.replace(fit, notes=tuple(_notes(fit, fitter, fitted)))
 
 
-def _scores(tried: Candidate, sample: Resampling) -> Scores:
+def _scores(tried: Candidate, resampling: Resampling) -> Scores:
     outcomes = Outcomes._make(map(np.concatenate, zip(tried.held_out, tried.pseudo, strict=True)))
     found: dict[str, Any] = {
-        "ece": calibration_error.equal_width(sample, outcomes.confidence, outcomes.correct),
-        "nll": bootstrap.mean(sample, outcomes.nll),
-        "brier": bootstrap.mean(sample, brier(outcomes)),
-        "accuracy": bootstrap.mean(sample, outcomes.correct, is_rate=True),
+        "ece": calibration_error.equal_width(resampling, outcomes.confidence, outcomes.correct),
+        "nll": bootstrap.mean(resampling, outcomes.nll),
+        "brier": bootstrap.mean(resampling, brier(outcomes)),
+        "accuracy": bootstrap.mean(resampling, outcomes.correct, is_rate=True),
     }
     values = {name: estimate.value for name, estimate in found.items()}
     return Scores(**values, intervals={name: estimate.interval for name, estimate in found.items()})

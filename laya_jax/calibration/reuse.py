@@ -25,10 +25,14 @@ class Baseline(NamedTuple):
     notes: tuple[str, ...]
 
 
-def baseline_for(table: Logits, source: Source, *, refits: bool, promises: bool) -> Baseline:
+def baseline_for(
+    table: Logits, source: Source, *, refits: bool, gives_guarantees: bool
+) -> Baseline:
     """What the checkpoint served, less whatever in it was fitted on these same rows."""
     served, notes, cautions = served_by(source), [], []
-    spoilt = "the guarantees and the held-out figures" if promises else "the held-out figures"
+    spoilt = (
+        "the guarantees and the held-out figures" if gives_guarantees else "the held-out figures"
+    )
     buckets = set(table.buckets.values)
     is_flexible = buckets & {*served.binning, *(key.bucket for key in served.questions)}
     if share := served.provenance.fitted_on.share_of(table):
@@ -36,7 +40,7 @@ def baseline_for(table: Logits, source: Source, *, refits: bool, promises: bool)
         if refits:
             served = _untempered(without_flexible_parts(served, buckets), table)
             notes.append(f"{cause}, so it is set aside: 'before' and 'none' are the raw logits")
-        elif promises:
+        elif gives_guarantees:
             raise DataError(
                 f"{cause}, so no guarantee on them would hold; give other rows, or a method other "
                 "than 'none', which fits anew on half of them"
@@ -45,7 +49,7 @@ def baseline_for(table: Logits, source: Source, *, refits: bool, promises: bool)
             cautions.append(f"{cause}, so no figure here is held out")
     elif is_flexible and not served.provenance.is_complete:
         cause = "the calibration that was served does not record which rows it was fitted on"
-        if refits and promises:
+        if refits and gives_guarantees:
             served = without_flexible_parts(served, buckets)
             notes.append(f"{cause}, so its scalings and maps are set aside")
         else:
@@ -57,7 +61,7 @@ def baseline_for(table: Logits, source: Source, *, refits: bool, promises: bool)
         )
     for caution in cautions:
         warn(caution)
-    if promises and (share := _repeated_share(table)) > _MANY_REPEATS:
+    if gives_guarantees and (share := _repeated_share(table)) > _MANY_REPEATS:
         notes.append(
             f"{share:.0%} of the rows repeat another's text and question; the guarantees count "
             "them as separate draws, which is right only if texts recur as often in use"
@@ -96,8 +100,8 @@ def with_guarantees(
         set_floors={**calibration.set_floors, **floors},
         promised_for=calibration.promised_for.union(wordings) if has_ids else frozenset(),
         provenance=known._replace(
-            promised={**known.promised, **wordings} if has_ids else {},
-            promised_on=known.promised_on.union(Sketch.of(row_hashes(rows))),
+            guaranteed={**known.guaranteed, **wordings} if has_ids else {},
+            guaranteed_on=known.guaranteed_on.union(Sketch.of(row_hashes(rows))),
         ),
     )
 

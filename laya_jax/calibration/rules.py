@@ -15,7 +15,7 @@ from laya_jax.errors import ArgumentError, DataError, brief, require_type, warn
 from laya_jax.logits.column import Column
 from laya_jax.logits.origin import QuestionKey, Wording
 from laya_jax.logits.table import Logits
-from laya_jax.metrics.bootstrap import Array
+from laya_jax.metrics.bootstrap import Floats
 from laya_jax.metrics.outcomes import Predictions
 from laya_jax.prompt.questions import OPTION_BUCKETS, QuestionId
 
@@ -139,7 +139,7 @@ class Calibration:
 class FunctionCalibration(Calibration):
     """Probabilities from any function of the logits, which cannot be saved or served."""
 
-    function: Callable[[Logits], Array]
+    function: Callable[[Logits], Floats]
 
     def apply(self, logits: Logits) -> Predictions:
         probabilities = np.asarray(self.function(logits), float)
@@ -152,7 +152,7 @@ class FunctionCalibration(Calibration):
         return Predictions(*Predictions.plain(probabilities)[:2], *super().apply(logits)[2:])
 
 
-def require_tables(calibration: Calibration) -> Calibration:
+def require_servable(calibration: Calibration) -> Calibration:
     if isinstance(calibration, FunctionCalibration):
         raise ArgumentError(
             "this calibration is a Python function, so it cannot be saved or served; have its "
@@ -172,8 +172,8 @@ def rule_for(
     bucket = question.bucket
     own = calibration.languages.get(primary_language(language)) if language else None
     is_unmatched = calibration.languages and not own
-    if language and is_unmatched and (caution := language_code_problem(language)):
-        warn(f"{caution}, so no language's own temperatures are applied")
+    if language and is_unmatched and (problem := language_code_problem(language)):
+        warn(f"{problem}, so no language's own temperatures are applied")
     bins = None if own else calibration.binning.get(bucket)  # As upstream has it.
     scaling = calibration.questions.get(question)
     if scaling is None and calibration.questions and question.id in calibration._scaled_ids:
@@ -187,12 +187,12 @@ def rule_for(
             f"question {brief(question.id)} was calibrated in another wording (its instructions, "
             "descriptions or option_order), so its own scaling is not applied"
         )
-    is_promised = bucket in calibration.set_floors or (
+    is_guaranteed = bucket in calibration.set_floors or (
         bucket in calibration.min_confidence and not thresholds
     )
-    if is_promised and calibration.promised_for and question.id not in calibration.promised_for:
+    if is_guaranteed and calibration.promised_for and question.id not in calibration.promised_for:
         warn(f"the guarantees were not fitted on {brief(question.id)}, and do not cover it")
-    elif is_promised and is_reworded(wording, calibration.provenance.promised.get(question.id)):
+    elif is_guaranteed and is_reworded(wording, calibration.provenance.guaranteed.get(question.id)):
         warn(
             f"the guarantees were fitted on another wording of {brief(question.id)}, and do not "
             "cover this one"
@@ -240,12 +240,12 @@ def _rules_for(calibration: Calibration, logits: Logits) -> tuple[Column[Any], d
     return asked, {key: rule_for(calibration, *key) for key in asked.values}
 
 
-def bin_of(confidence: Array, bins: int) -> np.ndarray:
+def bin_of(confidence: Floats, bins: int) -> np.ndarray:
     """Closed on the left, as upstream's map is."""
     return np.minimum((confidence * bins).astype(np.intp), bins - 1)
 
 
-def _softmax(scores: Array) -> Array:
+def _softmax(scores: Floats) -> Floats:
     """In place."""
     scores -= scores.max(1, keepdims=True, initial=-np.inf)
     np.exp(scores, out=scores)

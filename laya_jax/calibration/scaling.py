@@ -14,9 +14,9 @@ import numpy as np
 from jax import lax
 
 from laya_jax._util.jax_defaults import jax_defaults
-from laya_jax.logits.column import Rows
+from laya_jax.logits.column import Indices
 from laya_jax.logits.table import Logits
-from laya_jax.metrics.bootstrap import Array, Resampling
+from laya_jax.metrics.bootstrap import Floats, Resampling
 
 Name = TypeVar("Name", bound=Hashable)
 
@@ -82,17 +82,21 @@ def tabulate_slopes(logits: Logits) -> np.ndarray:
 @jax_defaults()
 def fit_groups(
     slopes: np.ndarray,
-    groups: Mapping[Name, Rows],
-    sample: Resampling,
-    priors: Mapping[Name, Array | float],
+    groups: Mapping[Name, Indices],
+    resampling: Resampling,
+    priors: Mapping[Name, Floats | float],
     prior_width: float,
-) -> dict[Name, Array]:
+) -> dict[Name, Floats]:
     """Each group's unclamped temperature in each resample, drawn toward its prior's."""
-    resamples = len(sample.weights)
+    resamples = len(resampling.weights)
     size = max(16, 1 << len(groups).bit_length())  # Few sizes, so few compiles.
     group, log_priors = np.full(slopes.shape[1], size - 1), np.zeros((resamples, size), np.float32)
     for index, (name, rows) in enumerate(groups.items()):
         group[rows], log_priors[:, index] = index, np.log(priors[name])
-    sums = np.stack([sample.block_sums(row, group, size) for row in slopes], -1, dtype=np.float32)
-    fitted = _fit_each_resample(sample.weights.astype(np.float32), sums, log_priors, prior_width)
+    sums = np.stack(
+        [resampling.block_sums(row, group, size) for row in slopes], -1, dtype=np.float32
+    )
+    fitted = _fit_each_resample(
+        resampling.weights.astype(np.float32), sums, log_priors, prior_width
+    )
     return dict(zip(groups, np.exp(np.asarray(fitted, float)).T, strict=False))

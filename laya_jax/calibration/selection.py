@@ -11,7 +11,7 @@ from laya_jax.calibration.methods import METHODS
 from laya_jax.calibration.rules import Calibration, without_fits_on
 from laya_jax.errors import DataError
 from laya_jax.logits.table import Logits
-from laya_jax.metrics.bootstrap import Array, Resampling
+from laya_jax.metrics.bootstrap import Floats, Resampling
 from laya_jax.metrics.outcomes import Outcomes, Predictions
 from laya_jax.metrics.sample import PseudoStates
 
@@ -22,7 +22,7 @@ class Candidate(NamedTuple):
     name: str
     calibrations: list[Calibration]  # Fitted on all rows, then without each fold.
     held_out: Outcomes
-    top_probability: Array  # Held out too, and before any rounding.
+    top_probability: Floats  # Held out too, and before any rounding.
     pseudo: Outcomes  # Of the pseudo-observations, for intervals.
 
 
@@ -31,13 +31,13 @@ class Selection:
         self.fitter = fitter = Fitter(logits, served, Resampling.folds(logits.states, folds, seed))
         self.bootstrap = Resampling.bootstrap(logits.states, seed=seed)
         self.pseudo, self.tried = PseudoStates(self.bootstrap, seed), list[Candidate]()
-        blocks = fitter.sample.block
+        blocks = fitter.resampling.block
         self._folds = [np.flatnonzero(blocks == fold) for fold in range(blocks.max() + 1)]
         self._tables = [fitter.logits.take(rows) for rows in self._folds]
 
     def choose(self, name: str, portable: bool) -> Candidate:
         fitter, method = self.fitter, METHODS.get(name)
-        best = self._try("none", [fitter.served] * len(fitter.sample.weights))
+        best = self._try("none", [fitter.served] * len(fitter.resampling.weights))
         if name == "none" or (name == "auto" and fitter.states < MIN_STATES):
             return best
         if not fitter.types.groups or fitter.states < 2:
@@ -46,15 +46,15 @@ class Selection:
             raise DataError(
                 f"the method {name!r} needs {MIN_ROWS} rows of one type, about two texts or more"
             )
-        if method and (lacking := method.lacks(fitter)):
-            raise DataError(f"the method {name!r} needs {lacking}")
+        if method and (missing := method.missing(fitter)):
+            raise DataError(f"the method {name!r} needs {missing}")
         if method and method.fit:
             return self._try(name, method.fit(fitter))
 
         usable = {key: it for key, it in METHODS.items() if it.is_portable or not portable}
         for key, it in usable.items():
             is_wanted = name == "auto" or (it.is_portable and it.temperatures)
-            if it.fit and is_wanted and not it.lacks(fitter) and it.auto_tries(fitter):
+            if it.fit and is_wanted and not it.missing(fitter) and it.auto_tries(fitter):
                 rival = self._try(key, it.fit(fitter))
                 # A method that upstream cannot apply has more to prove.
                 gain = self._gain(best.held_out.nll, rival.held_out.nll)
@@ -66,7 +66,7 @@ class Selection:
         base = best
         takes_map = base.name != "language" and type(base.calibrations[0]) is Calibration
         for key, it in usable.items() if name == "auto" and takes_map else ():
-            if it.fit_map and not it.lacks(fitter) and it.auto_tries(fitter):
+            if it.fit_map and not it.missing(fitter) and it.auto_tries(fitter):
                 rival = self._mapped(key, it.fit_map, base)
                 gain = self._gain(brier(best.held_out), brier(rival.held_out))
                 best = rival if gain > 2 else best
@@ -85,7 +85,7 @@ class Selection:
         return self.tried[-1]
 
     def _mapped(self, name: str, kind: MapKind, base: Candidate) -> Candidate:
-        groups, folds = self.fitter.map_groups, self.fitter.sample
+        groups, folds = self.fitter.map_groups, self.fitter.resampling
         maps = fit_maps(kind, base.top_probability, base.held_out.correct, groups, folds)
         calibrations = [
             dataclasses.replace(
@@ -95,7 +95,7 @@ class Selection:
         ]
         return self._try(name if base.name == "none" else f"{base.name}+{name}", calibrations)
 
-    def _gain(self, old: Array, new: Array) -> float:
+    def _gain(self, old: Floats, new: Floats) -> float:
         """How much lower the new losses are, in standard errors over states."""
         states = self.fitter.logits.states
         gains, sizes = np.bincount(states, old - new), np.bincount(states)
@@ -103,6 +103,6 @@ class Selection:
         return gains.sum() / (np.sqrt(np.square(gains - mean * sizes).sum()) + 1e-4 * sizes.sum())
 
 
-def brier(outcomes: Outcomes) -> Array:
+def brier(outcomes: Outcomes) -> Floats:
     """Of the confidence, which is all that a map changes."""
     return np.square(outcomes.confidence - outcomes.correct)

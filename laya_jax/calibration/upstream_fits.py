@@ -31,18 +31,20 @@ from laya_jax.errors import ArgumentError, DataError, brief, require_count, warn
 from laya_jax.logits.arrays import naming_rows
 from laya_jax.logits.reading import labelled_logits
 from laya_jax.logits.table import Logits
-from laya_jax.metrics.bootstrap import Array, Resampling
+from laya_jax.metrics.bootstrap import Floats, Resampling
 from laya_jax.metrics.calibration_error import equal_width
 from laya_jax.metrics.outcomes import DECIMALS
 from laya_jax.prompt.questions import QUESTION_TYPES, type_of
 
-Records = Logits | Iterable[Sequence[Any]]
+LabelledRows = Logits | Iterable[Sequence[Any]]
 
 _MIN_TYPE_ROWS, _MIN_BUCKET_ROWS = 10, 2000
 _FOLDS = 5
 
 
-def fit_temperatures(records: Records, compute_ece: bool = False, seed: int = 0) -> dict[str, Any]:
+def fit_temperatures(
+    records: LabelledRows, compute_ece: bool = False, seed: int = 0
+) -> dict[str, Any]:
     """Fit a temperature for each type with 10 records and each option bucket with 2,000.
 
     Args:
@@ -60,7 +62,7 @@ def fit_temperatures(records: Records, compute_ece: bool = False, seed: int = 0)
 
 
 def refit_temperatures(
-    old: Calibration, records: Records, compute_ece: bool, seed: int
+    old: Calibration, records: LabelledRows, compute_ece: bool, seed: int
 ) -> tuple[Calibration, dict[str, Any]]:
     table = _table(records)
     result = _fit_temperatures(table, old.temperatures, compute_ece, seed)
@@ -71,7 +73,7 @@ def refit_temperatures(
 
 
 def refit_binning(
-    old: Calibration, records: Records, min_bucket_n: int
+    old: Calibration, records: LabelledRows, min_bucket_n: int
 ) -> tuple[Calibration, dict[str, Bins]]:
     by_type, by_options = old.temperatures.by_type, old.temperatures.by_options
     table = _table(records)
@@ -95,19 +97,19 @@ def _updated(
 
 
 def _fit_temperatures(
-    records: Records, served: Temperatures, compute_ece: bool, seed: int | None
+    records: LabelledRows, served: Temperatures, compute_ece: bool, seed: int | None
 ) -> dict[str, Any]:
     """Whatever the records cannot speak for is kept from `served`."""
     table, seed = _table(records), require_count("seed", seed or 0, 0)
     buckets = table.buckets
-    sample = Resampling.folds(table.states, _FOLDS, seed)
-    slopes, fitted = tabulate_slopes(table), dict[str, Array]()
+    resampling = Resampling.folds(table.states, _FOLDS, seed)
+    slopes, fitted = tabulate_slopes(table), dict[str, Floats]()
     for groups in (
         table.questions.map(lambda key: str(key.type)).groups(_MIN_TYPE_ROWS),
         buckets.groups(_MIN_BUCKET_ROWS),
     ):
         if groups:
-            fitted |= fit_groups(slopes, groups, sample, dict.fromkeys(groups, 1.0), FLAT_PRIOR)
+            fitted |= fit_groups(slopes, groups, resampling, dict.fromkeys(groups, 1.0), FLAT_PRIOR)
 
     def temperatures(resample: int) -> Temperatures:
         new = {name: float(np.clip(each[resample], *CLAMP)) for name, each in fitted.items()}
@@ -132,8 +134,8 @@ def _fit_temperatures(
     }
     if compute_ece:
         after = np.empty(len(table))
-        for fold in range(sample.weights.shape[1]):
-            rows = sample.block == fold
+        for fold in range(resampling.weights.shape[1]):
+            rows = resampling.block == fold
             after[rows] = Calibration(temperatures(1 + fold)).apply(table.take(rows)).confidence
         result["report"] = {
             "ece_before": _ece(table, Calibration(served).apply(table).confidence),
@@ -146,7 +148,7 @@ def _fit_temperatures(
 
 
 def fit_binning_map(
-    records: Records,
+    records: LabelledRows,
     temperature: Sequence[float],
     temperature_by_options: Mapping[str, float],
     *,
@@ -170,12 +172,12 @@ def fit_binning_map(
     table, bins = _table(records), require_count("bins", bins)
     groups = table.buckets.groups(require_count("min_bucket_n", min_bucket_n))
     confidence = _calibration(temperature, temperature_by_options).apply(table).confidence
-    kind, sample = HISTOGRAM._replace(bins=bins), Resampling.once(len(table))
-    return fit_maps(kind, confidence, _correct(table), groups, sample)[0]
+    kind, resampling = HISTOGRAM._replace(bins=bins), Resampling.once(len(table))
+    return fit_maps(kind, confidence, _correct(table), groups, resampling)[0]
 
 
 def fit_abstention_thresholds(
-    records: Records,
+    records: LabelledRows,
     temperature: Sequence[float],
     temperature_by_options: Mapping[str, float],
     *,
@@ -186,7 +188,7 @@ def fit_abstention_thresholds(
 ) -> dict[str, float]:
     """Find the lowest confidence at which the error seen meets a target.
 
-    This promises nothing about new data, as `calibrate(target_error=...)` does.
+    This gives no guarantee on new data, as `calibrate(target_error=...)` does.
 
     Args:
         records, temperature, temperature_by_options, min_bucket_n: As for `fit_binning_map`.
@@ -223,7 +225,7 @@ def fit_abstention_thresholds(
     return thresholds
 
 
-def _table(records: Records) -> Logits:
+def _table(records: LabelledRows) -> Logits:
     if isinstance(records, Logits):
         return labelled_logits(records) if len(records) else records
     kinds, logits, targets = [], [], []
@@ -250,10 +252,10 @@ def _calibration(by_type: Sequence[float], by_options: Mapping[str, float]) -> C
     return Calibration(parse_temperatures(tables, "the temperatures"))
 
 
-def _correct(table: Logits) -> Array:
+def _correct(table: Logits) -> Floats:
     return (table.values.argmax(1) == table.labels).astype(float) if len(table) else np.zeros(0)
 
 
-def _ece(table: Logits, confidence: Array) -> float:
-    sample = Resampling.once(len(table))
-    return equal_width(sample, confidence, _correct(table)).value if len(table) else math.nan
+def _ece(table: Logits, confidence: Floats) -> float:
+    resampling = Resampling.once(len(table))
+    return equal_width(resampling, confidence, _correct(table)).value if len(table) else math.nan

@@ -12,10 +12,10 @@ from jax import lax
 
 from laya_jax._util.jax_defaults import jax_defaults
 from laya_jax.calibration.rules import Scaling
-from laya_jax.logits.column import Rows
+from laya_jax.logits.column import Indices
 from laya_jax.logits.origin import QuestionKey
 from laya_jax.logits.table import Logits
-from laya_jax.metrics.bootstrap import Array, Resampling
+from laya_jax.metrics.bootstrap import Floats, Resampling
 
 MAX_LOGITS = 1_000_000  # For one fit. A question with more is fitted on a random share of rows.
 _TILE = 64
@@ -25,7 +25,7 @@ _MAX_STEPS = 40
 _COMMON_WIDTH, _OWN_WIDTH, _BIAS_WIDTH = 0.5, 0.25, 1.0
 
 
-class Tiles(NamedTuple):
+class TiledRows(NamedTuple):
     """The rows of all questions, in tiles that each hold one question's, so one fit serves all."""
 
     logits: Any  # [tiles, K, rows], centred; 0 where unused.
@@ -38,7 +38,7 @@ class Tiles(NamedTuple):
 @jax.jit
 @functools.partial(jax.vmap, in_axes=(0, 0, None, None))
 def _fit_each_resample(
-    block_weights: jax.Array, prior: jax.Array, tiles: Tiles, own_width: float
+    block_weights: jax.Array, prior: jax.Array, tiles: TiledRows, own_width: float
 ) -> tuple[jax.Array, jax.Array]:
     """Scales and biases [questions, K], given each question's `prior` log scale."""
     z, targets = tiles.logits, tiles.targets * block_weights[tiles.block][:, None]
@@ -98,9 +98,9 @@ def _minimise(loss: Any, params: Any) -> Any:
 @jax_defaults()
 def fit_vectors(
     logits: Logits,
-    groups: Mapping[QuestionKey, Rows],
-    sample: Resampling,
-    temperatures: Mapping[QuestionKey, Array],
+    groups: Mapping[QuestionKey, Indices],
+    resampling: Resampling,
+    temperatures: Mapping[QuestionKey, Floats],
     *,
     scales_each_option: bool,
 ) -> list[dict[QuestionKey, Scaling]]:
@@ -108,7 +108,7 @@ def fit_vectors(
     priors = np.stack([-np.log(temperatures[key]) for key in groups], 1, dtype=np.float32)
     own_width = _OWN_WIDTH if scales_each_option else 0.0
     fitted = _fit_each_resample(
-        sample.weights.astype(np.float32), priors, _tiles(logits, groups, sample), own_width
+        resampling.weights.astype(np.float32), priors, _tiles(logits, groups, resampling), own_width
     )
     return [
         {
@@ -119,7 +119,9 @@ def fit_vectors(
     ]
 
 
-def _tiles(logits: Logits, groups: Mapping[QuestionKey, Rows], sample: Resampling) -> Tiles:
+def _tiles(
+    logits: Logits, groups: Mapping[QuestionKey, Indices], resampling: Resampling
+) -> TiledRows:
     width = max(len(key.options) for key in groups)
     most = max(4 * _TILE, MAX_LOGITS // width // len(groups))
     rng = np.random.default_rng(0)
@@ -127,10 +129,10 @@ def _tiles(logits: Logits, groups: Mapping[QuestionKey, Rows], sample: Resamplin
     tiled = [np.pad(r, (0, -len(r) % _TILE), constant_values=-1).reshape(-1, _TILE) for r in chosen]
     rows = np.concatenate(tiled)
     values = np.ma.masked_invalid(logits.values[rows, :width])
-    return Tiles(
+    return TiledRows(
         (values - values.mean(-1, keepdims=True)).filled(0).astype(np.float32).swapaxes(1, 2),
         (logits.targets[rows, :width] * (rows >= 0)[..., None]).swapaxes(1, 2),
-        sample.block[rows],
+        resampling.block[rows],
         np.repeat(np.arange(len(tiled)), list(map(len, tiled))),
         np.arange(width) < np.array([[len(key.options)] for key in groups]),
     )

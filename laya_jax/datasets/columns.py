@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from laya_jax._util.files import parse_json
-from laya_jax.datasets import columns
 from laya_jax.datasets.spelling import is_blank
 from laya_jax.errors import DataError, argument, brief
 
@@ -89,7 +88,7 @@ def find_roles(
     location: str,
 ) -> ColumnRoles:
     """`ids` are those of the record's questions, if it has any."""
-    named = {name: columns.LABEL.among(fields, location, name) for name in ids}
+    named = {name: LABEL.among(fields, location, name) for name in ids}
     by_question = {name: field for name, field in named.items() if field is not None}
     keyed = [field for field in ("expected", "gold") if field in fields]
     is_keyed = keyed and "questions" in fields
@@ -99,15 +98,15 @@ def find_roles(
             raise DataError(
                 f"{argument('label_column')} is for one question, and there are {brief(ids)}"
             )
-        by_question, label = {}, columns.LABEL.among(fields, location, label_column)
+        by_question, label = {}, LABEL.among(fields, location, label_column)
     elif is_keyed:
         by_question = {}
     elif not by_question and len(ids) <= 1:
-        label = columns.LABEL.among(fields, location)
+        label = LABEL.among(fields, location)
 
     others = [field for field in fields if field != label and field not in by_question.values()]
     text = "state" if is_keyed and "state" in others and not text_column else None
-    text = text or columns.TEXT.among(others, location, text_column)
+    text = text or TEXT.among(others, location, text_column)
     if text is None:
         raise DataError(
             f"{location}: found no {brief(text_column or 'text')} among {brief(fields)}; "
@@ -121,10 +120,10 @@ def find_roles(
         )
         wanted = label_column or ([*ids, "label"] if len(ids) == 1 else ids or "label")
         raise DataError(f"{location}: found no {brief(wanted)} among {brief(fields)}; {fix}")
-    language, tags = (role.among(others, location) for role in (columns.LANGUAGE, columns.TAGS))
+    language, tags = (role.among(others, location) for role in (LANGUAGE, TAGS))
     unused = [field for field in others if field not in (text, language, tags, *keyed, "id")]
     warning = None
-    if columns.column_key(text) == "state" and unused and not (keyed or text_column):
+    if column_key(text) == "state" and unused and not (keyed or text_column):
         warning = (
             f"the text is read from {text!r}, not {brief(unused)}; see {argument('text_column')}"
         )

@@ -37,7 +37,7 @@ class Input(NamedTuple):
 
 
 _Fields = Collection[tuple[str, Any]]  # A row's cells or a record's fields, by name.
-_Found = Iterator[tuple[str, Any, _Fields]]  # Each state with its place.
+_Found = Iterator[tuple[str, Any, _Fields]]  # Each state with its location.
 
 
 def read_questions(path: StrPath) -> Questions:

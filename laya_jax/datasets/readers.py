@@ -12,7 +12,7 @@ from laya_jax.datasets.tables import open_table
 from laya_jax.errors import DataError, InputTypeError, argument, brief, require_extra
 
 Data = StrPath | Iterable[Mapping[str, Any]] | Any  # The last is a data frame.
-Records = Iterator[tuple[str, Any]]  # Each with its place, for errors.
+Records = Iterator[tuple[str, Any]]  # Each with its location, for errors.
 
 JSON_START = re.compile(r'\s*(\{\s*"|\[\s*["{]|[\[{]\s*$)')
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")

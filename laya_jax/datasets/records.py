@@ -15,7 +15,7 @@ _PROBED_LINES = 10
 def read_records(
     lines: Iterable[str], name: str, *, lists_are_states: bool = True
 ) -> Iterator[tuple[str, Any]]:
-    """Each value with its place in the file. Blank lines and `#` comments are skipped.
+    """Each value with its location in the file. Blank lines and `#` comments are skipped.
 
     Only JSON Lines are streamed; a document is read whole.
     """

@@ -25,12 +25,12 @@ csv.field_size_limit(MAX_LINE_CHARS)
 
 
 @dataclasses.dataclass(frozen=True)
-class Table:
+class DelimitedTable:
     columns: tuple[str, ...]
     rows: Iterator[tuple[int, list[str]]]  # The line that a row starts on, and its cells.
 
 
-def open_table(lines: Iterable[str], name: str, known: Collection[str]) -> Table | None:
+def open_table(lines: Iterable[str], name: str, known: Collection[str]) -> DelimitedTable | None:
     """Read the table whose header has one of the `known` column keys, if there is such a header."""
     lines = iter(lines)
     sample = list(itertools.islice(lines, _HEADER_WITHIN_LINES))
@@ -52,7 +52,7 @@ def open_table(lines: Iterable[str], name: str, known: Collection[str]) -> Table
         body = _with_literal_quotes(body, len(columns))
     widths = [len(row) for row in csv.reader(sample[index:], delimiter=delimiter) if row]
     width = max(widths[0], statistics.median_high(widths))
-    return Table(columns, _rows(body, name, index + 2, columns, delimiter, width))
+    return DelimitedTable(columns, _rows(body, name, index + 2, columns, delimiter, width))
 
 
 def _is_named_for(name: str, delimiter: str) -> bool:

@@ -11,7 +11,7 @@ from laya_jax.display.displayable import Displayable
 from laya_jax.errors import DataError, brief, require_count
 from laya_jax.evaluation.provenance import calibration_notes, in_sample_notes, predicted
 from laya_jax.evaluation.report import Report
-from laya_jax.logits.column import Rows
+from laya_jax.logits.column import Indices
 from laya_jax.logits.reading import labelled_logits
 from laya_jax.logits.table import Logits
 from laya_jax.metrics.bootstrap import DRAWS, Resampling, difference, missing_intervals
@@ -105,10 +105,10 @@ def compare(baseline: Run, candidate: Run, *, draws: int = DRAWS, seed: int = 0)
     paired = _paired_rows(runs[0][0], runs[1][0])
     old, new = (subset(*run[:2], rows) for run, rows in zip(runs, paired, strict=True))
     _require_same_labels(old[0], new[0])
-    sample = Resampling.bootstrap(
+    resampling = Resampling.bootstrap(
         old[0].states, require_count("draws", draws, 0), require_count("seed", seed, 0)
     )
-    pseudo = PseudoStates(sample, seed)
+    pseudo = PseudoStates(resampling, seed)
     before, after = (compute_metrics(Sample.of(*run, pseudo)) for run in (old, new))
     gained = Outcomes.of(*new).correct - Outcomes.of(*old).correct
     changes = {
@@ -141,7 +141,7 @@ def _run(run: Run) -> tuple[Logits, Predictions, dict[str, Any]]:
     return (table := labelled_logits(run)), *predicted(table, None)
 
 
-def _paired_rows(old: Logits, new: Logits) -> tuple[Rows, Rows]:
+def _paired_rows(old: Logits, new: Logits) -> tuple[Indices, Indices]:
     """By text where both know it, and otherwise by position. Repeats pair up in order."""
     by_text = old.state_digest.all() and new.state_digest.all()
     by_id = None not in old.question_ids and None not in new.question_ids

@@ -8,11 +8,11 @@ from laya_jax.agent import Agent, engine_of
 from laya_jax.datasets.examples import Example, prepare_examples
 from laya_jax.errors import ArgumentError, DataError, warn
 from laya_jax.logits.origin import Source
-from laya_jax.prompt.rows import PreparedQuestions, ScoredRow
+from laya_jax.prompt.rows import PreparedQuestions, RowLogits
 from laya_jax.prompt.states import State
 from laya_jax.routing.router import Router, by_model
 
-Output = tuple[Source, State, PreparedQuestions, list[ScoredRow]]
+ExampleOutput = tuple[Source, State, PreparedQuestions, list[RowLogits]]
 
 
 def assigned(model: Agent | Router, examples: Sequence[Example]) -> Sequence[Example]:
@@ -35,12 +35,12 @@ def identity(model: Agent | Router, examples: Sequence[Example]) -> list[object]
 
 def outputs(
     model: Agent | Router, examples: Sequence[Example], budgets: Sequence[Any], chunk_size: int
-) -> Iterator[Output]:
+) -> Iterator[ExampleOutput]:
     """In order. A router finishes each chunk before it begins the next."""
     if isinstance(model, Agent):
         source, engine = model.source, engine_of(model)
         work = prepare_examples(engine.builder, examples, *budgets)
-        yield from ((source, *scored) for scored in engine.score(work))
+        yield from ((source, *output) for output in engine.run(work))
         return
     for start in range(0, len(examples), chunk_size):
         named = [(str(example.model), example) for example in examples[start : start + chunk_size]]

@@ -97,5 +97,5 @@ def _calibration(calibration: Calibration, rows: Logits, unnamed: str) -> dict[s
         "fitted_for": provenance.fitted_for.name,
         "n": len(rows),
         "reached": rows_reached(calibration, rows),
-        "fitted_share": provenance.fitted_on.union(provenance.promised_on).share_of(rows),
+        "fitted_share": provenance.fitted_on.union(provenance.guaranteed_on).share_of(rows),
     }

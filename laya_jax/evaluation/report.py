@@ -124,8 +124,8 @@ class Report(Displayable):
         if not caveats and any(it.notes for it in known.values()):
             caveats = ("some slices lack intervals, having too few states in all or for an option",)
         rows = confidence_rows(table)
-        sample = Resampling.bootstrap(table.states[rows], draws, seed)
-        judged = sample, outcomes.confidence[rows], outcomes.correct[rows]
+        resampling = Resampling.bootstrap(table.states[rows], draws, seed)
+        judged = resampling, outcomes.confidence[rows], outcomes.correct[rows]
         return cls(
             config={**(config or {}), **about, "draws": draws, "seed": seed},
             figures=figures,

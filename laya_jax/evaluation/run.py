@@ -24,7 +24,7 @@ from laya_jax.evaluation.chunks import (
     require_agreement,
     share_of,
 )
-from laya_jax.evaluation.models import Output
+from laya_jax.evaluation.models import ExampleOutput
 from laya_jax.evaluation.report import Report
 from laya_jax.logits.column import Column
 from laya_jax.logits.table import Logits
@@ -155,7 +155,7 @@ class _Evaluation:
         resumed = sum(len(self.chunks[number]) for number in tables)
         progress(resumed, total)
 
-        def counted(outputs: Iterator[Output]) -> Iterator[Output]:
+        def counted(outputs: Iterator[ExampleOutput]) -> Iterator[ExampleOutput]:
             for done, output in enumerate(outputs, start=resumed + 1):
                 progress(done, total)
                 yield output
@@ -198,7 +198,7 @@ def _shuffled(question: Question, rng: np.random.Generator) -> Question:
     return dataclasses.replace(question, order=order)
 
 
-def _table(examples: Sequence[Example], outputs: Iterator[Output]) -> Logits:
+def _table(examples: Sequence[Example], outputs: Iterator[ExampleOutput]) -> Logits:
     sources, states, flips = [], [], []
     for example, (source, state, prepared, rows) in zip(examples, outputs, strict=True):
         count = len(example.questions)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from laya_jax.logits.column import Column, Rows
+from laya_jax.logits.column import Column, Indices
 from laya_jax.logits.table import Logits
 
 MAX_SLICES = 100  # In each dimension, the largest.
@@ -14,7 +14,7 @@ MAX_SLICES = 100  # In each dimension, the largest.
 TITLES = {"qid": "question", "type": "type", "language": "language", "tag": "tag", "model": "model"}
 
 
-def slices_of(logits: Logits) -> dict[str, dict[str, Rows]]:
+def slices_of(logits: Logits) -> dict[str, dict[str, Indices]]:
     """For each dimension, each value's rows, largest first."""
     return {
         "qid": _groups(logits.questions, lambda key: [key.id]),
@@ -25,7 +25,7 @@ def slices_of(logits: Logits) -> dict[str, dict[str, Rows]]:
     }
 
 
-def _groups(column: Column[Any], names_of: Callable[[Any], Iterable[object]]) -> dict[str, Rows]:
+def _groups(column: Column[Any], names_of: Callable[[Any], Iterable[object]]) -> dict[str, Indices]:
     parts = collections.defaultdict(list)
     for value, rows in column.groups().items():
         for name in names_of(value):

@@ -10,22 +10,22 @@ from typing import Any, cast
 from laya_jax.calibration.rules import Rule
 from laya_jax.inference.results import Answer, CollapsedOptions, Result, Usage
 from laya_jax.prompt.questions import Question, QuestionId
-from laya_jax.prompt.rows import PreparedQuestions, Row, ScoredRow
+from laya_jax.prompt.rows import PreparedQuestions, Row, RowLogits
 
 MODEL_NAME = "laya-rl-agent"
 DECIMALS = 4
 
 
-def decode(prepared: PreparedQuestions, rows: Sequence[ScoredRow]) -> Result:
+def decode(prepared: PreparedQuestions, rows: Sequence[RowLogits]) -> Result:
     """The result for one state, given a row for each of its questions."""
     by_id, answers = {}, {}
-    for question, scored, rule in zip(prepared.questions, rows, prepared.rules, strict=True):
-        by_id[question.id], answers[question.id] = scored.row, _answer(question, scored, rule)
+    for question, output, rule in zip(prepared.questions, rows, prepared.rules, strict=True):
+        by_id[question.id], answers[question.id] = output.row, _answer(question, output, rule)
     return {"model": MODEL_NAME, "answers": answers, "usage": _usage(by_id)}
 
 
-def _answer(question: Question, scored: ScoredRow, rule: Rule) -> Answer:
-    p = _probabilities(scored.logits, rule)
+def _answer(question: Question, output: RowLogits, rule: Rule) -> Answer:
+    p = _probabilities(output.logits, rule)
     top = max(p)
     answer: dict[str, Any] = {"type": question.type}
     if question.type == "noul":
@@ -40,10 +40,10 @@ def _answer(question: Question, scored: ScoredRow, rule: Rule) -> Answer:
         answer["probabilities"] = {
             label: round(share, DECIMALS) for label, share in zip(question.labels, p, strict=True)
         }
-        answer["confidence"] = round(_certainty(p), DECIMALS)
+        answer["confidence"] = round(_entropy_confidence(p), DECIMALS)
     mapped = rule.bins[min(int(top * len(rule.bins)), len(rule.bins) - 1)] if rule.bins else top
     answer["answer_confidence"] = round(mapped, DECIMALS)
-    answer["action"] = {"act_probability": round(_softmax(scored.action_logits)[0], DECIMALS)}
+    answer["action"] = {"act_probability": round(_softmax(output.action_logits)[0], DECIMALS)}
 
     if rule.set_floor is not None:
         ranked = sorted(zip(p, question.labels, strict=True), key=lambda pair: -pair[0])
@@ -73,7 +73,7 @@ def _softmax(logits: Sequence[float], temperature: float = 1.0) -> list[float]:
     return [weight / total for weight in weights]
 
 
-def _certainty(p: Sequence[float]) -> float:
+def _entropy_confidence(p: Sequence[float]) -> float:
     """One minus the entropy's share of its maximum."""
     if len(p) == 1:
         return 1.0
@@ -92,12 +92,12 @@ def _usage(rows: Mapping[QuestionId, Row]) -> Usage:
     usage["truncated_questions"] = [name for name, count in dropped.items() if count]
     collapsed = {
         name: CollapsedOptions(
-            total=len(row.prompt.slots),
+            total=len(row.prompt.shown_at),
             distinct=row.prompt.distinct_options,
             tokens_per_option=row.prompt.tokens_per_option,
         )
         for name, row in rows.items()
-        if row.prompt.distinct_options < len(row.prompt.slots)
+        if row.prompt.distinct_options < len(row.prompt.shown_at)
     }
     if collapsed:
         usage["options"] = collapsed

@@ -18,7 +18,7 @@ from laya_jax.kernels.backend import choose_backend
 from laya_jax.model.network import DecisionModel
 from laya_jax.prompt.prompts import MAX_LEN
 from laya_jax.prompt.questions import Question
-from laya_jax.prompt.rows import PreparedQuestions, RowBuilder, ScoredRow
+from laya_jax.prompt.rows import PreparedQuestions, RowBuilder, RowLogits
 from laya_jax.prompt.states import State
 from laya_jax.runtime.buckets import Size, best_bucket, default_ladder
 from laya_jax.runtime.devices import Placement, when_out_of_memory
@@ -57,15 +57,15 @@ class Engine:
             self.runner = Runner(model, placement, ladder, cache_dir)
         self.digest = digest.result()
 
-    def score(
+    def run(
         self, work: Iterable[tuple[State, PreparedQuestions]], max_rows: int | None = None
-    ) -> Iterator[tuple[State, PreparedQuestions, list[ScoredRow]]]:
+    ) -> Iterator[tuple[State, PreparedQuestions, list[RowLogits]]]:
         """The work again, in order and with its rows. It is drawn a few steps ahead."""
         ahead, behind = itertools.tee(work)
         rows = self.builder.rows((state, prepared.prompts) for state, prepared in ahead)
-        scored = self.runner.run(rows, max_rows)
+        outputs = self.runner.run(rows, max_rows)
         for index, (state, prepared) in enumerate(behind):
-            own = [self._finite(next(scored), index, it) for it in prepared.questions]
+            own = [self._rerun_unless_finite(next(outputs), index, it) for it in prepared.questions]
             yield state, prepared, own
 
     def warm_up(self, shapes: Iterable[Sequence[int]] | None) -> float:
@@ -91,12 +91,14 @@ class Engine:
         self.runner.set_model(model)
         self.runner.acquire_model()
 
-    def _finite(self, scored: ScoredRow, state_index: int, question: Question) -> ScoredRow:
+    def _rerun_unless_finite(
+        self, output: RowLogits, state_index: int, question: Question
+    ) -> RowLogits:
         for is_alone in (False, True):
             if is_alone:  # One row's NaN spreads along its line, so the fault may be another's.
-                (scored,) = self.runner.run([scored.row])
-            if math.isfinite(sum(scored.logits) + sum(scored.action_logits)):
-                return scored
+                (output,) = self.runner.run([output.row])
+            if math.isfinite(sum(output.logits) + sum(output.action_logits)):
+                return output
         raise NonFiniteError(
             f"the logits for state {state_index}, question {brief(question.id)} are not "
             f"finite: {_why_not_finite(self.runner.model)}"

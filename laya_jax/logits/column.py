@@ -9,14 +9,14 @@ from numpy.typing import NDArray
 
 Value = TypeVar("Value", bound=Hashable)
 Other = TypeVar("Other", bound=Hashable)
-Rows = NDArray[np.intp]
+Indices = NDArray[np.intp]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Column(Generic[Value]):
     """Reads like a list. Row i is `values[codes[i]]`, and every value is in use."""
 
-    codes: Rows
+    codes: Indices
     values: tuple[Value, ...]
 
     @staticmethod
@@ -62,7 +62,7 @@ class Column(Generic[Value]):
         """`function` of each row's value, called once for each distinct value."""
         return np.array([function(value) for value in self.values], dtype)[self.codes]
 
-    def groups(self, least: int = 1) -> dict[Value, Rows]:
+    def groups(self, least: int = 1) -> dict[Value, Indices]:
         """The rows that hold each value, for the values that at least so many rows hold."""
         order = np.argsort(self.codes, kind="stable")
         parts = np.split(order, np.cumsum(np.bincount(self.codes))[:-1])

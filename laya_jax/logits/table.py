@@ -22,7 +22,7 @@ from laya_jax.errors import (
 )
 from laya_jax.logits import archive, arrays
 from laya_jax.logits.arrays import UNLABELLED, Floats
-from laya_jax.logits.column import Column, Rows
+from laya_jax.logits.column import Column, Indices
 from laya_jax.logits.origin import QuestionKey, Source, Wording, digest_of
 from laya_jax.prompt.questions import QUESTION_TYPES, Label, QuestionId, QuestionType
 from laya_jax.prompt.states import plain_scalar
@@ -194,14 +194,14 @@ class Logits:
         return cls(**fields)
 
     @functools.cached_property
-    def labels(self) -> Rows:
+    def labels(self) -> Indices:
         """Each row's most probable target, as an option's index; -1 where there is none."""
         if not self.targets.size:
             return np.zeros(0, np.intp)
         return np.where(self.targets.any(1), self.targets.argmax(1), UNLABELLED)
 
     @functools.cached_property
-    def states(self) -> Rows:
+    def states(self) -> Indices:
         """A number from 0 for each distinct state. Rows about the same text share it."""
         known = self.state_digest != 0
         keys = np.where(known, self.state_digest, self.state_index.astype(np.uint64))

@@ -8,12 +8,12 @@ import numpy as np
 from laya_jax.logits.column import Column
 from laya_jax.logits.origin import QuestionKey, Source, Wording, digest_of
 from laya_jax.logits.table import Logits
-from laya_jax.prompt.rows import PreparedQuestions, ScoredRow
+from laya_jax.prompt.rows import PreparedQuestions, RowLogits
 from laya_jax.prompt.states import State
 
 
 def tabulate(
-    work: Iterable[tuple[State, PreparedQuestions, Sequence[ScoredRow]]], source: Source
+    work: Iterable[tuple[State, PreparedQuestions, Sequence[RowLogits]]], source: Source
 ) -> Logits:
     """An unlabelled table. Token ids are dropped as they come, so memory holds little else."""
     digests, sizes, questions, cuts, truncated = [], [], [], [], []
@@ -21,12 +21,12 @@ def tabulate(
     for state, prepared, rows in work:
         digests.append(digest_of(state.text))
         sizes.append(len(rows))
-        for question, scored in zip(prepared.questions, rows, strict=False):
+        for question, output in zip(prepared.questions, rows, strict=False):
             questions.append(question)
-            cuts.append(scored.row.prompt.truncations)
-            truncated.append(scored.row.dropped > 0)
-            logits.extend(scored.logits)
-            actions.extend(scored.action_logits)
+            cuts.append(output.row.prompt.truncations)
+            truncated.append(output.row.dropped > 0)
+            logits.extend(output.logits)
+            actions.extend(output.action_logits)
 
     keys, count = Column.of_objects(questions, QuestionKey.of), len(questions)
     widths = keys.array(lambda key: len(key.options), np.intp)

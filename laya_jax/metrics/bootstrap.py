@@ -13,9 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import ndtr, stdtrit
 
-from laya_jax.logits.column import Rows
+from laya_jax.logits.column import Indices
 
-Array = NDArray[np.float64]
+Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
 
 DRAWS = 1000
@@ -27,14 +27,14 @@ _MAX_NAMED = 4
 
 
 class Estimate(NamedTuple):
-    draws: Array  # The value on the data, then on each resample.
+    draws: Floats  # The value on the data, then on each resample.
     n: int
     states: int
     interval: tuple[float, float] | None = None
     caveat: str | None = None  # Why there is no interval, though there were draws.
     # For a biased estimate: in each resample, the least and the most that its error can be.
-    errors: tuple[Array, Array] | None = None
-    hits: Array | None = None  # For an accuracy, whether each of its rows is right.
+    errors: tuple[Floats, Floats] | None = None
+    hits: Floats | None = None  # For an accuracy, whether each of its rows is right.
 
     @property
     def value(self) -> float:
@@ -44,19 +44,19 @@ class Estimate(NamedTuple):
 class Resampling(NamedTuple):
     """Resamples, as weights on blocks of states. The first is the data as they are."""
 
-    state: Rows  # [N]
-    block: Rows  # [N]
-    weights: Array  # [resamples, blocks]
+    state: Indices  # [N]
+    block: Indices  # [N]
+    weights: Floats  # [resamples, blocks]
 
     @classmethod
     def bootstrap(
-        cls, states: Rows, draws: int = DRAWS, seed: int = 0, blocks: int = _MAX_BLOCKS
+        cls, states: Indices, draws: int = DRAWS, seed: int = 0, blocks: int = _MAX_BLOCKS
     ) -> "Resampling":
         block, count = _deal(states, blocks, seed)
         return cls(states, block, _bootstrap_weights(count, draws, seed))
 
     @classmethod
-    def folds(cls, states: Rows, folds: int, seed: int = 0) -> "Resampling":
+    def folds(cls, states: Indices, folds: int, seed: int = 0) -> "Resampling":
         """Resample 1 + i leaves out block i."""
         block, count = _deal(states, folds, seed)
         return cls(states, block, np.vstack([np.ones(count), 1 - np.eye(count)]))
@@ -78,25 +78,25 @@ class Resampling(NamedTuple):
     def take(self, rows: Any) -> "Resampling":
         return self._replace(state=self.state[rows], block=self.block[rows])
 
-    def block_sums(self, values: Any, bins: Any = 0, size: int = 1) -> Array:
+    def block_sums(self, values: Any, bins: Any = 0, size: int = 1) -> Floats:
         """[blocks, size]: `values` summed within each block and bin."""
         weights = np.broadcast_to(values, self.block.shape)
         sums = np.bincount(self.block * size + bins, weights, self.weights.shape[1] * size)
         return sums.reshape(-1, size).astype(float)
 
-    def sums(self, values: Any, bins: Any = 0, size: int = 1) -> Array:
+    def sums(self, values: Any, bins: Any = 0, size: int = 1) -> Floats:
         """[resamples, size]: `values` summed within each bin."""
         return self.weights @ self.block_sums(values, bins, size)
 
 
-def ratio(numerator: Array, denominator: Array) -> Array:
+def ratio(numerator: Floats, denominator: Floats) -> Floats:
     """NaN where a resample holds none of the rows in question."""
     result = np.full(np.broadcast_shapes(numerator.shape, denominator.shape), np.nan)
     return np.divide(numerator, denominator, out=result, where=denominator > 0)
 
 
 def estimate(
-    draws: Array, n: int, states: int, errors: tuple[Array, Array] | None = None
+    draws: Floats, n: int, states: int, errors: tuple[Floats, Floats] | None = None
 ) -> Estimate:
     """With the percentile interval, or that which the `errors` allow. It always holds the value."""
     found = Estimate(draws, n, states, errors=errors)
@@ -112,7 +112,7 @@ def estimate(
     return found._replace(interval=(float(min(low, draws[0])), float(max(high, draws[0]))))
 
 
-def rate_estimate(draws: Array, n: int, states: int) -> Estimate:
+def rate_estimate(draws: Floats, n: int, states: int) -> Estimate:
     """Never narrower than Wilson's interval, on as many rows as these are worth if independent."""
     found, resampled = estimate(draws, n, states), draws[1:][np.isfinite(draws[1:])]
     if not len(resampled):
@@ -145,13 +145,13 @@ def clipped(found: Estimate) -> Estimate:
     return found._replace(interval=(max(0.0, float(low)), min(1.0, float(high))))
 
 
-def mean(sample: Resampling, values: Array, *, is_rate: bool = False) -> Estimate | None:
+def mean(resampling: Resampling, values: Floats, *, is_rate: bool = False) -> Estimate | None:
     """Over the rows that are not NaN, if there are any."""
     counted = ~np.isnan(values)
-    n, states = sample.sizes(counted)
+    n, states = resampling.sizes(counted)
     if not n:
         return None
-    draws = ratio(sample.sums(np.where(counted, values, 0)), sample.sums(counted))[:, 0]
+    draws = ratio(resampling.sums(np.where(counted, values, 0)), resampling.sums(counted))[:, 0]
     return (rate_estimate if is_rate else estimate)(draws, n, states)
 
 
@@ -163,14 +163,14 @@ def missing_intervals(estimates: Mapping[str, Estimate]) -> Iterator[str]:
         yield f"no interval is given for {listed}: {caveat}"
 
 
-def _deal(states: Rows, most: int, seed: int) -> tuple[Rows, int]:
+def _deal(states: Indices, most: int, seed: int) -> tuple[Indices, int]:
     distinct, numbered = np.unique(states, return_inverse=True)
     count = min(most, len(distinct))
     return np.random.default_rng(seed).permutation(len(distinct))[numbered] % max(count, 1), count
 
 
 @functools.lru_cache(maxsize=4)
-def _bootstrap_weights(blocks: int, draws: int, seed: int) -> Array:
+def _bootstrap_weights(blocks: int, draws: int, seed: int) -> Floats:
     picks = np.random.default_rng([seed, 1]).integers(blocks, size=(draws, blocks))
     counts = np.bincount((picks + blocks * np.arange(draws)[:, None]).ravel(), minlength=picks.size)
     return np.vstack([np.ones(blocks), counts.reshape(draws, blocks)])
@@ -192,7 +192,7 @@ def difference(before: Estimate, after: Estimate, *, is_bounded: bool) -> Estima
     return change
 
 
-def _with_agresti_min(change: Estimate, gained: Array) -> Estimate:
+def _with_agresti_min(change: Estimate, gained: Floats) -> Estimate:
     """For an accuracy, never narrower than their interval: resampling four gains finds no loss."""
     if change.interval is None:
         return change

@@ -4,40 +4,48 @@ import functools
 
 import numpy as np
 
-from laya_jax.logits.column import Rows
-from laya_jax.metrics.bootstrap import Array, Estimate, Resampling, clipped, estimate, padded, ratio
+from laya_jax.logits.column import Indices
+from laya_jax.metrics.bootstrap import (
+    Estimate,
+    Floats,
+    Resampling,
+    clipped,
+    estimate,
+    padded,
+    ratio,
+)
 
 BINS = 15
 _CELLS = 256  # The grid on which the smooth form is computed.
 
 
-def equal_width_bins(confidence: Array, bins: int = BINS) -> Rows:
+def equal_width_bins(confidence: Floats, bins: int = BINS) -> Indices:
     """Closed on the right, as upstream's are."""
     return np.searchsorted(np.linspace(0, 1, bins + 1)[1:-1], confidence)
 
 
-def equal_mass_edges(confidence: Array, bins: int) -> Array:
+def equal_mass_edges(confidence: Floats, bins: int) -> Floats:
     """The inner edges. Equal confidences share a bin."""
     return np.quantile(confidence, np.linspace(0, 1, bins + 1)[1:-1])
 
 
-def equal_width(sample: Resampling, confidence: Array, correct: Array) -> Estimate:
-    gaps = _gaps(sample, confidence - correct, equal_width_bins(confidence), BINS)
-    return _total(gaps, sample, shrinkage=1.5)  # Few of these bins hold many rows.
+def equal_width(resampling: Resampling, confidence: Floats, correct: Floats) -> Estimate:
+    gaps = _gaps(resampling, confidence - correct, equal_width_bins(confidence), BINS)
+    return _total(gaps, resampling, shrinkage=1.5)  # Few of these bins hold many rows.
 
 
-def equal_mass(sample: Resampling, confidence: Array, correct: Array) -> Estimate:
-    bins = np.searchsorted(equal_mass_edges(confidence[sample.observed], BINS), confidence)
-    return _total(_gaps(sample, confidence - correct, bins, BINS), sample)
+def equal_mass(resampling: Resampling, confidence: Floats, correct: Floats) -> Estimate:
+    bins = np.searchsorted(equal_mass_edges(confidence[resampling.observed], BINS), confidence)
+    return _total(_gaps(resampling, confidence - correct, bins, BINS), resampling)
 
 
-def smooth(sample: Resampling, confidence: Array, correct: Array) -> Estimate:
+def smooth(resampling: Resampling, confidence: Floats, correct: Floats) -> Estimate:
     """Błasiok and Nakkiran's: a reflected Gaussian kernel as wide as the error that it finds."""
     cosines = _cosine_basis()
-    spectra = _gaps(sample, confidence - correct, equal_width_bins(confidence, _CELLS), _CELLS)
+    spectra = _gaps(resampling, confidence - correct, equal_width_bins(confidence, _CELLS), _CELLS)
     spectra = spectra @ cosines.T
 
-    def smoothed(spectrum: Array, width: float) -> Array:
+    def smoothed(spectrum: Floats, width: float) -> Floats:
         return (spectrum * np.exp(-0.5 * (np.pi * np.arange(_CELLS) * width) ** 2)) @ cosines
 
     low, high = 0.0, 1.0
@@ -45,14 +53,14 @@ def smooth(sample: Resampling, confidence: Array, correct: Array) -> Estimate:
         width = (low + high) / 2
         is_narrow = np.abs(smoothed(spectra[0], width)).sum() > width
         low, high = (width, high) if is_narrow else (low, width)
-    return _total(smoothed(spectra, high), sample)
+    return _total(smoothed(spectra, high), resampling)
 
 
-def _gaps(sample: Resampling, residuals: Array, bins: Rows, size: int) -> Array:
-    return ratio(sample.sums(residuals, bins, size), sample.sums(1))
+def _gaps(resampling: Resampling, residuals: Floats, bins: Indices, size: int) -> Floats:
+    return ratio(resampling.sums(residuals, bins, size), resampling.sums(1))
 
 
-def _total(gaps: Array, sample: Resampling, shrinkage: float = 2.0) -> Estimate:
+def _total(gaps: Floats, resampling: Resampling, shrinkage: float = 2.0) -> Estimate:
     """The sum of absolute gaps, with bounds on how much of it is noise.
 
     Noise adds most where the true gap is nil, and the data cannot tell a nil gap from a small one.
@@ -61,10 +69,10 @@ def _total(gaps: Array, sample: Resampling, shrinkage: float = 2.0) -> Estimate:
     """
     draws, noise = np.abs(gaps).sum(1), gaps[1:] - gaps[0]
     if not np.isfinite(noise).any():
-        return estimate(draws, *sample.sizes())
+        return estimate(draws, *resampling.sizes())
     sign, spread = np.where(gaps[0] < 0, -1, 1), np.nanstd(noise, 0)
 
-    def most(standard_errors: float) -> Array:
+    def most(standard_errors: float) -> Floats:
         shrunk = sign * np.maximum(0, np.abs(gaps[0]) - standard_errors * spread)
         return np.abs(shrunk - noise).sum(1) - np.abs(shrunk).sum()
 
@@ -73,12 +81,12 @@ def _total(gaps: Array, sample: Resampling, shrinkage: float = 2.0) -> Estimate:
     # The net gap counts an unseen mistake whichever way the gaps happen to point.
     least = draws[0] - np.maximum(debiased, np.abs(gaps[1:].sum(1)))
     # In a difference, the other run's bound has slack of its own. Alone, this one needs more.
-    alone = estimate(draws, *sample.sizes(), (least, most(2 * shrinkage)))
+    alone = estimate(draws, *resampling.sizes(), (least, most(2 * shrinkage)))
     return clipped(padded(alone))._replace(errors=(least, most(shrinkage)))
 
 
 @functools.cache
-def _cosine_basis() -> Array:
+def _cosine_basis() -> Floats:
     """Orthonormal rows, in which a Gaussian blur reflected at 0 and 1 is a product."""
     waves = np.cos(np.pi * np.outer(np.arange(_CELLS), np.arange(_CELLS) + 0.5) / _CELLS)
     return waves / np.linalg.norm(waves, axis=1, keepdims=True)

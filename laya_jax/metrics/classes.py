@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from laya_jax.logits.column import Column, Rows
+from laya_jax.logits.column import Column, Indices
 from laya_jax.logits.table import Logits
-from laya_jax.metrics.bootstrap import Array, Estimate, Resampling, clipped, estimate, ratio
+from laya_jax.metrics.bootstrap import Estimate, Floats, Resampling, clipped, estimate, ratio
 
 _MAX_CONFUSIONS, _MAX_CONFUSED_CLASSES = 20, 256
 _MIN_ROWS_AMONG_MANY, _MAX_FAMILIES = 20, 200
@@ -71,12 +71,12 @@ class Classes:
         self._families = Column.of(family for family, _ in numbers)
         self._true = self._of(logits.labels)
 
-    def macro_f1(self, logits: Logits, predicted: Rows, sample: Resampling) -> Estimate:
+    def macro_f1(self, logits: Logits, predicted: Indices, resampling: Resampling) -> Estimate:
         """Over the classes that occur or are answered, then averaged over the questions."""
         codes = logits.questions.codes
         used, (true, given) = _renumbered(*self._table[codes, [logits.labels, predicted]])
-        hits = sample.sums(true == given, true, len(used))
-        sizes = sample.sums(1, true, len(used)) + sample.sums(1, given, len(used))
+        hits = resampling.sums(true == given, true, len(used))
+        sizes = resampling.sums(1, true, len(used)) + resampling.sums(1, given, len(used))
         scores = np.nan_to_num(ratio(2 * hits, sizes))
         means = np.array(
             [
@@ -85,10 +85,10 @@ class Classes:
             ]
         )
         draws = ratio(np.nansum(means, 0), np.isfinite(means).sum(0))
-        found = estimate(draws, *sample.sizes())
-        return self._debiased(found, sample, used[true]) if found.interval else found
+        found = estimate(draws, *resampling.sizes())
+        return self._debiased(found, resampling, used[true]) if found.interval else found
 
-    def frequencies(self) -> Array:
+    def frequencies(self) -> Floats:
         """[N, K]: how often each of a row's options is the label, as probabilities."""
         logits = self._logits
         rows, options = np.nonzero(logits.targets)
@@ -97,7 +97,7 @@ class Classes:
         shares = counts[self._table][logits.questions.codes] * np.isfinite(logits.values)
         return shares / shares.sum(1, keepdims=True)
 
-    def confusions(self, predicted: Rows) -> dict[str, Confusion]:
+    def confusions(self, predicted: Indices) -> dict[str, Confusion]:
         given, found = self._of(predicted), {}
         members_of = self._families.groups()
         largest = sorted(self._families.take(self._true).groups().items(), key=lambda g: -len(g[1]))
@@ -110,10 +110,10 @@ class Classes:
                 found[family] = Confusion([self._names[n] for n in members], counts.tolist())
         return found
 
-    def _debiased(self, f1: Estimate, sample: Resampling, true: Rows) -> Estimate:
+    def _debiased(self, f1: Estimate, resampling: Resampling, true: Indices) -> Estimate:
         """Few rows in a class lower F1. Resampling shows by how much, unless they are very few."""
         size, families = len(self._names), self._families
-        labelled = np.unique((sample.state * size + true)[sample.observed]) % size
+        labelled = np.unique((resampling.state * size + true)[resampling.observed]) % size
         states = np.bincount(labelled, minlength=size)
         weights = 1 / (np.bincount(families.codes)[families.codes] * len(families.values))
         is_rare = states < _MIN_CLASS_STATES
@@ -130,14 +130,14 @@ class Classes:
         errors = -noise - bias - unseen, -noise + unseen
         return clipped(estimate(f1.draws, f1.n, f1.states, errors))
 
-    def _of(self, options: Rows) -> Rows:
+    def _of(self, options: Indices) -> Indices:
         return self._table[self._logits.questions.codes, options]
 
-    def _labels_recur(self, rows: Rows) -> bool:
+    def _labels_recur(self, rows: Indices) -> bool:
         questions, labels = self._logits.questions, self._logits.labels
         return 2 * len({questions[row].options[labels[row]] for row in rows}) <= len(rows)
 
 
-def _renumbered(*classes: Rows) -> tuple[Rows, Rows]:
+def _renumbered(*classes: Indices) -> tuple[Indices, Indices]:
     used, numbers = np.unique(np.concatenate(classes), return_inverse=True)
     return used, numbers.reshape(len(classes), -1)

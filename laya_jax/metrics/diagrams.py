@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from laya_jax.metrics.bootstrap import Array, Estimate, Resampling, rate_estimate, ratio
+from laya_jax.metrics.bootstrap import Estimate, Floats, Resampling, rate_estimate, ratio
 from laya_jax.metrics.calibration_error import equal_mass_edges
 from laya_jax.metrics.selective import Ranking
 
@@ -44,25 +44,25 @@ class Curve(NamedTuple):
         return cls(*map(list, zip(*rows, strict=True)))
 
 
-def reliability(sample: Resampling, confidence: Array, correct: Array) -> Curve:
+def reliability(resampling: Resampling, confidence: Floats, correct: Floats) -> Curve:
     """Accuracy against mean confidence, in bins of about equal mass."""
-    observed = confidence[sample.observed]
+    observed = confidence[resampling.observed]
     size = int(np.clip(len(observed) // _ROWS_TO_A_POINT, 2, _MAX_POINTS))
     # Bins narrower than a step are joined, or a sure model's points would pile up in the corner.
     edges = equal_mass_edges(observed, size)
     bins = np.searchsorted(np.floor(edges / _STEP).clip(max=1 / _STEP - 1) * _STEP, confidence)
-    counts = sample.sums(1, bins, size)
-    accuracy = ratio(sample.sums(correct, bins, size), counts)
-    centres = ratio(sample.sums(confidence, bins, size), counts)[0]
+    counts = resampling.sums(1, bins, size)
+    accuracy = ratio(resampling.sums(correct, bins, size), counts)
+    centres = ratio(resampling.sums(confidence, bins, size), counts)[0]
     return Curve.through(
-        (centres[index], rate_estimate(accuracy[:, index], *sample.sizes(bins == index)))
+        (centres[index], rate_estimate(accuracy[:, index], *resampling.sizes(bins == index)))
         for index in np.flatnonzero(counts[0])
     )
 
 
-def risk_coverage(sample: Resampling, confidence: Array, correct: Array) -> Curve:
+def risk_coverage(resampling: Resampling, confidence: Floats, correct: Floats) -> Curve:
     """The error among accepted answers against the share accepted."""
-    ranking = Ranking(sample, confidence, correct)
+    ranking = Ranking(resampling, confidence, correct)
     cuts = {cut.n: cut for cut in map(ranking.accuracy_at, np.arange(1, 26) / 25)}
     return Curve.through(
         (n / ranking.n, rate_estimate(1 - cut.draws, n, cut.states)) for n, cut in cuts.items()

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from laya_jax.logits.column import Rows
+from laya_jax.logits.column import Indices
 from laya_jax.logits.table import Logits
-from laya_jax.metrics.bootstrap import Array
+from laya_jax.metrics.bootstrap import Floats
 
 DECIMALS = 4  # Answers are rounded to this many, and upstream's metrics read the rounded ones.
 
@@ -15,13 +15,13 @@ DECIMALS = 4  # Answers are rounded to this many, and upstream's metrics read th
 class Predictions(NamedTuple):
     """What `predict` would say for each row of a table. NaN stands for no threshold."""
 
-    probabilities: Array  # [N, K]
-    confidence: Array  # `answer_confidence`, before rounding.
-    min_confidence: Array  # Answers under it abstain.
-    set_floor: Array  # Options at least this probable are in the prediction set.
+    probabilities: Floats  # [N, K]
+    confidence: Floats  # `answer_confidence`, before rounding.
+    min_confidence: Floats  # Answers under it abstain.
+    set_floor: Floats  # Options at least this probable are in the prediction set.
 
     @classmethod
-    def plain(cls, probabilities: Array) -> "Predictions":
+    def plain(cls, probabilities: Floats) -> "Predictions":
         absent = np.full((2, len(probabilities)), np.nan)
         return cls(probabilities, probabilities.max(1), absent[0], absent[1])
 
@@ -45,10 +45,10 @@ class Predictions(NamedTuple):
 
 
 class Outcomes(NamedTuple):
-    predicted: Rows
-    correct: Array
-    confidence: Array
-    nll: Array
+    predicted: Indices
+    correct: Floats
+    confidence: Floats
+    nll: Floats
 
     @classmethod
     def of(cls, logits: Logits, predictions: Predictions) -> "Outcomes":
@@ -64,7 +64,7 @@ class Outcomes(NamedTuple):
         )
 
 
-def answers(logits: Logits, probabilities: Array) -> Rows:
+def answers(logits: Logits, probabilities: Floats) -> Indices:
     """Each row's most probable option. A noul that rounds to one half is true, as in `predict`."""
     predicted = probabilities.argmax(1)
     if (noul := is_type(logits, "noul")).any():
@@ -81,7 +81,7 @@ def is_type(logits: Logits, kind: str) -> NDArray[np.bool_]:
     return logits.questions.array(lambda key: key.type == kind, bool)
 
 
-def score_errors(logits: Logits, probabilities: Array) -> tuple[Array, Array]:
+def score_errors(logits: Logits, probabilities: Floats) -> tuple[Floats, Floats]:
     """Each score row's absolute error and ranked probability score; NaN in the other rows."""
     errors = np.full((2, len(logits)), np.nan)
     rows = is_type(logits, "score")

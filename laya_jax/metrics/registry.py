@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from laya_jax.logits.column import Rows
+from laya_jax.logits.column import Indices
 from laya_jax.metrics import calibration_error
-from laya_jax.metrics.bootstrap import Array, Estimate, clipped, estimate, mean, padded
+from laya_jax.metrics.bootstrap import Estimate, Floats, clipped, estimate, mean, padded
 from laya_jax.metrics.outcomes import is_type
 from laya_jax.metrics.sample import Sample
 
@@ -23,7 +23,7 @@ class Metric(NamedTuple):
     is_bounded: bool = True  # Whether one state can move it by only about one over their number.
 
 
-def from_function(function: Callable[[Array, Rows], float], **traits: bool) -> Metric:
+def from_function(function: Callable[[Floats, Indices], float], **traits: bool) -> Metric:
     """A metric from `(probabilities, labels) -> float`, which is called once for each resample.
 
     `probabilities` is [N, K], with zeros beyond a row's options, and `labels` holds N indices.

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from laya_jax.logits.table import Logits
-from laya_jax.metrics.bootstrap import Array, Estimate, Mask, Resampling, mean
+from laya_jax.metrics.bootstrap import Estimate, Floats, Mask, Resampling, mean
 from laya_jax.metrics.classes import Classes
 from laya_jax.metrics.outcomes import Outcomes, Predictions, answers, is_type, score_errors, subset
 from laya_jax.metrics.selective import Ranking
@@ -81,7 +81,7 @@ class Sample:
         return mean(self.resampling, np.where(rows, values, np.nan), is_rate=is_rate)
 
     @functools.cached_property
-    def confidence(self) -> tuple[Resampling, Array, Array]:
+    def confidence(self) -> tuple[Resampling, Floats, Floats]:
         """The resampling, confidence and correctness of the `confidence_rows`."""
         rows = confidence_rows(self.logits)
         outcomes = self.outcomes
@@ -92,7 +92,7 @@ class Sample:
         return Ranking(*self.confidence)
 
     @functools.cached_property
-    def score_errors(self) -> tuple[Array, Array]:
+    def score_errors(self) -> tuple[Floats, Floats]:
         return score_errors(self.logits, self.predictions.probabilities)
 
 

@@ -71,7 +71,7 @@ def fill(buffer: Ids, lines: Sequence[Sequence[Row]], length: int, options: int)
             batch.positions[line, start:middle] = prompt.positions
             batch.positions[line, middle:stop] = np.arange(resume, resume + len(row.tail))
             batch.segments[line, start:stop] = index + 1
-            batch.options[line, start:middle] = prompt.options
+            batch.options[line, start:middle] = prompt.option_ids
             batch.types[line, start:stop] = prompt.type_id
             batch.markers[line, slot : slot + len(prompt.markers)] = prompt.markers + start
             batch.starts[line, index] = start

@@ -62,9 +62,9 @@ class Prompt:
     type_id: int
     tokens: Ids
     positions: Ids
-    options: Ids  # One more than the slot of the option that a token belongs to, else 0.
+    option_ids: Ids  # 1 within the first option shown, 2 within the second, and so on; else 0.
     markers: Ids  # The index of each slot's MASK.
-    slots: tuple[int, ...]  # The slot that each option is shown in, in declared order.
+    shown_at: tuple[int, ...]  # Where each option is shown, in declared order.
     room: int  # Tokens left for the state and the closing SEP.
     distinct_options: int
     tokens_per_option: int | None  # Set if the budget shortened the options.
@@ -136,7 +136,7 @@ def build_prompt(
             f"{len(options)} options fit in max_len={budget.max_len}; they need "
             f"max_len={len(tokens) + 1}, and the state needs more"
         )
-    slots = np.repeat([0, *range(1, len(options) + 1), 0], [len(opening), *lengths, 1])
+    option_ids = np.repeat([0, *range(1, len(options) + 1), 0], [len(opening), *lengths, 1])
     distinct = len(set(map(tuple, options)))
 
     def truncations() -> Iterator[str]:
@@ -166,9 +166,9 @@ def build_prompt(
         type_id=QUESTION_TYPES.index(question.type),
         tokens=np.array(tokens[: budget.max_len], np.int32),
         positions=_positions(len(opening), lengths, layout)[: budget.max_len],
-        options=slots[: budget.max_len].astype(np.int32),
+        option_ids=option_ids[: budget.max_len].astype(np.int32),
         markers=markers,
-        slots=tuple(np.argsort(question.order).tolist()),
+        shown_at=tuple(np.argsort(question.order).tolist()),
         room=max(0, budget.max_len - len(tokens)),
         distinct_options=distinct,
         tokens_per_option=cap,

@@ -50,7 +50,7 @@ class Row:
         return self.state_tokens - max(0, len(self.tail) - 1)
 
 
-class ScoredRow(NamedTuple):
+class RowLogits(NamedTuple):
     """A row with its untempered logits, in its question's declared option order."""
 
     row: Row

@@ -54,8 +54,8 @@ def model_for_hint(argument: str, hint: LanguageHint, state: object) -> tuple[st
         return None
     if language in _ENGLISH_CODES:
         return ENGLISH, f"{argument} names the language"
-    if doubt := language_code_problem(code):
-        warn(reason := f"{argument}: {doubt}, and is taken for a language other than English")
+    if problem := language_code_problem(code):
+        warn(reason := f"{argument}: {problem}, and is taken for a language other than English")
         return MULTILINGUAL, reason
     return MULTILINGUAL, f"{argument} names the language"
 

@@ -22,21 +22,21 @@ class Bucket(NamedTuple):
         return self.lines * self.length
 
     @property
-    def options(self) -> int:
+    def option_slots(self) -> int:
         # An option is a marker and a token at least. Long lines, mostly state, reserve less.
         return self.length // (2 if self.length <= 1024 else 4)
 
     @property
     def rows(self) -> int:
-        return self.options // _OPTIONS_PER_ROW
+        return self.option_slots // _OPTIONS_PER_ROW
 
     @property
     def buffer_shape(self) -> tuple[int, int]:
-        return self.lines, buffer_width(self.length, self.options, self.rows)
+        return self.lines, buffer_width(self.length, self.option_slots, self.rows)
 
     def footprint(self, tokens: int, options: int) -> int:
         """The share of a line, in tokens, that a row uses up."""
-        return max(tokens, max(options, _OPTIONS_PER_ROW) * (self.length // self.options))
+        return max(tokens, max(options, _OPTIONS_PER_ROW) * (self.length // self.option_slots))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Size(NamedTuple):
     """All that packing needs to know of a row."""
 
     tokens: int
-    options: int
+    option_count: int
 
 
 def pack(sizes: Sequence[Size], bucket: Bucket) -> list[list[int]]:

@@ -33,7 +33,7 @@ class Program:
     def step(self, bucket: Bucket, weights: FlatWeights, buffer: jax.Array) -> jax.Array:
         """Each line's option logits, followed by the action logits of each of its rows."""
         model = jax.tree.unflatten(self.structure, weights)
-        output = model(batch.view(buffer, bucket.length, bucket.options))
+        output = model(batch.view(buffer, bucket.length, bucket.option_slots))
         return jnp.concatenate([output.logits, output.action_logits.reshape(len(buffer), -1)], 1)
 
     def _trace(self, bucket: Bucket) -> jax.stages.Traced:
@@ -58,7 +58,7 @@ class Program:
         return self._trace(bucket).lower().compile(self.backend.ops.compiler_options)
 
 
-def prepare(model: DecisionModel, placement: Placement) -> tuple[Program, FlatWeights]:
+def split_model(model: DecisionModel, placement: Placement) -> tuple[Program, FlatWeights]:
     """Split a model into its program and the weights that the program's steps take."""
     if model.backend.ops.reads_stacked_weights:
         model = with_stacked_layers(model)

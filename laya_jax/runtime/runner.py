@@ -20,13 +20,13 @@ from laya_jax._util.files import StrPath
 from laya_jax.errors import DeviceMemoryError
 from laya_jax.model import batch
 from laya_jax.model.network import DecisionModel
-from laya_jax.prompt.rows import Row, ScoredRow
+from laya_jax.prompt.rows import Row, RowLogits
 from laya_jax.runtime import executables
 from laya_jax.runtime.buckets import Bucket, Ladder, Size, best_bucket, holds, pack
 from laya_jax.runtime.devices import Placement, when_out_of_memory
 from laya_jax.runtime.disk_cache import DiskCache
 from laya_jax.runtime.executables import Executables
-from laya_jax.runtime.program import FlatWeights, prepare
+from laya_jax.runtime.program import FlatWeights, split_model
 from laya_jax.runtime.stats import Counters
 from laya_jax.runtime.transfers import StagedInput, transfers_for
 
@@ -104,7 +104,7 @@ class Runner:
 
     def set_model(self, model: DecisionModel, cache_dir: StrPath | None = None) -> None:
         """`cache_dir` is for a model that its config describes fully, so not for an edited one."""
-        program, weights = prepare(model, self.placement)
+        program, weights = split_model(model, self.placement)
         if cache_dir is not None:
             description = repr((model.config, dataclasses.replace(model.backend, reason="")))
             self._disk = DiskCache(cache_dir, program, description, self.counters)
@@ -138,13 +138,13 @@ class Runner:
             for bucket in sorted(builds, key=operator.attrgetter("tokens")):
                 with _noticing_memory(bucket, []):
                     staged = self._transfers.take(bucket)
-                    batch.fill(staged.ids, [], bucket.length, bucket.options)
+                    batch.fill(staged.ids, [], bucket.length, bucket.option_slots)
                     output = builds[bucket].result()(loaded.weights, staged.argument)
                     self._transfers.read(staged, output)
         except _OutOfMemoryError as failure:
             self._shrink(failure.bucket, Size(1, 1))
 
-    def run(self, rows: Iterable[Row], max_rows: int | None = None) -> Iterator[ScoredRow]:
+    def run(self, rows: Iterable[Row], max_rows: int | None = None) -> Iterator[RowLogits]:
         """Each row's logits, in order. Rows are drawn only as they are needed."""
         loaded = self._current()
         source = (
@@ -153,7 +153,7 @@ class Runner:
         )
         waiting: list[_QueuedRow] = []
         pending: collections.deque[_PendingStep] = collections.deque()
-        finished: dict[int, ScoredRow] = {}
+        finished: dict[int, RowLogits] = {}
         due = 0
         while self._top_up(waiting, source) or pending:
             stop_if_abandoned()
@@ -207,13 +207,13 @@ class Runner:
             lines = [[waiting[index] for index in line] for line in pack(sizes, bucket)]
             staged = self._transfers.take(bucket)
             rows = [[queued.row for queued in line] for line in lines]
-            batch.fill(staged.ids, rows, bucket.length, bucket.options)
+            batch.fill(staged.ids, rows, bucket.length, bucket.option_slots)
             output = executable(loaded.weights, staged.argument)
         dispatched = {queued.number for line in lines for queued in line}
         waiting[:] = [queued for queued in waiting if queued.number not in dispatched]
         return _PendingStep(lines, staged, output)
 
-    def _collect(self, step: _PendingStep) -> dict[int, ScoredRow]:
+    def _collect(self, step: _PendingStep) -> dict[int, RowLogits]:
         bucket, queued_rows = step.staged.bucket, [queued for line in step.lines for queued in line]
         with _noticing_memory(bucket, queued_rows):
             output = self._transfers.read(step.staged, step.output)
@@ -224,13 +224,13 @@ class Runner:
 
         outputs = {}
         for line, values in zip(step.lines, output, strict=True):
-            actions = values[bucket.options :].reshape(bucket.rows, -1)
+            actions = values[bucket.option_slots :].reshape(bucket.rows, -1)
             slot = 0
             for index, (number, row, size) in enumerate(line):
-                logits = values[slot : slot + size.options].tolist()
-                logits = [logits[shown] for shown in row.prompt.slots]
-                outputs[number] = ScoredRow(row, logits, actions[index].tolist())
-                slot += size.options
+                logits = values[slot : slot + size.option_count].tolist()
+                logits = [logits[shown] for shown in row.prompt.shown_at]
+                outputs[number] = RowLogits(row, logits, actions[index].tolist())
+                slot += size.option_count
         return outputs
 
     def _shrink(self, failed: Bucket, oldest: Size) -> None:

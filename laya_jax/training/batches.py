@@ -156,7 +156,7 @@ class Batches:
         )
         number = 0
         for index, line in enumerate(lines):
-            slot = index * bucket.options
+            slot = index * bucket.option_slots
             for row, shares in line:
                 slots[number, : len(shares)] = range(slot, slot + len(shares))
                 targets.shares[number, : len(shares)] = shares
@@ -165,7 +165,7 @@ class Batches:
                 number, slot = number + 1, slot + len(shares)
         rows = [[drawn.row for drawn in line] for line in lines]
         ids = np.empty(bucket.buffer_shape, np.int32)
-        return MicroBatch(batch.fill(ids, rows, bucket.length, bucket.options), slots, targets)
+        return MicroBatch(batch.fill(ids, rows, bucket.length, bucket.option_slots), slots, targets)
 
 
 def _line_for(sizes: Any, least: float) -> int:

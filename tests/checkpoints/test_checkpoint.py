@@ -199,7 +199,7 @@ def test_a_newer_or_damaged_flax_checkpoint_is_refused(tmp_path):
     largest = max((folder / "params").rglob("d/*"), key=lambda file: file.stat().st_size)
     largest.write_bytes(largest.read_bytes()[:100])
     assert "params/ is missing or damaged" in problems_of(folder)[0]
-    edit_json(folder / "laya_jax.json", version=formats.FLAX_VERSION + 1)
+    edit_json(folder / "laya_jax.json", version=formats.VERSION + 1)
     assert "upgrade laya-jax" in problems_of(folder)[0]
 
 

@@ -15,7 +15,7 @@ from laya_jax.inference.decoding import decode
 from laya_jax.logits.origin import QuestionKey
 from laya_jax.prompt.prompts import Budget
 from laya_jax.prompt.questions import parse_questions
-from laya_jax.prompt.rows import PreparedQuestions, RowBuilder, ScoredRow
+from laya_jax.prompt.rows import PreparedQuestions, RowBuilder, RowLogits
 from laya_jax.prompt.states import parse_state
 from laya_jax.prompt.tokenizer import Tokenizer
 from tests.support.oracle import rows_of
@@ -74,13 +74,13 @@ def test_ids_and_markers(case):
 def test_recorded_logits_decode_to_the_recorded_answers(case, agent):
     rows = build_rows(case, agent._engine.builder)  # Only usage reads them.
     questions = parse_questions(case["questions"])
-    scored = [
-        ScoredRow(row, declared(question, output["logits"]), output["act"])
+    outputs = [
+        RowLogits(row, declared(question, output["logits"]), output["act"])
         for question, row, output in zip(questions, rows, case["outputs"], strict=True)
     ]
     served = Calibration(parse_temperatures(settings_of(case), "golden"))
     rules = [rule_for(served, QuestionKey.of(question)) for question in questions]
-    answers = decode(PreparedQuestions(questions, (), rules), scored)["answers"]
+    answers = decode(PreparedQuestions(questions, (), rules), outputs)["answers"]
     assert list(answers) == list(case["result"]["answers"])
     for name, expected in case["result"]["answers"].items():
         for key, value in expected.items():

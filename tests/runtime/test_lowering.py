@@ -29,7 +29,7 @@ def test_every_bucket_lowers_to_pallas_kernels(config, bucket):
     model = nnx.eval_shape(lambda: DecisionModel(config, backend, rngs=nnx.Rngs(0)))
 
     def step(model, buffer):
-        return with_stacked_layers(model)(view(buffer, bucket.length, bucket.options))
+        return with_stacked_layers(model)(view(buffer, bucket.length, bucket.option_slots))
 
     with jax.enable_x64(config is BASE):  # Which would widen the kernels' indices.
         traced = jax.jit(step).trace(model, jax.ShapeDtypeStruct(bucket.buffer_shape, "int32"))

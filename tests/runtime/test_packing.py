@@ -34,7 +34,7 @@ def test_every_step_takes_the_oldest_row_and_overfills_nothing(name):
         )
         for line in lines:
             assert sum(sizes[index].tokens for index in line) <= bucket.length
-            assert sum(sizes[index].options for index in line) <= bucket.options
+            assert sum(sizes[index].option_count for index in line) <= bucket.option_slots
             assert len(line) <= bucket.rows
 
 
