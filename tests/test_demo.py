@@ -5,7 +5,8 @@ import pytest
 import laya_jax
 from laya_jax.checkpoints import hub
 from recipes.demo_tasks import Corpus
-from tests.support.standins import ROOT, SHARED, needs_shared
+from tests.support.shared import SHARED, needs_shared
+from tests.support.standins import ROOT
 
 
 @pytest.fixture(scope="module")

@@ -102,7 +102,12 @@ def test_the_examples(tmp_path, monkeypatch):
         lambda agent, batch: laya_jax.DecisionModel(
             dataclasses.asdict(agent.model.config), rngs=None
         ),
+        lambda agent, batch: agent.model(batch, dropout=laya_jax.Dropout(0.1, 0)),
+        lambda *_: laya_jax.Temperatures(2.0),
+        lambda *_: laya_jax.Temperatures((2.0,)),
+        lambda *_: laya_jax.Temperatures((1, 1, 1), [1]),
         lambda *_: laya_jax.Calibration([2, 1, 1]),
+        lambda *_: laya_jax.Calibration(languages=["de"]),
         lambda *_: laya_jax.Calibration(questions={"q": ([1, 1], [0, 0])}),
         lambda *_: laya_jax.Calibration().apply([[1, 0]]),
         lambda *_: Logits.concatenate([[[1, 0]]]),

@@ -18,14 +18,19 @@ ROWS = [
 SETTINGS = {"tune": "head", "loss": "soft-ce", "epochs": 6, "batch_size": 4, "holdout": 0}
 
 
+def assert_holds(figures, saved):
+    """A metric that was added since is not among the saved ones."""
+    assert {name: figures[name] for name in saved} == pytest.approx(saved)
+
+
 def test_logits_version_1():
     logits = Logits.load(FORMATS / "logits_v1.npz")
     assert (len(logits), logits.question_ids[:3]) == (180, ("part", "wear", "safe"))
     assert (set(logits.languages), logits.sources[0].model) == ({"en", "it"}, "stand-in")
     saved = Report.load(FORMATS / "report_v1.json")
     again = Report.of(logits, draws=0)
-    assert again.overall == pytest.approx(saved.overall)
-    assert again.slices["tag"]["road"] == pytest.approx(saved.slices["tag"]["road"])
+    assert_holds(again.overall, saved.overall)
+    assert_holds(again.slices["tag"]["road"], saved.slices["tag"]["road"])
 
 
 def test_logits_version_2():
@@ -79,7 +84,7 @@ def test_calibration_version_1():
     calibration = laya_jax.load_calibration(FORMATS / "calibration_v1.json")
     assert all(vars(calibration).values())  # The fixture uses every part of the format.
     report = Report.of(FORMATS / "logits_v1.npz", calibration, draws=0)
-    assert report.overall == pytest.approx(json.loads((FORMATS / "calibrated.json").read_text()))
+    assert_holds(report.overall, json.loads((FORMATS / "calibrated.json").read_text()))
 
 
 @pytest.fixture

@@ -50,6 +50,13 @@ def test_host_code_uses_no_jax(part):
     assert not names & {"jax", "flax"}
 
 
+@pytest.mark.parametrize("borrowed", ["standins", "upstream"])
+def test_what_the_scripts_borrow_from_the_tests_needs_no_pytest(borrowed):
+    names = {name.split(".")[0] for name in imports(ROOT / f"tests/support/{borrowed}.py")}
+    assert "laya_jax" in names
+    assert not names & {"pytest", "tests"}
+
+
 def test_the_tests_mirror_the_package():
     folders = {file.parent.name for file in SOURCES} - {"laya_jax"}
     assert folders <= {file.parent.name for file in ROOT.glob("tests/*/test_*.py")}

@@ -1,12 +1,15 @@
 """A bounded mapping for caches."""
 
+import pickle
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
 Key = TypeVar("Key", bound=Hashable)
 Value = TypeVar("Value")
+
+_LARGEST_KEY_BYTES = 16_384
 
 
 class LRU(Generic[Key, Value]):
@@ -37,3 +40,17 @@ class LRU(Generic[Key, Value]):
     def held(self) -> list[Key]:
         with self._lock:
             return list(self._values)
+
+
+def by_value(cache: LRU[bytes, Value], arguments: object, make: Callable[[], Value]) -> Value:
+    """Cache `make()` by the present value of `arguments`, which may be unhashable and mutable."""
+    try:
+        key = pickle.dumps(arguments)  # Unlike equality, it tells 1 from True. It is never loaded.
+    except Exception:  # Any object can refuse to be pickled, in its own way.
+        return make()
+    value = cache.get(key)
+    if value is None:
+        value = make()
+        if len(key) <= _LARGEST_KEY_BYTES:
+            cache.put(key, value)
+    return value

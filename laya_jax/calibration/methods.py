@@ -4,6 +4,7 @@ The simplest entry is `from_function(fit)`, for a function of the training rows.
 ones fit all folds at once, through `Fitter`.
 """
 
+import dataclasses
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from laya_jax.calibration.fitter import (
     TemperatureGroups,
 )
 from laya_jax.calibration.rules import Calibration, FunctionCalibration
+from laya_jax.calibration.temperatures import Temperatures, parse_temperatures
 from laya_jax.logits.table import Logits
 from laya_jax.metrics.bootstrap import Floats
 
@@ -36,22 +38,36 @@ class Method(NamedTuple):
     temperatures: Callable[[Fitter], TemperatureGroups] | None = None  # For the fit's table.
 
 
-def from_function(fit: Callable[[Logits], Apply | Calibration], *, auto: bool = False) -> Method:
+def from_function(
+    fit: Callable[[Logits], Apply | Calibration], *, auto: bool = False, is_portable: bool = False
+) -> Method:
     """A method from `fit(train)`, which is called for all the rows and then without each fold.
 
     It may return a function from `Logits` to probabilities, which can be cross-validated, reported
     and given guarantees. To be saved or served by an agent, it must return a `Calibration`.
-    `auto` says whether the method "auto" tries it too.
+    Either takes the place of all that was served. `auto` says whether the method "auto" tries it
+    too, and `is_portable` whether upstream can apply what it returns.
     """
 
     def fit_each_fold(fitter: Fitter) -> list[Calibration]:
         folds = fitter.resampling
         fitted = (fit(fitter.logits.take(weights[folds.block] > 0)) for weights in folds.weights)
         return [
-            it if isinstance(it, Calibration) else FunctionCalibration(function=it) for it in fitted
+            _clamped(it) if isinstance(it, Calibration) else FunctionCalibration(function=it)
+            for it in fitted
         ]
 
-    return Method(fit_each_fold, auto_tries=lambda _: auto)
+    return Method(fit_each_fold, is_portable=is_portable, auto_tries=lambda _: auto)
+
+
+def _clamped(fitted: Calibration) -> Calibration:
+    """As its file would be served, so that its held-out figures are true of that."""
+
+    def clamp(temperatures: Temperatures) -> Temperatures:
+        return parse_temperatures(temperatures.to_tables(), "the method's fit")
+
+    languages = {code: clamp(it) for code, it in fitted.languages.items()}
+    return dataclasses.replace(fitted, temperatures=clamp(fitted.temperatures), languages=languages)
 
 
 def _missing_languages(fitter: Fitter) -> str | None:

@@ -66,7 +66,7 @@ class Calibration:
         provenance: The model, rows and wordings that it was fitted for. Its form may change.
 
     Raises:
-        InputTypeError: If the temperatures or scalings are of other types.
+        InputTypeError: If a field, or a temperature or scaling in one, is of another type.
 
     Example:
         >>> softer = laya_jax.Calibration(laya_jax.Temperatures((2.0, 2.0, 2.0)))
@@ -84,6 +84,8 @@ class Calibration:
     provenance: Provenance = dataclasses.field(default=Provenance(), compare=False, repr=False)
 
     def __post_init__(self) -> None:
+        for name in ("binning", "languages", "questions", "min_confidence", "set_floors"):
+            require_type(name, getattr(self, name), Mapping)
         for temperatures in (self.temperatures, *self.languages.values()):
             require_type("temperatures", temperatures, Temperatures, "Temperatures((2, 1, 1))")
         for key, scaling in self.questions.items():

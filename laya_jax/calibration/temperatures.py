@@ -2,12 +2,12 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from typing import Any
 
 from laya_jax._util.languages import primary_language
 from laya_jax.checkpoints.configs import TABLES, table_problems
-from laya_jax.errors import ArgumentError, brief, suggestion, warn
+from laya_jax.errors import ArgumentError, InputTypeError, brief, require_type, suggestion, warn
 from laya_jax.prompt.questions import OPTION_BUCKETS, QUESTION_TYPES, type_of
 
 CLAMP = 0.5, 5.0  # The least and the greatest temperature that upstream serves.
@@ -21,10 +21,18 @@ class Temperatures:
     Attributes:
         by_type: Those for choice, score and noul questions.
         by_options: Exceptions by option bucket, such as `{"choice:3-5": 1.5}`.
+
+    Raises:
+        InputTypeError: If `by_type` is not three values, or `by_options` is not a dict.
     """
 
     by_type: tuple[float, ...] = (1.0, 1.0, 1.0)
     by_options: Mapping[str, float] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        require_type("by_options", self.by_options, Mapping, '{"choice:3-5": 1.5}')
+        if len(require_type("by_type", self.by_type, Sized, "(2, 1, 1)")) != len(QUESTION_TYPES):
+            raise InputTypeError(f"by_type must be three temperatures, for {QUESTION_TYPES}")
 
     def at(self, bucket: str) -> float:
         """Look a temperature up.

@@ -6,13 +6,16 @@ from typing import Annotated
 import typer
 
 from laya_jax.calibration import refit
+from laya_jax.calibration.methods import method_names
 from laya_jax.cli import options, terminal
 
 
 def calibrate(
     file: Annotated[Path, typer.Argument()],
     out: Annotated[Path | None, typer.Option("--out", "-o")] = None,
-    method: str = "auto",
+    method: Annotated[
+        str, typer.Option(help=f"The methods are {', '.join(method_names())}.")
+    ] = "auto",
     portable: Annotated[bool, typer.Option("--portable")] = False,
     folds: int = 5,
     report: Path | None = None,
@@ -27,14 +30,14 @@ def calibrate(
     Args:
         file: Read saved logits, or JSON Lines of `logits` or `probs` with `gold`, from this file.
         out: Write the calibration to this JSON file.
-        method: Fit this method, such as type, vector or isotonic; auto chooses by cross-validation.
+        method: Fit this method; auto chooses by cross-validation.
         portable: Choose only among the methods that upstream Laya can apply.
         folds: Cross-validate in this many folds.
         report: Write the figures and charts to this HTML page.
         as_json: Print JSON in place of tables.
         seed: Draw the folds and the resamples from this seed.
         target_error: Fit thresholds so that accepted answers are wrong at most this often.
-        certainty: Make the promise of --target-error hold with this probability.
+        certainty: Make the guarantee of --target-error hold with this probability.
         coverage: Fit sets of options that hold the label at least this often.
     """
     options.check_outputs([out, report], [file])

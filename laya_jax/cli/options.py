@@ -136,7 +136,8 @@ def _options(owner: Any, panel: str | None) -> Iterator[inspect.Parameter]:
             get_args(given) if get_origin(given) is Annotated else (given, typer.Option())
         )
         option = copy.copy(option)
-        option.help, option.rich_help_panel = " ".join(documented.get(name, "").split()), panel
+        option.help = " ".join(f"{documented.get(name, '')} {option.help or ''}".split())
+        option.rich_help_panel = panel
         yield parameter.replace(annotation=Annotated[kind, option], kind=parameter.KEYWORD_ONLY)
 
 

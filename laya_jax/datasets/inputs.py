@@ -21,7 +21,7 @@ from laya_jax.errors import (
     warn,
 )
 from laya_jax.prompt.questions import Questions, parse_questions
-from laya_jax.prompt.states import parse_state
+from laya_jax.prompt.states import parse_state, to_json
 
 InputFormat = Literal["auto", "text", "csv", "jsonl"]
 
@@ -98,12 +98,13 @@ def _kept(title: str, fields: _Fields, location: str) -> Any:
         count, names = "more than one" if found else "no", [field for field, _ in fields]
         raise DataError(f"{location}: {count} {brief(title)} to keep, among {brief(names)}")
     try:
-        json.dumps(found[0], ensure_ascii=False, allow_nan=False).encode()
-    except ValueError:
+        value = json.loads(to_json(found[0]))  # A Parquet file's dates become text.
+        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
+    except (TypeError, ValueError):
         raise DataError(
-            f"{location}: {brief(title)} holds NaN, an infinity or broken Unicode"
+            f"{location}: {brief(title)} holds NaN, an infinity, bytes or broken Unicode"
         ) from None
-    return found[0]
+    return value
 
 
 def _guess(first: str, column: str | None) -> InputFormat:

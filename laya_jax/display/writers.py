@@ -13,7 +13,7 @@ from laya_jax.errors import ArgumentError
 from laya_jax.metrics.summary import Figure
 
 # Other formats' suffixes, under which an HTML page would mislead.
-_REFUSED = ".pdf .png .jpg .svg .docx .xlsx .xls .parquet .npz .pkl .jsonl .yaml .xml .rst .gz .zip"
+_REFUSED = "pdf png jpg svg docx xlsx xls parquet npz pkl jsonl yaml yml xml rst gz zip"
 
 
 def _figure_rows(report: Any) -> Iterator[list[object]]:
@@ -40,7 +40,7 @@ def save_report(path: StrPath, report: Any, comparison: Any = None) -> None:
     if suffix in WRITERS:
         with atomic_file(path, binary=True) as file:
             file.write(WRITERS[suffix](report, *compared).encode(errors="backslashreplace"))
-    elif suffix in _REFUSED.split():
+    elif suffix[1:] in _REFUSED.split():
         raise ArgumentError(f"cannot write a report as {suffix}; use .html, {', '.join(WRITERS)}")
     else:
         save_page(path, *compared, report)

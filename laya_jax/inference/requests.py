@@ -1,10 +1,19 @@
 """Requests as plain dicts, and what it takes to answer them."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
-from laya_jax.errors import ArgumentError, InputTypeError, brief, located, nearest, require_type
+from laya_jax.errors import (
+    ArgumentError,
+    InputTypeError,
+    LayaError,
+    brief,
+    located,
+    nearest,
+    require_type,
+)
 from laya_jax.inference.results import Result
 from laya_jax.prompt.questions import Questions
 from laya_jax.prompt.states import parse_states
@@ -53,10 +62,21 @@ def each_request(requests: Iterable[Request], check: Callable[[Request], Made]) 
         raise InputTypeError(f"requests must be a list of dicts, not {type(requests).__name__}")
     checked = []
     for index, request in enumerate(requests):
-        with located(f"requests[{index}]"):
+        with located(_location(index)):
             _check_keys(request)
             checked.append(check(request))
     return checked
+
+
+@contextlib.contextmanager
+def located_among(indices: Sequence[int]) -> Iterator[None]:
+    """The block works on some of the caller's requests, and an error gives the caller's index."""
+    try:
+        yield
+    except LayaError as error:
+        original = {_location(own): _location(index) for own, index in enumerate(indices)}
+        error.location = original.get(error.location or "", error.location)
+        raise
 
 
 def until_failure(
@@ -77,6 +97,10 @@ def until_failure(
             raise failures[0]
 
     return then_raise(process(good()))
+
+
+def _location(index: int) -> str:
+    return f"requests[{index}]"
 
 
 def _check_keys(request: object) -> None:

@@ -1,6 +1,6 @@
 """Resampling states, and intervals from the draws.
 
-Every metric here is a function of sums over rows. States are dealt at random into a few hundred
+Every built-in metric is a function of sums over rows. States are dealt at random into a few hundred
 blocks, and each block is summed once, so that a thousand draws are one small matrix product.
 """
 

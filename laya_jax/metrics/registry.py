@@ -27,15 +27,15 @@ def from_function(function: Callable[[Floats, Indices], float], **traits: bool) 
     """A metric from `(probabilities, labels) -> float`, which is called once for each resample.
 
     `probabilities` is [N, K], with zeros beyond a row's options, and `labels` holds N indices.
-    `traits` are the other fields of `Metric`.
+    It returns NaN where it does not apply. `traits` are the other fields of `Metric`.
     """
 
-    def compute(sample: Sample) -> Estimate:
+    def compute(sample: Sample) -> Estimate | None:
         resampling, everything = sample.resampling, np.arange(len(sample.logits))
         drawn = (everything.repeat(it[resampling.block].astype(int)) for it in resampling.weights)
         probabilities, labels = sample.predictions.probabilities, sample.logits.labels
-        draws = [function(probabilities[rows], labels[rows]) for rows in drawn]
-        return estimate(np.array(draws, float), *resampling.sizes())
+        draws = np.array([function(probabilities[rows], labels[rows]) for rows in drawn], float)
+        return estimate(draws, *resampling.sizes()) if np.isfinite(draws[0]) else None
 
     return Metric(compute, **traits)
 

@@ -65,11 +65,11 @@ def summarise(
 def _baselines(logits: Logits, classes: Classes, seed: int) -> list[dict[str, Estimate]]:
     """Equal probabilities with a random answer, and the labels' frequencies with the commonest."""
     counts = logits.questions.array(lambda key: len(key.options), np.intp)
-    uniform = Predictions.plain(np.isfinite(logits.values) / counts[:, None])
-    frequencies = Predictions.plain(classes.frequencies())
-    guesses = Outcomes.of(logits, uniform)._replace(
-        predicted=np.random.default_rng(seed).integers(counts), correct=1 / counts
-    )
+    equal = np.isfinite(logits.values) / counts[:, None]
+    guessed = np.random.default_rng(seed).integers(counts)
+    equal[np.arange(len(equal)), guessed] = np.nextafter(1 / counts, 1)  # So argmax guesses too.
+    uniform, frequencies = Predictions.plain(equal), Predictions.plain(classes.frequencies())
+    guesses = Outcomes.of(logits, uniform)._replace(predicted=guessed, correct=1 / counts)
     once, commonest = Resampling.once(len(logits)), Outcomes.of(logits, frequencies)
     return [
         compute_metrics(Sample(logits, *answers, once, classes), baselines_only=True)

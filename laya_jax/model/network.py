@@ -5,6 +5,7 @@ from typing import NamedTuple
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from laya_jax._util.jax_defaults import jax_defaults
@@ -92,6 +93,7 @@ class DecisionModel(nnx.Module):
         require_type("batch", batch, Batch, "agent.encode(states, questions)")
         if dropout is not None:
             require_type("dropout", dropout, Dropout, "Dropout(0.1, jax.random.key(0))")
+            require_type("dropout.key", dropout.key, jax.Array | np.ndarray, "jax.random.key(0)")
         chex.assert_equal_shape(batch[:5], exception_type=ArgumentError)
         if batch.tokens.ndim == 1:  # A single line, as `vmap` over a batch hands them out.
             lines, embeddings = jax.tree.map(lambda x: x[None], (batch, embeddings))

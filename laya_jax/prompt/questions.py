@@ -8,6 +8,7 @@ from typing import Any, Literal, NotRequired, TypedDict
 
 import numpy as np
 
+from laya_jax._util.lru import LRU, by_value
 from laya_jax.errors import InputTypeError, QuestionError, brief, nearest, suggestion, warn
 from laya_jax.prompt.states import plain_scalar, to_json, unicode_problem
 
@@ -63,20 +64,19 @@ class Question:
     warnings: tuple[str, ...]  # Warnings about the definition.
 
 
-class ParsedQuestions(dict[Any, Any]):
-    """Definitions that carry their parsed form, so that the stages of a request parse them once."""
-
-    def __init__(self, questions: Any) -> None:
-        self.parsed = parse_questions(questions)
-        super().__init__(questions)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (dict(self),)  # A pickle is the key of the question cache, and must be small.
+CACHED_REQUESTS = 64
+_PARSED: LRU[bytes, tuple[Question, ...]] = LRU(CACHED_REQUESTS)
 
 
 def parse_questions(questions: object) -> tuple[Question, ...]:
-    if isinstance(questions, ParsedQuestions):
-        return questions.parsed
+    """Recent results are kept, so that a server, a router and an agent parse a request once."""
+    parsed = by_value(_PARSED, questions, lambda: _parse_all(questions))
+    if len({str(question.id) for question in parsed}) < len(parsed):
+        warn(f"two of the ids {brief([it.id for it in parsed])} would be the same key in JSON")
+    return parsed
+
+
+def _parse_all(questions: object) -> tuple[Question, ...]:
     if not isinstance(questions, Mapping):
         raise InputTypeError(
             f"questions must be a dict from id to definition, not {type(questions).__name__}, "
@@ -90,8 +90,6 @@ def parse_questions(questions: object) -> tuple[Question, ...]:
             refusal = QuestionError(f"question {brief(question_id)}: {error}")
             refusal.question_id = question_id
             raise refusal from None
-    if len({str(question.id) for question in parsed}) < len(parsed):
-        warn(f"two of the ids {brief(list(questions))} would be the same key in JSON")
     return tuple(parsed)
 
 

@@ -2,13 +2,12 @@
 
 import dataclasses
 import hashlib
-import pickle
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from laya_jax._util.lru import LRU
+from laya_jax._util.lru import LRU, by_value
 from laya_jax.errors import brief, warn
 from laya_jax.prompt.prompts import (
     Budget,
@@ -19,15 +18,13 @@ from laya_jax.prompt.prompts import (
     budget_for,
     build_prompt,
 )
-from laya_jax.prompt.questions import Question, parse_questions
+from laya_jax.prompt.questions import CACHED_REQUESTS, Question, parse_questions
 from laya_jax.prompt.states import State
 from laya_jax.prompt.tokenizer import PIECE_CHARS, Tokenizer
 
 Paired = TypeVar("Paired")
 
 CACHED_PROMPTS = 512
-_CACHED_REQUESTS = 64
-_LARGEST_KEY_BYTES = 16_384
 _CHUNK_STATES = 128
 
 
@@ -72,23 +69,17 @@ class RowBuilder:
     ) -> None:
         self.tokenizer, self.layout, self.budget = tokenizer, layout, budget or Budget()
         self._prompts: LRU[bytes, Prompt] = LRU(CACHED_PROMPTS)
-        self._prepared: LRU[bytes, PreparedQuestions] = LRU(_CACHED_REQUESTS)
+        self._prepared: LRU[bytes, PreparedQuestions] = LRU(CACHED_REQUESTS)
 
     def prepare(
         self, questions: object, max_len: int | None = None, head_max_len: HeadMaxLen = None
     ) -> PreparedQuestions:
         """Check and tokenise questions as the caller gave them."""
-        try:
-            # Unlike equality, a pickle tells 1 from True. It is never loaded.
-            key = pickle.dumps((questions, max_len, head_max_len))
-        except Exception:  # Descriptions can be any objects.
-            key = b""
-        prepared = self._prepared.get(key)
-        if prepared is None:
-            prepared = self.tokenise(parse_questions(questions), max_len, head_max_len)
-            if 0 < len(key) <= _LARGEST_KEY_BYTES:
-                self._prepared.put(key, prepared)
-        return prepared
+        return by_value(
+            self._prepared,
+            (questions, max_len, head_max_len),
+            lambda: self.tokenise(parse_questions(questions), max_len, head_max_len),
+        )
 
     def tokenise(
         self, questions: tuple[Question, ...], max_len: int | None, head_max_len: HeadMaxLen

@@ -27,8 +27,6 @@ class State:
 
 def parse_state(state: object, name: str = "the state", *, warns: bool = True) -> State:
     """Check one state. `name` says where it came from, for errors."""
-    if isinstance(state, State):
-        return state
     if state is None:
         raise StateError(f"{name} is None; give text, a dict or a list")
     try:

@@ -8,10 +8,17 @@ from laya_jax._util.compat import absent_attribute, explains_absent
 from laya_jax.agent import Agent
 from laya_jax.calibration.abstention import MinConfidence
 from laya_jax.errors import require_count
-from laya_jax.inference.requests import Item, Made, Request, each_request, until_failure
+from laya_jax.inference.requests import (
+    Item,
+    Made,
+    Request,
+    each_request,
+    located_among,
+    until_failure,
+)
 from laya_jax.inference.results import Result
 from laya_jax.prompt.prompts import HeadMaxLen
-from laya_jax.prompt.questions import ParsedQuestions, Questions, parse_questions
+from laya_jax.prompt.questions import Questions, parse_questions
 from laya_jax.prompt.states import parse_state, parse_states
 from laya_jax.routing import decision as rules
 from laya_jax.routing.decision import LanguageHint, RouteDecision
@@ -172,10 +179,10 @@ class Router:
         Raises:
             LayaError: As `route`, `load` and `Agent.predict` do.
         """
-        checked = parse_state(state)
+        parse_state(state, warns=False)  # Before a model is loaded for it.
         chosen = self.route(state, questions, model, task, lang, lang_guess)
         result = self.load(chosen.model).predict(
-            checked,
+            state,
             questions,
             lang or chosen.language,
             max_len=max_len,
@@ -211,16 +218,12 @@ class Router:
             LayaError: As `predict` does, with the request as its `location`.
         """
 
-        parsed: dict[int, tuple[object, ParsedQuestions]] = {}  # Requests often share a dict.
-
         def routed(request: Request) -> tuple[RouteDecision, Request]:
-            state, given = parse_state(request["state"]), request["questions"]
-            if id(given) not in parsed:
-                parsed[id(given)] = given, ParsedQuestions(given)
+            parse_state(request["state"], warns=False)
+            parse_questions(request["questions"])
             chosen = self._route_request(request)
-            ready = {"state": state, "questions": parsed[id(given)][1]}
-            ready |= {"lang": request.get("lang") or chosen.language}
-            return chosen, {"min_confidence": min_confidence, **request, **ready}
+            language = request.get("lang") or chosen.language
+            return chosen, {"min_confidence": min_confidence, **request, "lang": language}
 
         checked = each_request(requests, routed)
         work = [(chosen.model, request) for chosen, request in checked]
@@ -444,7 +447,8 @@ def by_model(
     made: dict[int, Made] = {}
     for name, indices in groups.items():
         if items := [work[index][1] for index in indices]:
-            made.update(zip(indices, answer(router.load(name), items), strict=True))
+            with located_among(indices):
+                made.update(zip(indices, answer(router.load(name), items), strict=True))
     return [made[index] for index in range(len(work))]
 
 

@@ -5,6 +5,7 @@ from laya_jax import (
     ArgumentError,
     Calibration,
     DataError,
+    LayaWarning,
     Report,
     Temperatures,
     calibrate,
@@ -41,6 +42,16 @@ def test_one_that_returns_a_calibration_can_be_chosen_and_saved(monkeypatch, tmp
     monkeypatch.setitem(METHODS, "thirds", from_function(lambda _: thirds, auto=True))
     calibrate(TABLE).save(tmp_path / "c.json")
     assert load_calibration(tmp_path / "c.json") == thirds
+
+
+def test_a_temperature_is_judged_as_it_would_be_served(monkeypatch, tmp_path):
+    hot = from_function(lambda _: Calibration(Temperatures((8.0, 1.0, 1.0))), is_portable=True)
+    monkeypatch.setitem(METHODS, "hot", hot)
+    with pytest.warns(LayaWarning, match="choice = 8.0 is served as 5"):
+        fit = calibrate(TABLE, "hot", portable=True)
+    fit.save(tmp_path / "c.json")
+    served = Report.of(TABLE, tmp_path / "c.json", draws=0)
+    assert fit.after.nll == pytest.approx(served.overall["nll"])
 
 
 def test_what_is_no_probability_is_refused(monkeypatch):

@@ -13,7 +13,8 @@ from laya_jax.calibration import binning, file, scaling
 from laya_jax.calibration.temperatures import Temperatures
 from laya_jax.logits.column import Column
 from laya_jax.logits.origin import Source
-from tests.support.standins import SHARED, needs_shared, read_json_lines
+from tests.support.shared import SHARED, needs_shared
+from tests.support.standins import read_json_lines
 from tests.support.tables import draw, simulated
 
 

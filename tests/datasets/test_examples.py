@@ -7,7 +7,7 @@ import pytest
 
 from laya_jax import DataError, InputTypeError, LayaWarning, read_dataset
 from tests.support.requests import QUESTIONS
-from tests.support.standins import SHARED, needs_shared
+from tests.support.shared import SHARED, needs_shared
 
 ROWS = [("Café, no milk", "drinks"), ('A "big" bun', "food"), ("Tea", "drinks")]
 CSV = 'text,label\n"Café, no milk",drinks\n"A ""big"" bun",food\nTea,drinks\n'

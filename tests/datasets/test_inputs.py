@@ -1,7 +1,9 @@
+import datetime
 import io
 import itertools
 import json
 
+import pandas as pd
 import pytest
 
 from laya_jax import DataError, LayaError, LayaWarning, read_dataset
@@ -156,3 +158,11 @@ def test_a_new_format_is_one_entry_for_both_readers(monkeypatch, tmp_path):
     (file := tmp_path / "a.pairs").write_text("a:one\nb:two\n")
     assert [it.state.text for it in read_dataset(file).examples] == ["one", "two"]
     assert [it.state for it in read_inputs(read_lines(file), str(file))] == ["one", "two"]
+
+
+def test_a_kept_parquet_cell_becomes_json_or_is_refused(tmp_path):
+    name = str(tmp_path / "a.parquet")
+    pd.DataFrame([{"text": "a", "day": datetime.date(2020, 1, 2), "raw": b"a"}]).to_parquet(name)
+    assert [it.kept for it in read_inputs([], name, keep=["day"])] == [{"day": "2020-01-02"}]
+    with pytest.raises(DataError, match=r"row 1: 'raw' holds .*bytes"):
+        list(read_inputs([], name, keep=["raw"]))

@@ -19,7 +19,8 @@ from laya_jax.prompt.rows import PreparedQuestions, RowBuilder, RowLogits
 from laya_jax.prompt.states import parse_state
 from laya_jax.prompt.tokenizer import Tokenizer
 from tests.support.oracle import rows_of
-from tests.support.standins import SHARED, needs_shared, read_json_lines
+from tests.support.shared import SHARED, needs_shared
+from tests.support.standins import read_json_lines
 
 pytestmark = needs_shared
 GOLDEN = [case for file in sorted(SHARED.glob("golden/*.jsonl")) for case in read_json_lines(file)]

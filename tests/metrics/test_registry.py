@@ -1,7 +1,9 @@
+import math
+
 import pytest
 from sklearn.metrics import accuracy_score
 
-from laya_jax import Report, compare
+from laya_jax import Logits, Report, compare
 from laya_jax.evaluation.gate import Gate
 from laya_jax.metrics.registry import METRICS, from_function
 from tests.support.tables import simulated
@@ -19,3 +21,17 @@ def test_a_function_gets_the_resamples_slices_and_gates_of_a_built_in_metric(mon
     assert "my_accuracy" in str(report)
     assert compare(table, table, draws=20).differences["my_accuracy"].difference == 0
     assert list(Gate({"my_accuracy": 1}).failures(report.overall))
+
+
+def test_a_functions_random_baseline_guesses(monkeypatch):
+    metric = from_function(lambda p, labels: (p.argmax(1) == labels).mean(), has_baselines=True)
+    monkeypatch.setitem(METRICS, "my_accuracy", metric)
+    table = Logits.from_probabilities([[0.9, 0.1]] * 1000, labels=[0] * 1000)
+    figure = Report.of(table, draws=0).figures["my_accuracy"]
+    assert (figure.random, figure.majority) == (pytest.approx(0.5, abs=0.05), 1)
+
+
+def test_a_function_that_gives_nan_is_not_measured_and_fails_its_gate(monkeypatch):
+    monkeypatch.setitem(METRICS, "undefined", from_function(lambda *_: math.nan))
+    overall = Report.of(simulated(30), draws=10).overall
+    assert list(Gate({"undefined": 0.5}).failures(overall)) == ["undefined was not measured"]

@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks.research.data import banking77, xsid
 from laya_jax import Router, detect_language
-from tests.support.standins import SHARED, needs_shared
+from tests.support.shared import SHARED, needs_shared
 
 ENGLISH = "My card was charged twice and I would like the money back."
 GERMAN = "Meine Karte wurde zweimal belastet und ich möchte das Geld zurück."

@@ -7,7 +7,6 @@ import zlib
 from pathlib import Path
 
 import numpy as np
-import pytest
 
 from laya_jax import ModelConfig
 from laya_jax.checkpoints.fresh import MODERNBERT_TOKENS, write_checkpoint
@@ -15,8 +14,6 @@ from laya_jax.checkpoints.tensors import inventory
 
 ROOT = Path(__file__).parents[2]
 FIXTURES = ROOT / "tests/fixtures"
-SHARED = ROOT.parent / "shared"
-needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the ../shared folder")
 
 BYTE_LEVEL = FIXTURES / "tokenizers/byte_level.json"
 METASPACE = FIXTURES / "tokenizers/metaspace.json"
