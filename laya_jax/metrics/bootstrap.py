@@ -108,8 +108,13 @@ def estimate(
     # Resamples of few states vary too little, so the tails move out as Student's t's do.
     tail = ndtr(stdtrit(states - 1, _TAIL) * math.sqrt(states / (states - 1)))
     lows, highs = (draws[0] - errors[1], draws[0] - errors[0]) if errors else (draws[1:],) * 2
-    low, high = np.quantile(lows[kept], tail), np.quantile(highs[kept], 1 - tail)
+    low, high = _quantile(lows[kept], tail), _quantile(highs[kept], 1 - tail)
     return found._replace(interval=(float(min(low, draws[0])), float(max(high, draws[0]))))
+
+
+def _quantile(values: Floats, share: float) -> float:
+    """As `np.quantile`, whose own overhead would be a third of a small report's time."""
+    return float(np.interp(share * (len(values) - 1), np.arange(len(values)), np.sort(values)))
 
 
 def rate_estimate(draws: Floats, n: int, states: int) -> Estimate:

@@ -21,7 +21,7 @@ class Ranking:
     """Running counts of answers and of errors, from the most confident down. Ties go together."""
 
     def __init__(self, resampling: Resampling, confidence: Floats, correct: Floats) -> None:
-        self._sample, self._confidence = resampling, confidence
+        self._resampling, self._confidence = resampling, confidence
         self.n, self._states = resampling.sizes()
         levels, level = np.unique(-confidence, return_inverse=True)
         self._levels, counts = -levels, np.bincount(level, resampling.observed).astype(np.intp)
@@ -52,7 +52,7 @@ class Ranking:
             return 1 - ratio(errors[at], accepted[at])
 
         accepted = self._confidence >= self._levels[cut(self._exact[0])[0]]
-        return rate_estimate(self._draws(accuracy), *self._sample.sizes(accepted))
+        return rate_estimate(self._draws(accuracy), *self._resampling.sizes(accepted))
 
     def _draws(self, metric: Callable[..., Floats]) -> Floats:
         draws = metric(*self._resampled)
