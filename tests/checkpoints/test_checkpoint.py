@@ -13,12 +13,11 @@ from laya_jax.checkpoints import configs, formats
 from laya_jax.checkpoints.checkpoint import read_checkpoint
 from laya_jax.checkpoints.tensors import inventory, model_tensors
 from tests.support.requests import NOUL
+from tests.support.shared import SHARED, needs_shared
 from tests.support.standins import (
     FIXTURES,
     FULL_SIZE,
-    SHARED,
     edit_json,
-    needs_shared,
     noise,
 )
 
