@@ -122,6 +122,7 @@ def tally_curves(task: Task, model: Model, rows: int, draws: int) -> Tally:
     return tally
 
 
+@functools.lru_cache(maxsize=2)
 def _population(task: Task, model: Model) -> Logits:
     alone = dataclasses.replace(task, rows_per_state=1)
     return alone.logits(dataclasses.replace(model, evidence=0), _POPULATION_ROWS, _POPULATION_SEED)
