@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 import tokenizers
 
-from laya_jax._util.files import read_lines
 from laya_jax.datasets.inputs import read_inputs
 from laya_jax.prompt.tokenizer import Tokenizer
 
@@ -27,7 +26,7 @@ def load_tokenizer(model: Path) -> tokenizers.Tokenizer:
 def passages(model: Path, file: Path, lengths: Iterable[int]) -> Iterator[str]:
     """Consecutive passages of a file's texts, each of the given number of tokens."""
     tokenizer = load_tokenizer(model)
-    text = " ".join(str(each.state) for each in read_inputs(read_lines(file), str(file)))
+    text = " ".join(str(each.state) for each in read_inputs(file))
     offsets, start = tokenizer.encode(text, add_special_tokens=False).offsets, 0
     for length in lengths:
         while True:

@@ -18,9 +18,9 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).parents[1]))  # The oracle lives with the tests.
 
 import laya_jax
-from laya_jax._util.files import read_lines
 from laya_jax.checkpoints.hub import locate
-from laya_jax.datasets.records import read_records
+from laya_jax.datasets.readers import open_records
+from laya_jax.datasets.sources import ReadOptions, Wanted
 from tests.support.upstream import ROUNDING, Upstream, differences
 
 QUESTIONS = {
@@ -81,7 +81,7 @@ def main() -> None:
 
     requests = built_in_requests()
     if args.requests:
-        requests = read_records(read_lines(args.requests), str(args.requests))
+        requests = open_records(args.requests, ReadOptions("jsonl"), Wanted())
     verdicts = []
     try:
         folder = locate(args.model, subfolder=args.subfolder, revision=args.revision).folder

@@ -44,6 +44,7 @@ from .inference.results import (
 )
 from .kernels.backend import Backend as Backend
 from .logits.origin import QuestionKey as QuestionKey
+from .logits.reading import read_logits as read_logits
 from .logits.table import Logits as Logits
 from .metrics.classes import Confusion as Confusion
 from .metrics.diagrams import Curve as Curve

@@ -19,6 +19,8 @@ from laya_jax.calibration.temperatures import Temperatures, parse_languages, par
 from laya_jax.checkpoints import hub
 from laya_jax.checkpoints.checkpoint import Checkpoint, read_checkpoint
 from laya_jax.checkpoints.configs import TABLES
+from laya_jax.datasets.columns import TextColumns
+from laya_jax.datasets.inputs import given_states
 from laya_jax.errors import ArgumentError, brief, require_count, warn
 from laya_jax.inference.decoding import decode
 from laya_jax.inference.engine import Engine
@@ -181,20 +183,24 @@ class Agent:
         head_max_len: HeadMaxLen = None,
         min_confidence: MinConfidence | None = None,
         sort_by_length: bool = False,
+        text_column: TextColumns = None,
     ) -> list[Result]:
         """Answer the same questions about each state. All states are checked before any runs.
 
         Args:
-            states: A list or other iterable of states.
+            states: A list or other iterable of states; or with `text_column`, a data frame, a
+                dataset or an iterable of dicts.
             questions, lang, max_len, head_max_len, min_confidence: As for `predict`.
             batch_size: Caps a step at this many states' worth of rows, which is rarely needed.
             sort_by_length: Has no effect, since packing removes the padding that sorting would.
+            text_column: The column of `states` that holds the text, as for `read_dataset`.
 
         Returns:
             A `Result` for each state, in order.
 
         Raises:
-            InputTypeError: If `states` is one text, a dict, a set or a data frame.
+            InputTypeError: If `states` is one text, a dict, a set, or a data frame without
+                `text_column`.
             LayaError: As `predict` does.
 
         Example:
@@ -202,7 +208,7 @@ class Agent:
             >>> [result["answers"]["refund"]["noul"] > 0.5 for result in results]
             [False, True]
         """
-        checked = list(parse_states(states))
+        checked = list(parse_states(given_states(states, text_column, questions)))
         prepared = self._prepare(questions, lang, max_len, head_max_len, min_confidence)
         return list(self._answer(((it, prepared) for it in checked), batch_size, len(questions)))
 
@@ -216,12 +222,14 @@ class Agent:
         max_len: int | None = None,
         head_max_len: HeadMaxLen = None,
         min_confidence: MinConfidence | None = None,
+        text_column: TextColumns = None,
     ) -> Iterator[Result]:
         """Like `predict_batch` in constant memory: states are drawn as results are consumed.
 
         Args:
             states, questions, batch_size, lang, max_len, head_max_len, min_confidence: As for
                 `predict_batch`.
+            text_column: Likewise.
 
         Returns:
             An iterator of results, in order.
@@ -229,7 +237,7 @@ class Agent:
         Raises:
             LayaError: As `predict_batch` does. A bad state raises after the results before it.
         """
-        checked = parse_states(states)
+        checked = parse_states(given_states(states, text_column, questions))
         prepared = self._prepare(questions, lang, max_len, head_max_len, min_confidence)
         work = ((state, prepared) for state in checked)
         return until_failure(lambda good: self._answer(good, batch_size, len(questions)), work)
@@ -323,11 +331,12 @@ class Agent:
         *,
         max_len: int | None = None,
         head_max_len: HeadMaxLen = None,
+        text_column: TextColumns = None,
     ) -> Logits:
         """Take the raw logits, with no temperature applied and the options in declared order.
 
         Args:
-            states, questions, max_len, head_max_len: As for `predict_batch`.
+            states, questions, max_len, head_max_len, text_column: As for `predict_batch`.
 
         Returns:
             An unlabelled table with a row for each state and question, states outermost.
@@ -340,6 +349,7 @@ class Agent:
             ('team', 'urgency', 'refund')
         """
         prepared = self._engine.builder.prepare(questions, max_len, head_max_len)
+        states = given_states(states, text_column, questions)
         work = [(state, prepared) for state in parse_states(states)]
         return tabulate(self._engine.run(work), self.source)
 
@@ -350,11 +360,12 @@ class Agent:
         *,
         max_len: int | None = None,
         head_max_len: HeadMaxLen = None,
+        text_column: TextColumns = None,
     ) -> Batch:
         """Make the input for `model`.
 
         Args:
-            states, questions, max_len, head_max_len: As for `predict_batch`.
+            states, questions, max_len, head_max_len, text_column: As for `predict_batch`.
 
         Returns:
             A `Batch` with one line for each state and question, states outermost.
@@ -363,6 +374,7 @@ class Agent:
             LayaError: As `predict_batch` does.
         """
         prompts = self._engine.builder.prepare(questions, max_len, head_max_len).prompts
+        states = given_states(states, text_column, questions)
         work = ((state, prompts) for state in parse_states(states))
         return unpacked(list(self._engine.builder.rows(work)))
 

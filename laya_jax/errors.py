@@ -129,7 +129,9 @@ def located(location: str) -> Iterator[None]:
 def argument(name: str, value: object = "") -> str:
     """How a message names an argument, with the value to give it: `max_len=`, or `--max-len`."""
     if flag := FLAGS.get().get(name):
-        return flag if value in ("", True) else f"{flag} {value}"
+        if value is False:
+            return flag.replace("--", "--no-", 1)
+        return flag if value == "" or value is True else f"{flag} {value}"
     return f"{name}={value!r}" if value != "" else f"{name}="
 
 

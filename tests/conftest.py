@@ -69,6 +69,11 @@ def small_folder(tmp_path):
 
 
 @pytest.fixture
+def in_tmp_path(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
 def empty_cache(monkeypatch):
     """Start without the executables that other tests compiled."""
     monkeypatch.setattr(executables, "SHARED", LRU(executables.SHARED.capacity))

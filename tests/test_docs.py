@@ -18,6 +18,7 @@ from tests.support.standins import ROOT
 MANUAL = (
     "start",
     "api",
+    "data",
     "evaluation",
     "calibration",
     "training",

@@ -6,6 +6,7 @@ To add what is new: python -m tests.test_public
 
 import dataclasses
 import inspect
+import re
 
 import typer
 
@@ -88,6 +89,8 @@ def surface():
 
 def is_extended(old, new):
     """Whether `new` is the signature `old` with more arguments, all of which have defaults."""
+    if (rest := re.search(r", \*\*\w+\)$", old)) and new.endswith(rest[0]):
+        old, new = (it.removesuffix(rest[0]) + ")" for it in (old, new))
     added = new.removeprefix(old.removesuffix(")") + ", ")
     is_optional = all(it == "*" or "=" in it for it in added.removesuffix(")").split(", "))
     return old.endswith(")") and added != new and is_optional

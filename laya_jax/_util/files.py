@@ -1,35 +1,15 @@
-"""Reading text and JSON as people save them."""
+"""Paths, JSON files, and the versions of our own formats."""
 
-import codecs
-import io
-import itertools
 import json
 import os
-import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from laya_jax._util.text import decode_lines
 from laya_jax.errors import DataError, brief
 
 StrPath = str | os.PathLike[str]
-
-MAX_LINE_CHARS = 64_000_000
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-_HIGH_RUN = re.compile(rb"[\x80-\xff]{4,}")
-_BINARY_KINDS = {
-    b"PK\x03\x04": "a spreadsheet or zip archive",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook",
-    b"\x1f\x8b": "gzip-compressed",
-    b"PAR1\x15": "a Parquet file",
-    b"%PDF-": "a PDF",
-}
 
 
 def expanded(path: StrPath) -> Path:
@@ -37,84 +17,11 @@ def expanded(path: StrPath) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
-def read_lines(path: StrPath) -> Iterator[str]:
-    """The lines of a UTF-8, UTF-16, UTF-32 or Windows-1252 file, with their endings."""
-    with expanded(path).open("rb") as file:
-        yield from decode_lines(file, str(path))
-
-
-def decode_lines(stream: io.BufferedReader, name: str) -> Iterator[str]:
-    """Like `read_lines` for an open stream. One that cannot seek must be Unicode."""
-    encoding = _encoding(stream, name)
-    text = io.TextIOWrapper(stream, encoding, errors="surrogateescape", newline="")
-    number = 0
-    try:
-        while line := text.readline(MAX_LINE_CHARS + len("\r\n")):
-            number += 1
-            if line[MAX_LINE_CHARS:].strip("\r\n"):
-                raise DataError(f"{name}, line {number}: over {MAX_LINE_CHARS:,} characters long")
-            if not line.isascii():
-                line.encode()  # Fails on the surrogates that stand in for undecodable bytes.
-            yield line.removeprefix("\ufeff")  # Concatenated files keep their marks.
-    except UnicodeError:
-        raise DataError(
-            f"{name}, line {max(number, 1)}: not valid {encoding}; save the file as UTF-8"
-        ) from None
-    finally:
-        if not stream.closed:
-            text.detach()
-
-
-def peek(lines: Iterable[str]) -> tuple[str, Iterable[str]]:
-    """The first line that is not blank, and all the lines still."""
-    lines, copy = itertools.tee(lines)
-    return next((line.strip() for line in copy if line.strip()), ""), lines
-
-
 def starts_with(path: StrPath, magic: bytes) -> bool:
     if not Path(path).is_file():  # Looking into a pipe would use it up.
         return False
     with Path(path).open("rb") as file:
         return file.read(len(magic)) == magic
-
-
-def _encoding(stream: io.BufferedReader, name: str) -> str:
-    head = stream.peek(4096)[:4096]
-    if head.startswith(b"PK") and b".npy" in head[:100]:
-        raise DataError(
-            f"{name} holds saved logits, which `eval` and `calibrate` take as their FILE"
-        )
-    if head.startswith(b"<!doctype html>\n<html"):
-        raise DataError(f"{name} is an HTML page; a report can be read back only from .json")
-    for magic, kind in _BINARY_KINDS.items():
-        if head.startswith(magic):
-            raise DataError(f"{name} is {kind}; save it as CSV, JSON Lines or plain text")
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > max(1, len(head) // 8):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    if not stream.seekable() or not _is_legacy(stream):
-        return "utf-8"
-    # Western text has accents here and there. Whole words of them are some other script.
-    if 2 * sum(map(len, _HIGH_RUN.findall(head))) > sum(byte > 127 for byte in head):
-        raise DataError(f"{name} is neither Unicode nor Windows-1252; save the file as UTF-8")
-    return "cp1252"
-
-
-def _is_legacy(stream: io.BufferedReader) -> bool:
-    """Whether most non-ASCII bytes are invalid as UTF-8. Fewer mean a damaged UTF-8 file."""
-    start = stream.tell()
-    decoder = codecs.getincrementaldecoder("utf-8")("replace")
-    invalid = non_ascii = 0
-    while block := stream.read(1 << 20):
-        text = decoder.decode(block)
-        invalid += text.count("\ufffd") - block.count("\ufffd".encode())
-        non_ascii += len(text) - len(text.encode("ascii", "ignore"))
-    unfinished = len(decoder.decode(b"", final=True))
-    stream.seek(start)
-    return 2 * (invalid + unfinished) > non_ascii + unfinished
 
 
 def parse_json(text: str, name: str, first_line: int = 1) -> Any:
@@ -139,7 +46,15 @@ def parse_json(text: str, name: str, first_line: int = 1) -> Any:
 
 
 def read_json(path: StrPath) -> Any:
-    return parse_json("".join(read_lines(path)), str(path))
+    with expanded(path).open("rb") as file:
+        head = file.peek(100)[:100]
+        if head.startswith(b"PK") and b".npy" in head:
+            raise DataError(
+                f"{path} holds saved logits, which `eval` and `calibrate` take as their FILE"
+            )
+        if head.startswith(b"<!doctype html>"):
+            raise DataError(f"{path} is an HTML page; a report can be read back only from .json")
+        return parse_json("".join(decode_lines(file, str(path))), str(path))
 
 
 def as_dicts(table: Mapping[str, Any]) -> dict[str, Any]:

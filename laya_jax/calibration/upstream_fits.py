@@ -243,7 +243,7 @@ def _table(records: LabelledRows) -> Logits:
                 f"records[{index}] must be (type id from 0 to 2, logits, a target as long[, option "
                 f"count]), not {brief(record)}"
             ) from None
-    with naming_rows("records[{}]".format):
+    with naming_rows("the records", "records[{}]".format):
         return Logits.from_logits(logits, targets, types=kinds)
 
 

@@ -8,6 +8,7 @@ import typer
 from laya_jax.calibration import refit
 from laya_jax.calibration.methods import method_names
 from laya_jax.cli import options, terminal
+from laya_jax.datasets.sources import ReadOptions
 
 
 def calibrate(
@@ -24,11 +25,15 @@ def calibrate(
     target_error: float | None = None,
     certainty: float = 0.95,
     coverage: float | None = None,
+    label_column: str | None = None,
+    *,
+    reading: ReadOptions,
+    other_models: options.OutputOptions,
 ) -> None:
     """Refit a model's confidence from its saved outputs. No model is loaded.
 
     Args:
-        file: Read saved logits, or JSON Lines of `logits` or `probs` with `gold`, from this file.
+        file: Read saved logits, or another model's outputs, from this file.
         out: Write the calibration to this JSON file.
         method: Fit this method; auto chooses by cross-validation.
         portable: Choose only among the methods that upstream Laya can apply.
@@ -39,12 +44,13 @@ def calibrate(
         target_error: Fit thresholds so that accepted answers are wrong at most this often.
         certainty: Make the guarantee of --target-error hold with this probability.
         coverage: Fit sets of options that hold the label at least this often.
+        label_column: Read the label of another model's outputs from this column or array.
     """
-    options.check_outputs([out, report], [file])
+    options.check_outputs([out, report], [file, other_models.labels])
     options.check_report(report, ".html", ".htm")
     with terminal.stderr.status("Fitting"):
         fit = refit.calibrate(
-            file,
+            other_models.read(file, label_column, reading),
             method,
             folds=folds,
             portable=portable,

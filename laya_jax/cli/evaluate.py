@@ -13,13 +13,14 @@ from laya_jax._util.files import read_json
 from laya_jax.calibration.abstention import parse_thresholds
 from laya_jax.cli import options, terminal
 from laya_jax.datasets.labelled import read_dataset
+from laya_jax.datasets.sources import ReadOptions
 from laya_jax.display.writers import WRITERS, save_report
-from laya_jax.errors import ArgumentError, DataError, brief
+from laya_jax.errors import ArgumentError, DataError, brief, warn
 from laya_jax.evaluation import run
 from laya_jax.evaluation.comparison import compare
 from laya_jax.evaluation.gate import Gate
 from laya_jax.evaluation.report import Report
-from laya_jax.logits.reading import holds_logits, labelled_logits
+from laya_jax.logits.reading import kind_of_file, labelled_logits
 from laya_jax.logits.table import Logits
 from laya_jax.prompt.prompts import HeadMaxLen, require_budgets
 
@@ -58,7 +59,7 @@ class GateOptions:
     def read_baseline(self) -> Logits | dict[str, float] | None:
         if self.baseline is None:
             return None
-        if holds_logits(self.baseline):
+        if kind_of_file(self.baseline) != "texts":
             return labelled_logits(self.baseline)
         saved = read_json(self.baseline)
         values = saved.get("overall") if isinstance(saved, dict) else None
@@ -100,8 +101,6 @@ def evaluate(
     file: Annotated[Path, typer.Argument()],
     *,
     questions: options.QuestionsFile = None,
-    text_column: str | None = None,
-    label_column: str | None = None,
     max_len: int | None = None,
     head_max_len: HeadMaxLen = None,
     save_logits: Path | None = None,
@@ -110,6 +109,9 @@ def evaluate(
     min_confidence: float | None = None,
     option_orders: Annotated[int, typer.Option(min=0)] = 0,
     seed: options.Seed = 0,
+    columns: options.LabelOptions,
+    reading: ReadOptions,
+    other_models: options.OutputOptions,
     loading: options.ModelOptions,
     limits: GateOptions,
     distribution: ProcessOptions,
@@ -117,10 +119,8 @@ def evaluate(
     """Measure a model on labelled data. If it is killed, the same command resumes.
 
     Args:
-        file: Read labelled data from this CSV, TSV, JSON or Parquet file, or saved logits.
+        file: Read labelled data from this file, or saved logits, or another model's outputs.
         questions: Ask the questions in this JSON file, in place of one made from the labels.
-        text_column: Read the text from this column or field.
-        label_column: Read the label from this column or field.
         max_len: Cut each row to this many tokens, in place of the checkpoint's limit.
         head_max_len: Allow a question this many tokens, or with auto as many as it needs.
         save_logits: Keep the logits in this .npz file, for later reports and calibration.
@@ -135,7 +135,7 @@ def evaluate(
     require_budgets(max_len, head_max_len)
     parse_thresholds(min_confidence or 0)
     inputs = [file, questions, loading.own_questions, loading.calibration, limits.baseline]
-    options.check_outputs([save_logits, report], inputs)
+    options.check_outputs([save_logits, report], [*inputs, other_models.labels])
     options.check_report(report, ".html", ".htm", *WRITERS)
     settings: dict[str, Any] = {"min_confidence": min_confidence, "seed": seed}
     failures: list[str] = []
@@ -145,17 +145,15 @@ def evaluate(
             old = Report.of(saved, draws=0, **settings) if isinstance(saved, Logits) else saved
             failures.extend(_deliver(result, save_logits, report, as_json, gate, old))
 
-    if holds_logits(file):
-        names_model = loading.route or loading.model != options.ModelOptions().model
-        if questions or option_orders or max_len or head_max_len or names_model:
-            raise ArgumentError(
-                f"{file} holds logits; for another model or question, give the texts"
-            )
-        deliver(Report.of(file, loading.calibration, config={"data": str(file)}, **settings))
+    names_model = loading.route or loading.model != options.ModelOptions().model
+    is_run_set_up = bool(questions or option_orders or max_len or head_max_len or names_model)
+    if not columns.text_column and _holds_outputs(file, reading, other_models, is_run_set_up):
+        table = other_models.read(file, columns.label_column, reading)
+        deliver(Report.of(table, loading.calibration, config={"data": str(file)}, **settings))
     else:
         if not questions and (questions := loading.own_questions):
             terminal.say("asking", f"the model's own questions, {questions}")
-        dataset = read_dataset(file, questions, text_column=text_column, label_column=label_column)
+        dataset = read_dataset(file, questions, **vars(columns), **vars(reading))
         distribution.join()
         agent, cache = loading.load(), loading.cache_folder
         bar = terminal.progress_bar(wanted=True)
@@ -180,6 +178,20 @@ def evaluate(
         terminal.say("failed", failure, "bold red")
     if failures:
         raise typer.Exit(1)
+
+
+def _holds_outputs(
+    file: Path, reading: ReadOptions, given: options.OutputOptions, is_run_set_up: bool
+) -> bool:
+    """Whether to measure outputs that the file holds, in place of running a model on its texts."""
+    kind = "outputs" if given.outputs or given.labels else kind_of_file(file, reading)
+    if kind == "saved logits" and is_run_set_up:
+        raise ArgumentError(f"{file} holds logits; for another model or question, give the texts")
+    if kind == "outputs" and is_run_set_up:
+        warn(f"the figures are of the outputs in {file}; no model is run, and no question asked")
+    if kind == "texts with outputs" and not is_run_set_up:
+        warn(f"the model is run on the texts; to measure the outputs in {file}, pass --outputs")
+    return not kind.startswith("texts") or (kind == "texts with logits" and not is_run_set_up)
 
 
 def _deliver(

@@ -18,12 +18,16 @@ from laya_jax.agent import Agent
 from laya_jax.calibration.file import load_calibration
 from laya_jax.checkpoints import filenames
 from laya_jax.checkpoints.hub import DEFAULT_REPO
+from laya_jax.datasets.sources import ReadOptions
 from laya_jax.errors import FLAGS, ArgumentError
+from laya_jax.logits.reading import labelled_logits, read_logits
+from laya_jax.logits.table import Logits
 from laya_jax.routing.router import Router
 
 AsJson = Annotated[bool, typer.Option("--json")]
 Model = Annotated[str, typer.Option("--model", "-m")]
 QuestionsFile = Annotated[Path | None, typer.Option("--questions", "-q")]
+Columns = Annotated[list[str] | None, typer.Option(metavar="COLUMN")]
 Seed = Annotated[int, typer.Option(min=0)]
 # Typer reads no unions, so any parameter of this name takes this form.
 _HEAD_MAX_LEN = Annotated[
@@ -97,6 +101,50 @@ class ModelOptions:
         return {name: source for name, _, source in pairs}
 
 
+@dataclasses.dataclass(frozen=True)
+class LabelOptions:
+    """Where the texts and the labels are.
+
+    Attributes:
+        text_column: Read the text from this column: a name, a position from 1, or a dotted path.
+            Repeat it for a pair of texts.
+        label_column: Read the label from this column, which is given in the same way.
+        skip_unlabelled: Leave out and count the rows whose label is blank or -1.
+    """
+
+    text_column: Columns = None
+    label_column: Annotated[str | None, typer.Option(metavar="COLUMN")] = None
+    skip_unlabelled: Annotated[bool, typer.Option("--skip-unlabelled")] = False
+
+
+@dataclasses.dataclass(frozen=True)
+class OutputOptions:
+    """Where another model's outputs are.
+
+    Attributes:
+        outputs: Take this field or array for another model's outputs. Repeat it, or give a pattern
+            such as 'p_*', for a column for each option.
+        labels: Read the labels of those outputs from this file, in the same order.
+        options: Give the options of those outputs these names, in order and between commas.
+    """
+
+    outputs: Columns = None
+    labels: Path | None = None
+    options: Annotated[str | None, typer.Option(metavar="A,B,C")] = None
+
+    def read(self, file: Path, label_column: str | None, reading: ReadOptions) -> Logits:
+        names = self.options and [name.strip() for name in self.options.split(",")]
+        table = read_logits(
+            file,
+            self.labels,
+            outputs=self.outputs,
+            label_column=label_column,
+            options=names or None,
+            **vars(reading),
+        )
+        return labelled_logits(table, str(file))
+
+
 def as_command(function: Callable[..., None]) -> Callable[..., None]:
     """Show Typer each parameter with its help from the docstring, and a dataclass as its fields.
 
@@ -108,7 +156,7 @@ def as_command(function: Callable[..., None]) -> Callable[..., None]:
         name: it.annotation for name, it in own.items() if dataclasses.is_dataclass(it.annotation)
     }
     flat = [it for it in _options(function, None) if it.name not in groups]
-    flat += (it for name, group in groups.items() for it in _options(group, name.capitalize()))
+    flat += (it for name, group in groups.items() for it in _options(group, _title(name)))
 
     @functools.wraps(function)
     def command(**values: Any) -> None:
@@ -126,6 +174,10 @@ def as_command(function: Callable[..., None]) -> Callable[..., None]:
     command.__annotations__ = {it.name: it.annotation for it in flat}
     command.__doc__ = (function.__doc__ or "").partition("\n\n")[0]
     return command
+
+
+def _title(name: str) -> str:
+    return name.replace("_", " ").capitalize()
 
 
 def _options(owner: Any, panel: str | None) -> Iterator[inspect.Parameter]:

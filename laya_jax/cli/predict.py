@@ -16,12 +16,13 @@ from rich.console import Console
 from rich.progress import Progress
 
 from laya_jax._util.atomic import atomic_file
-from laya_jax._util.files import decode_lines, read_lines
 from laya_jax.agent import Agent
 from laya_jax.calibration.abstention import parse_thresholds
 from laya_jax.cli import options, terminal, writers
 from laya_jax.cli.stdin_batches import arrival_batches
-from laya_jax.datasets.inputs import Input, InputFormat, read_inputs, read_questions
+from laya_jax.datasets.inputs import Input, read_inputs, read_questions
+from laya_jax.datasets.readers import name_of
+from laya_jax.datasets.sources import ReadOptions
 from laya_jax.errors import ArgumentError, DataError
 from laya_jax.prompt.prompts import HeadMaxLen, require_budgets
 from laya_jax.prompt.states import parse_state
@@ -32,15 +33,16 @@ def predict(
     questions: options.QuestionsFile = None,
     source: Annotated[Path | None, typer.Option("--input", "-i")] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o")] = None,
-    format: InputFormat = "auto",
-    text_column: str | None = None,
-    keep: Annotated[list[str] | None, typer.Option(metavar="COLUMN")] = None,
+    text_column: options.Columns = None,
+    keep: options.Columns = None,
+    probabilities: Annotated[bool, typer.Option("--probabilities")] = False,
     as_json: options.AsJson = False,
     min_confidence: float | None = None,
     lang: str | None = None,
     max_len: int | None = None,
     head_max_len: HeadMaxLen = None,
     *,
+    reading: ReadOptions,
     loading: options.ModelOptions,
 ) -> None:
     """Answer questions about one text, or about every text in a file.
@@ -49,10 +51,11 @@ def predict(
         text: Ask about this one text.
         questions: Ask the questions in this JSON file, in place of a trained model's own.
         source: Read texts from this file, in place of standard input.
-        output: Write the results to this file, as JSON Lines or as a .csv or .tsv table.
-        format: Read the input in this format, whatever its name and first line suggest.
-        text_column: Read the text from this column or field.
+        output: Write the results to this file, as JSON Lines or as a .csv, .tsv or .parquet table.
+        text_column: Read the text from this column: a name, a position from 1, or a dotted path.
+            Repeat it for a pair of texts.
         keep: Copy this column or field of the input to the output.
+        probabilities: Give each option's probability in a table too, as JSON always does.
         as_json: Print JSON in place of a table.
         min_confidence: Flag the answers whose confidence is under this.
         lang: Take the texts to be in the language of this code, such as de.
@@ -68,11 +71,9 @@ def predict(
     require_budgets(max_len, head_max_len)
     parse_thresholds(min_confidence or 0)
     output = None if output == Path("-") else output
-    if output and output.suffix.lower() in {".xlsx", ".xls", ".parquet"} - writers.WRITERS.keys():
-        known = ", ".join(writers.WRITERS)
-        raise ArgumentError(f"cannot write {output.suffix}; name a file ending in .jsonl, {known}")
+    writers.require_format(output)
     options.check_outputs([output], [questions, source, loading.calibration])
-    inputs, total = _inputs(text, source, format, text_column, keep or ())
+    inputs, total = _inputs(text, source, reading, text_column, keep or ())
 
     with atomic_file(output) if output else contextlib.nullcontext(sys.stdout) as out:
         agent = loading.load()
@@ -92,7 +93,7 @@ def predict(
         # What reads a pipe may write to this terminal too, and would cut through the bar.
         bar = terminal.progress_bar(wanted=out.isatty() or out.seekable())
         with terminal.counter("Answering", bar) as progress:
-            _write(answered(progress), out, output, as_json, bar)
+            _write(answered(progress), out, output, as_json, probabilities, bar)
     if output:
         seconds = time.perf_counter() - started
         where = f" on {agent.backend}" if isinstance(agent, Agent) else ""
@@ -104,8 +105,8 @@ def predict(
 def _inputs(
     text: str | None,
     source: Path | None,
-    kind: InputFormat,
-    column: str | None,
+    reading: ReadOptions,
+    columns: Sequence[str] | None,
     keep: Sequence[str],
 ) -> tuple[Iterator[Input], int | None]:
     """The states, and their number if that can be known in advance."""
@@ -123,18 +124,14 @@ def _inputs(
         raise ArgumentError("give a text, name a file with --input, or pipe texts in")
 
     total = None
-    if source is None or source == Path("-"):
-        name = "standard input"
-        lines = decode_lines(_own_stdin(), name)
-    else:
-        name, lines = str(source), read_lines(source)
-        if source.is_file():
-            # A first pass finds a bad line before any work is spent on the good ones.
-            with warnings.catch_warnings(action="ignore"):
-                total = sum(1 for _ in read_inputs(read_lines(source), name, kind, column, keep))
-    inputs = read_inputs(lines, name, kind, column, keep)
+    file = _own_stdin() if source is None or source == Path("-") else source
+    if isinstance(file, Path) and file.is_file():
+        # A first pass finds a bad line before any work is spent on the good ones.
+        with warnings.catch_warnings(action="ignore"):
+            total = sum(1 for _ in read_inputs(file, reading, columns, keep))
+    inputs = read_inputs(file, reading, columns, keep)
     if not (first := list(itertools.islice(inputs, 1))):
-        raise DataError(f"{name} holds no texts")
+        raise DataError(f"{name_of(file)} holds no texts")
     return itertools.chain(first, inputs), total
 
 
@@ -144,10 +141,15 @@ def _own_stdin() -> io.BufferedReader:
 
 
 def _write(
-    answered: writers.Answered, out: Any, output: Path | None, as_json: bool, bar: Progress
+    answered: writers.Answered,
+    out: Any,
+    output: Path | None,
+    as_json: bool,
+    probabilities: bool,
+    bar: Progress,
 ) -> None:
     if output and output.suffix.lower() in writers.WRITERS:
-        writers.WRITERS[output.suffix.lower()](answered, out)
+        writers.WRITERS[output.suffix.lower()](writers.records(answered, probabilities), out)
     elif not out.isatty():
         writers.write_json_lines(answered, out)
     elif as_json:
@@ -156,5 +158,5 @@ def _write(
     else:
         # The bar's own console knows how to print above it.
         console = Console(file=out) if bar.disable else bar.console
-        for table in writers.tables(answered, console.width):
+        for table in writers.tables(answered, console.width, probabilities):
             console.print(table)

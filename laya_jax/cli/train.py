@@ -7,6 +7,8 @@ import typer
 
 from laya_jax.checkpoints.hub import DEFAULT_REPO
 from laya_jax.cli import options, terminal
+from laya_jax.datasets.labelled import read_dataset
+from laya_jax.datasets.sources import ReadOptions
 from laya_jax.errors import ArgumentError
 from laya_jax.training import run
 from laya_jax.training.config import Scratch, TrainConfig
@@ -22,19 +24,19 @@ def train(
     vocab_size: int | None = None,
     questions: options.QuestionsFile = None,
     validation: Path | None = None,
-    text_column: str | None = None,
-    label_column: str | None = None,
     overwrite: Annotated[bool, typer.Option("--overwrite")] = False,
     as_json: options.AsJson = False,
     device: str | None = None,
     devices: int | None = None,
     save_seconds: Annotated[float, typer.Option(min=0)] = 300,
+    columns: options.LabelOptions,
+    reading: ReadOptions,
     learning: TrainConfig,
 ) -> None:
     """Fine-tune a model on labelled data. If it is killed, the same command resumes.
 
     Args:
-        file: Read labelled data from this CSV, TSV, JSON or Parquet file.
+        file: Read labelled data from this file.
         out: Write the trained checkpoint to this new folder.
         model: Start from this checkpoint or ModernBERT backbone, or with scratch from nothing.
         width: Make a model from scratch this wide, in place of 192.
@@ -42,8 +44,6 @@ def train(
         vocab_size: Learn this many tokens for a model from scratch, in place of 4096.
         questions: Ask the questions in this JSON file, in place of one made from the labels.
         validation: Measure and calibrate on this file, in place of a share of the training data.
-        text_column: Read the text from this column or field.
-        label_column: Read the label from this column or field.
         overwrite: Replace a checkpoint at --out, and the unfinished state of any other run.
         as_json: Print JSON in place of tables.
         device: Train on cpu, cuda, cuda:1 or tpu, and by default on the fastest that there is.
@@ -54,15 +54,15 @@ def train(
     given = {name: size for name, size in sizes.items() if size is not None}
     if given and model != "scratch":
         raise ArgumentError("--width, --layers and --vocab-size are for --model scratch")
+    settings = vars(columns) | vars(reading)
+    data = read_dataset(file, questions, **settings)
+    held_out = read_dataset(validation, data.questions, **settings) if validation else None
     with terminal.counter("Training") as count:
         result = run.train(
             Scratch(**given) if given else model,
-            file,
-            questions,
+            data,
             out=out,
-            validation=validation,
-            text_column=text_column,
-            label_column=label_column,
+            validation=held_out,
             device=device,
             devices=devices,
             overwrite=overwrite,

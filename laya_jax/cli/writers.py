@@ -1,12 +1,14 @@
-"""The forms that `predict` writes results in: JSON Lines, CSV and a table for people."""
+"""The forms that `predict` writes results in: JSON Lines, CSV, Parquet and a table for people."""
 
+import collections
 import csv
 import functools
 import itertools
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import IO
+from pathlib import Path
+from typing import IO, Any, NamedTuple
 
 from rich import box
 from rich.cells import cell_len
@@ -14,12 +16,21 @@ from rich.table import Table
 from rich.text import Text
 
 from laya_jax.datasets.inputs import Input
+from laya_jax.datasets.sources import COMPRESSIONS
 from laya_jax.display.markup import escape_formula
 from laya_jax.display.text import printable
+from laya_jax.errors import ArgumentError, require_extra
 from laya_jax.inference.results import Answer, Result
 from laya_jax.prompt.states import parse_state, to_json
 
+
+class Record(NamedTuple):
+    cells: dict[str, object]
+    kept: Sequence[str]  # The titles of those that were copied from the input.
+
+
 Answered = Iterable[tuple[Input, Result]]
+Records = Iterable[Record]
 
 _PAGE_STATES = 20
 _SHOWN_CHARS = 200
@@ -35,34 +46,66 @@ def write_json_lines(answered: Answered, out: IO[str]) -> None:
         out.flush()
 
 
-def write_csv(answered: Answered, out: IO[str], delimiter: str) -> None:
+def records(answered: Answered, with_probabilities: bool) -> Records:
+    """A flat record for each result, under the same titles."""
+    titles: list[str] = []
+    for number, ((state, kept), result) in enumerate(answered, start=1):
+        given = [("row", number), *kept.items(), ("text", parse_state(state, warns=False).text)]
+        made = list(_result_cells(result, with_probabilities))
+        if not titles:
+            titles = _distinct([title for title, _ in made], "_", taken=[])
+            titles[:0] = _distinct([title for title, _ in given], "input_", taken=titles)
+        cells = dict(zip(titles, (value for _, value in given + made), strict=True))
+        yield Record(cells, kept=titles[1 : len(given) - 1])
+
+
+def write_csv(rows: Records, out: IO[str], delimiter: str) -> None:
     out.write("\ufeff")  # Without it Excel takes the file for Windows-1252.
     # With the default ending, the writer quotes a cell that holds either kind of line break.
     writer = csv.writer(out, delimiter=delimiter)
-    for index, ((state, kept), result) in enumerate(answered):
-        given: list[tuple[str, object]] = [
-            ("row", index + 1),
-            *((name, _kept_cell(value)) for name, value in kept.items()),
-        ]
-        given.append(("text", escape_formula(parse_state(state).text)))
-        made = list(_result_cells(result))
+    for index, (cells, kept) in enumerate(rows):
         if index == 0:
-            titles = _distinct([title for title, _ in made], "_", taken=[])
-            titles[:0] = _distinct([title for title, _ in given], "input_", taken=titles)
-            writer.writerow(map(escape_formula, titles))
-        writer.writerow(
-            [*(value for _, value in given), *(escape_formula(value) for _, value in made)]
-        )
+            writer.writerow(map(escape_formula, cells))
+        writer.writerow((_kept_cell if k in kept else escape_formula)(v) for k, v in cells.items())
+
+
+def write_parquet(rows: Records, out: Any) -> None:
+    """Holds the table in memory, since a column's type is known only at its end."""
+    arrow, parquet = (require_extra(name, "parquet") for name in ("pyarrow", "pyarrow.parquet"))
+    columns = collections.defaultdict(list)
+    for cells, _ in rows:
+        for title, value in cells.items():
+            columns[title].append(to_json(value) if isinstance(value, dict | list) else value)
+
+    def typed(values: list[Any]) -> Any:
+        try:
+            return arrow.array(values)
+        except (arrow.ArrowException, OverflowError):  # Such as ids of 7 and "7b".
+            return arrow.array([None if it is None else str(it) for it in values])
+
+    table = arrow.table({title: typed(values) for title, values in columns.items()})
+    parquet.write_table(table, out.buffer)
 
 
 # By the output's suffix. Any other gets JSON Lines.
-WRITERS: dict[str, Callable[[Answered, IO[str]], None]] = {
+WRITERS: dict[str, Callable[[Records, IO[str]], None]] = {
     ".csv": functools.partial(write_csv, delimiter=","),
     ".tsv": functools.partial(write_csv, delimiter="\t"),
+    ".parquet": write_parquet,
 }
 
 
-def _result_cells(result: Result) -> Iterator[tuple[str, object]]:
+def require_format(output: Path | None) -> None:
+    """Refuse, before any work is done, a name that promises what would not be in the file."""
+    suffix = output.suffix.lower() if output else ""
+    if suffix in {".xlsx", ".xls", ".arrow", ".feather", *COMPRESSIONS} - WRITERS.keys():
+        known = ", ".join(WRITERS)
+        raise ArgumentError(f"cannot write {suffix}; name a file ending in .jsonl, {known}")
+    if suffix == ".parquet":
+        require_extra("pyarrow.parquet", "parquet")
+
+
+def _result_cells(result: Result, with_probabilities: bool) -> Iterator[tuple[str, object]]:
     for name, answer in result["answers"].items():
         yield str(name), _value(answer)
         if answer["type"] != "choice":
@@ -72,7 +115,17 @@ def _result_cells(result: Result) -> Iterator[tuple[str, object]]:
             yield f"{name}_abstention", answer["abstention"]
         if "prediction_set" in answer:
             yield f"{name}_set", " | ".join(map(str, answer["prediction_set"]))
+        for option, share in _probabilities(answer) if with_probabilities else ():
+            yield f"{name}_p_{option}", share
     yield "truncated", result["usage"]["truncated"]
+
+
+def _probabilities(answer: Answer) -> Iterable[tuple[Any, float]]:
+    if answer["type"] == "noul":
+        return [("false", round(1 - answer["noul"], 4)), ("true", answer["noul"])]
+    if answer["type"] == "score":
+        return [(answer["legend"][level], it) for level, it in answer["probabilities"].items()]
+    return answer["probabilities"].items()
 
 
 def _distinct(titles: Sequence[str], prefix: str, taken: Sequence[str]) -> list[str]:
@@ -85,7 +138,7 @@ def _distinct(titles: Sequence[str], prefix: str, taken: Sequence[str]) -> list[
     return chosen
 
 
-def tables(answered: Answered, width: int) -> Iterator[Table]:
+def tables(answered: Answered, width: int, with_probabilities: bool) -> Iterator[Table]:
     """Pages that join into one table, so that the first shows before the last is known."""
     answered = iter(answered)
     numbers = itertools.count(1)
@@ -106,6 +159,8 @@ def tables(answered: Answered, width: int) -> Iterator[Table]:
                 shown = Text(printable(_in_words(answer)), "bold")
                 table.add_row(*lead, Text(printable(name)), shown, Text(confidence, style))
                 lead = [Text(), Text()]
+                for option, share in _probabilities(answer) if with_probabilities else ():
+                    table.add_row("", "", "", Text(printable(option)), f"{share:.0%}", style="dim")
         yield table
 
 

@@ -1,33 +1,56 @@
-"""Finding the columns or fields that hold the text, the labels and the rest."""
+"""Finding a column or field: by its usual names, or by a name, position or path that is given."""
 
+import numbers
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from laya_jax._util.files import parse_json
-from laya_jax.datasets.spelling import is_blank
-from laya_jax.errors import DataError, argument, brief
+from laya_jax.errors import ArgumentError, DataError, argument, brief, suggestion
+
+ColumnName = str | int  # A name, a dotted path, or a position from 1.
+TextColumns = ColumnName | Sequence[ColumnName] | None
+
+
+class Field(NamedTuple):
+    title: Any
+    path: tuple[str, ...] = ()  # Onward from there, into nested records.
+
+    def __str__(self) -> str:
+        return ".".join([str(self.title), *self.path])
+
+    def of(self, record: Mapping[Any, Any], location: str) -> Any:
+        """None where the path leads nowhere."""
+        value = record[self.title]
+        for step in self.path:
+            if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
+                value = parse_json(value, f"{location}, in a cell")
+            if is_list(value) and step.isdecimal():
+                value = value[int(step)] if len(step) < 10 and int(step) < len(value) else None
+            else:
+                value = only_item(value)
+                value = value.get(step) if isinstance(value, Mapping) else None
+        return value
 
 
 class Role(NamedTuple):
     what: str  # Also the name that wins when several are present.
     names: tuple[str, ...]
 
-    def keys(self, chosen: str | None) -> tuple[str, ...]:
-        return self.names if chosen is None else (column_key(chosen),)
-
-    def among(self, titles: Iterable[str], location: str, chosen: str | None = None) -> str | None:
-        """The title asked for, else the role's own name, else the only likely one."""
-        found = [title for title in titles if column_key(title) in self.keys(chosen)]
+    def among(self, titles: Iterable[Any], location: str) -> Any:
+        """The role's own name, else the only likely one, else None."""
+        found = [title for title in titles if column_key(title) in self.names]
         keys = [column_key(title) for title in found]
         # `state` is Laya's word for the text, and also many a table's for a status or a region.
         if keys.count(self.what) == 1 and "state" not in keys:
             return found[keys.index(self.what)]
-        if len(found) > 1:
-            can_choose = len(set(keys)) > 1 and self.what in ("text", "label")
-            fix = f"choose with {argument(f'{self.what}_column')}" if can_choose else "rename one"
+        if len(set(keys)) > 1:
+            flag = argument(f"{self.what}_column")
+            fix = f"choose with {flag}" if self.what in ("text", "label") else "rename one"
             raise DataError(f"{location}: the {self.what} could be in any of {found}; {fix}")
-        return found[0] if found else None
+        return _only(found, location)
 
 
 TEXT = Role(
@@ -50,89 +73,80 @@ def column_key(name: object) -> str:
     return re.sub(r"[\s_-]+", " ", str(name)).strip().casefold()
 
 
-class ColumnRoles(NamedTuple):
-    """Which of a record's fields holds what."""
-
-    text: str
-    label: str | None
-    by_question: dict[str, str]
-    keyed: Sequence[str]  # Those that may hold labels by question id. The later wins, as upstream.
-    language: str | None
-    tags: str | None
-    is_label_chosen: bool
-    warning: str | None
-
-    @property
-    def is_keyed(self) -> bool:
-        return bool(self.keyed) and not self.by_question and self.text == "state"
-
-    def labels(self, record: Mapping[str, Any], location: str) -> dict[str, Any]:
-        """By question id, or under "" if the record does not say which."""
-        labels = {name: record[field] for name, field in self.by_question.items()}
-        if self.is_label_chosen:
-            return {"": record[self.label or ""]}
-        for field in self.keyed:
-            value = nested(record[field], location)
-            if isinstance(value, Mapping):
-                labels |= {str(name): item for name, item in value.items() if item is not None}
-            elif not (is_blank(value) or self.label or self.by_question):
-                labels[""] = value
-        return labels or ({"": record[self.label]} if self.label else {})
+def position_of(name: ColumnName) -> int | None:
+    return int(name) if re.fullmatch(r"[1-9][0-9]{0,8}", str(name)) else None
 
 
-def find_roles(
-    fields: list[str],
-    ids: list[str],
-    text_column: str | None,
-    label_column: str | None,
-    location: str,
-) -> ColumnRoles:
-    """`ids` are those of the record's questions, if it has any."""
-    named = {name: LABEL.among(fields, location, name) for name in ids}
-    by_question = {name: field for name, field in named.items() if field is not None}
-    keyed = [field for field in ("expected", "gold") if field in fields]
-    is_keyed = keyed and "questions" in fields
-    label = None
-    if label_column is not None:
-        if len(ids) > 1:
-            raise DataError(
-                f"{argument('label_column')} is for one question, and there are {brief(ids)}"
-            )
-        by_question, label = {}, LABEL.among(fields, location, label_column)
-    elif is_keyed:
-        by_question = {}
-    elif not by_question and len(ids) <= 1:
-        label = LABEL.among(fields, location)
+def column_names(given: TextColumns, name: str) -> tuple[ColumnName, ...]:
+    """The argument called `name`, checked, as a tuple."""
+    names = tuple(given) if isinstance(given, list | tuple) else () if given is None else (given,)
+    if any(isinstance(it, bool) or not isinstance(it, str | numbers.Integral) for it in names):
+        raise ArgumentError(f"{argument(name)} takes a name or a position, not {brief(given)}")
+    return names
 
-    others = [field for field in fields if field != label and field not in by_question.values()]
-    text = "state" if is_keyed and "state" in others and not text_column else None
-    text = text or TEXT.among(others, location, text_column)
-    if text is None:
-        raise DataError(
-            f"{location}: found no {brief(text_column or 'text')} among {brief(fields)}; "
-            f"name it with {argument('text_column')}"
-        )
-    if not (label or by_question or (keyed and ids)):
-        fix = (
-            f"name it with {argument('label_column')}"
-            if len(ids) <= 1
-            else "name columns as questions"
-        )
-        wanted = label_column or ([*ids, "label"] if len(ids) == 1 else ids or "label")
-        raise DataError(f"{location}: found no {brief(wanted)} among {brief(fields)}; {fix}")
-    language, tags = (role.among(others, location) for role in (LANGUAGE, TAGS))
-    unused = [field for field in others if field not in (text, language, tags, *keyed, "id")]
-    warning = None
-    if column_key(text) == "state" and unused and not (keyed or text_column):
-        warning = (
-            f"the text is read from {text!r}, not {brief(unused)}; see {argument('text_column')}"
-        )
-    return ColumnRoles(
-        text, label, by_question, keyed, language, tags, label_column is not None, warning
+
+class Unnamed(str):
+    """The position that stands in for a column's name."""
+
+
+class _Repeated(str):
+    """A name that an earlier column has too. It reads the same, and is another key."""
+
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+
+def distinct_titles(titles: Iterable[Any]) -> list[Any]:
+    """Keys for a record, one for each column. An unnamed column goes by its position."""
+    chosen: dict[Any, None] = {}
+    for position, title in enumerate(titles, start=1):
+        title = Unnamed(position) if title == "" else title
+        chosen[_Repeated(title) if title in chosen else title] = None
+    return list(chosen)
+
+
+def titled(titles: Iterable[Any], name: object, location: str) -> Any:
+    """The title that is `name` in any case or spacing, or None."""
+    found = [title for title in titles if column_key(title) == column_key(name)]
+    return _only([it for it in found if str(it) == str(name)] or found, location)
+
+
+def chosen_field(titles: Sequence[Any], name: ColumnName, flag: str, location: str) -> Field:
+    """A name wins over a position or a path that is spelt the same. `flag` is the argument's."""
+    if (title := titled(titles, name, location)) is not None:
+        return Field(title)
+    if 0 < (position := position_of(name) or 0) <= len(titles):
+        return Field(titles[position - 1])
+    first, *path = str(name).split(".")
+    if path and (title := titled(titles, first, location)) is not None:
+        return Field(title, tuple(path))
+    hint = "; positions count from 1" if str(name).isdecimal() else ""
+    raise DataError(
+        f"{location}: found no {brief(name)} among {brief(list(titles))} for {argument(flag)}"
+        f"{hint or suggestion(name, map(str, titles))}"
     )
+
+
+def is_list(value: object) -> bool:
+    return isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim > 0)
+
+
+def only_item(value: Any) -> Any:
+    """A list of one is that one, and an empty list is nothing."""
+    return next(iter(value), None) if is_list(value) and len(value) < 2 else value
 
 
 def nested(value: Any, location: str) -> Any:
     """Tables and Parquet files hold objects as JSON text."""
     is_json = isinstance(value, str) and value.lstrip().startswith('{"')
     return parse_json(value, f"{location}, in a cell") if is_json else value
+
+
+def _only(found: Sequence[Any], location: str) -> Any:
+    if len(found) > 1:
+        raise DataError(
+            f"{location}: two columns are named {brief(found[0])}; rename one, or give its position"
+        )
+    return found[0] if found else None

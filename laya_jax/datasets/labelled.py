@@ -1,19 +1,21 @@
-"""The one reader of labelled data. Every label is checked before any is used."""
+"""Reading labelled data. Every label is checked before any is used."""
 
 import collections
-import math
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from laya_jax._util.files import StrPath
-from laya_jax.datasets import columns
-from laya_jax.datasets.columns import ColumnRoles, find_roles, nested
+from laya_jax.datasets.bad_labels import BadLabels
+from laya_jax.datasets.classes import classes_of, doubts_about
+from laya_jax.datasets.columns import TEXT, ColumnName, TextColumns, column_names, is_list, nested
 from laya_jax.datasets.examples import Dataset, Example
 from laya_jax.datasets.inputs import read_questions
-from laya_jax.datasets.labels import LabelReader, Target, classes_of
+from laya_jax.datasets.labels import SEVERAL_LABELS, LabelReader, Target
 from laya_jax.datasets.readers import Data, name_of, open_records
+from laya_jax.datasets.roles import ColumnRoles, find_roles
+from laya_jax.datasets.sources import ReadOptions, Wanted
 from laya_jax.datasets.spelling import LabelForm, Scale, as_number, form_of, is_blank
 from laya_jax.errors import (
     DataError,
@@ -21,7 +23,6 @@ from laya_jax.errors import (
     QuestionError,
     argument,
     brief,
-    nearest,
     suggestion,
     warn,
 )
@@ -29,7 +30,6 @@ from laya_jax.prompt.questions import Label, Questions, parse_questions
 from laya_jax.prompt.states import State, parse_state, plain_scalar
 
 LABEL_QUESTION, LABEL_INSTRUCTIONS = "label", "Which label fits the text best?"
-_MAX_CHECKED_FOR_TYPOS = 50
 _ScaleKey = tuple[str, tuple[str, ...], LabelForm]  # With a score's id and levels.
 
 
@@ -37,23 +37,36 @@ def read_dataset(
     data: Dataset | Data,
     questions: Questions | StrPath | None = None,
     *,
-    text_column: str | None = None,
-    label_column: str | None = None,
+    text_column: TextColumns = None,
+    label_column: ColumnName | None = None,
+    skip_unlabelled: bool = False,
+    header: bool = True,
+    encoding: str | None = None,
+    sheet: str | None = None,
+    format: str = "auto",
 ) -> Dataset:
     """Read labelled data, and check every label.
 
     Args:
-        data: A CSV, TSV, JSON or Parquet file, a data frame, or an iterable of dicts.
+        data: A file; a pandas, Polars, Arrow or Hugging Face table; or an iterable of dicts.
         questions: For rows that bring none: a dict, or a JSON file. Each question's labels are in
             the column of its name. Without it, the label column becomes one choice question.
-        text_column: The text's column, if it has an unusual name.
+        text_column: The text's column: a name, a position from 1, or a dotted path into nested
+            records. A list of them makes each state a dict.
         label_column: The label's column, likewise.
+        skip_unlabelled: Leave out and count the rows whose label is blank or -1.
+        header: Whether a table's first row names its columns.
+        encoding: The file's encoding, in place of the one that is detected.
+        sheet: The name of a workbook's sheet, in place of the first.
+        format: A suffix without its dot, such as "tsv", in place of the file's own.
 
     Returns:
         The examples, for `evaluate` or `train`.
 
     Raises:
-        DataError: If a column is missing or a row is bad. The message gives the line.
+        DataError: If a column is missing or a row is bad. The message gives the line, and for
+            labels, every kind of bad one.
+        MissingExtraError: If the format needs a package that is not installed.
 
     Example:
         >>> rows = [{"text": "Great!", "label": "good"}, {"text": "Awful.", "label": "bad"}]
@@ -64,18 +77,24 @@ def read_dataset(
         return data
     if isinstance(questions, str | os.PathLike):
         questions = read_questions(questions)
-    name = name_of(data)
-    reader = _Reader(questions, text_column, label_column)
-    rows = (reader.row(*item) for item in open_records(data, columns.TEXT.keys(text_column)))
+    name, texts = name_of(data), column_names(text_column, "text_column")
+    column_names([] if label_column is None else [label_column], "label_column")
+    reader = _Reader(name, questions, texts, label_column, skip_unlabelled)
+    records = open_records(data, ReadOptions(format, header, encoding, sheet), Wanted(TEXT, texts))
+    rows = (reader.row(*item) for item in records)
     # A row without questions, or with numbers for levels, waits until all the labels are known.
     read = [reader.example(row) if row.asked and not row.asked.scales else row for row in rows]
-    if not read:
-        raise DataError(f"{name} holds no examples")
     waiting = [row for row in read if isinstance(row, _Record)]
     reader.settle_scales(waiting)
     if unasked := [row for row in waiting if not row.asked]:
-        reader.ask_for_the_label(unasked, name)
-    examples = [reader.example(row) if isinstance(row, _Record) else row for row in read]
+        reader.ask_for_the_label(unasked)
+    made = (reader.example(row) if isinstance(row, _Record) else row for row in read)
+    examples = [example for example in made if example]
+    reader.bad.refuse_any()
+    if not examples:
+        raise DataError(f"{name} holds no {'labelled ' * bool(read)}examples")
+    if skipped := len(read) - len(examples):
+        reader.warnings[f"left out {skipped:,} of {len(read):,} rows, which have no label"] = None
     if blank := sum(not example.state.text.strip() for example in examples):
         reader.warnings[f"{blank:,} of the texts are empty"] = None
     notes = tuple(reader.notes())
@@ -107,15 +126,22 @@ class _QuestionSet:
 
 class _Reader:
     def __init__(
-        self, questions: object, text_column: str | None, label_column: str | None
+        self,
+        name: str,
+        questions: object,
+        text_columns: Sequence[ColumnName],
+        label_column: ColumnName | None,
+        skips: bool,
     ) -> None:
+        self._name, self._skips = name, skips
         self._shared = None if questions is None else _QuestionSet(questions)
-        self._chosen_columns = text_column, label_column
+        self._chosen_columns = text_columns, label_column
         self._roles: dict[tuple[Any, ...], ColumnRoles] = {}
         self._asked: dict[str, _QuestionSet] = {}
         self._blanks: collections.Counter[str] = collections.Counter()
         self._by_position: dict[str, bool] = {}
         self._by_level: dict[_ScaleKey, bool] = {}
+        self.bad = BadLabels(name)
         self.warnings: dict[str, None] = {}
         self.in_use: dict[int, _QuestionSet] = {}
 
@@ -124,29 +150,29 @@ class _Reader:
             raise DataError(
                 f"{location}: expected an object with a text and a label: {brief(record)}"
             )
-        asked = self._shared
-        if "questions" in record and not is_blank(own := nested(record["questions"], location)):
-            if (key := repr(own)) not in self._asked:
-                try:
-                    self._asked[key] = _QuestionSet(own)
-                except LayaError as error:
-                    raise DataError(f"{location}: {error}") from None
-            asked = self._asked[key]
-        shape = (*record, None, *(asked.readers if asked else ()))
-        if shape not in self._roles:
-            ids = list(asked.readers) if asked else []
-            self._roles[shape] = find_roles(list(record), ids, *self._chosen_columns, location)
-            if warning := self._roles[shape].warning:
+        asked = self._own_questions(record, location) or self._shared
+        readers = asked.readers if asked else {}
+        if (shape := (*record, None, *readers)) not in self._roles:
+            self._roles[shape] = find_roles([*record], [*readers], *self._chosen_columns, location)
+            if warning := self._roles[shape].text.warning:
                 self.warnings[warning] = None
         roles = self._roles[shape]
-        return _Record(location, record, roles, asked, roles.labels(record, location))
+        labels = roles.labels(record, location)
+        if "" in labels and len(readers) == 1:
+            labels = dict.fromkeys(readers, labels[""])
+        for name in labels if asked else ():
+            if name not in readers:
+                hint = suggestion(name, readers)
+                raise DataError(f"{location}: there is no question {brief(name)}{hint}")
+            labels[name] = readers[name].unwrapped(labels[name])
+        return _Record(location, record, roles, asked, labels)
 
     def settle_scales(self, rows: Sequence[_Record]) -> None:
         """Decide, for each score whose levels are numbers, what all its labels mean."""
         labels = collections.defaultdict(list)
         for row in rows:
             for name, reader in row.asked.scales.items() if row.asked else ():
-                if not is_blank(label := row.labels.get(name, row.labels.get(""))):
+                if not (is_blank(label := row.labels.get(name)) or reader.is_minus_one(label)):
                     form = form_of(label, is_keyed=row.roles.is_keyed)
                     labels[name, reader.question.legend, form].append(label)
         for key, given in labels.items():
@@ -155,27 +181,17 @@ class _Reader:
             meaning = "the levels' own numbers" if self._by_level[key] else "positions from 0"
             self.warnings[f"the labels of {brief(name)} are read as {meaning}"] = None
 
-    def ask_for_the_label(self, rows: Sequence[_Record], name: str) -> None:
-        labels = [plain_scalar(row.labels.get("")) for row in rows]
-        for row, label in zip(rows, labels, strict=True):
-            if "" not in row.labels and row.labels:
-                raise DataError(
-                    f"{row.location}: it has no 'questions'; give them with {argument('questions')}"
-                )
-            if is_blank(label) or not isinstance(label, Label) or label != label:
-                raise DataError(f"{row.location}: no usable label, found {brief(label)}")
-        classes = classes_of(labels)
+    def ask_for_the_label(self, rows: Sequence[_Record]) -> None:
+        found = [(row, label) for row in rows if (label := self._class_of(row)) is not None]
+        self.bad.refuse_any()
+        labels = [label for _, label in found]
+        classes, counts = classes_of(labels), collections.Counter(labels)
         if len(classes) < 2:
             raise DataError(
-                f"{name} has one label only; give the options with {argument('questions')}"
+                f"{self._name} has {'one label only' if classes else 'no labels'}; give the "
+                f"options with {argument('questions')}"
             )
-        if merged := [spellings for spellings in classes.values() if len(spellings) > 1]:
-            self.warnings[f"these spellings count as one label: {brief(merged)}"] = None
-        counts = collections.Counter(labels)
-        usual = [str(label) for label in classes if counts[label] > 1]
-        followed = [
-            (row, label, _after_label(row)) for row, label in zip(rows, labels, strict=True)
-        ]
+        followed = [(row, label, _after_label(row)) for row, label in found]
         shifted = [item for item in followed if counts[str(item[2]).strip()] > 1]
         # Where most rows are so, the next column is only another opinion.
         for row, label, following in shifted if 2 * len(shifted) < len(rows) else ():
@@ -184,43 +200,40 @@ class _Reader:
                     f"{row.location}: the label {brief(label)} is followed by the label "
                     f"{brief(following)}; put double quotes around a text that holds a comma"
                 )
-        lone = [label for label in classes if counts[label] == 1][:_MAX_CHECKED_FOR_TYPOS]
-        if typos := {label: near for label in lone if (near := nearest(label, usual, 0.85))}:
-            self.warnings[f"these labels occur once, and may be misspelt: {brief(typos)}"] = None
-        if all(as_number(label) is not None for label in classes):
-            self.warnings[
-                f"the labels are numbers; name the options with {argument('questions')}"
-            ] = None
+        self.warnings |= dict.fromkeys(doubts_about(classes, counts))
         spec = {"type": "choice", "instructions": LABEL_INSTRUCTIONS, "criteria": list(classes)}
         try:
             self._shared = _QuestionSet({LABEL_QUESTION: spec})
         except LayaError as error:
-            raise DataError(f"{name}: the label column makes no question: {error}") from None
+            raise DataError(f"{self._name}: the label column makes no question: {error}") from None
 
-    def example(self, row: _Record) -> Example:
+    def example(self, row: _Record) -> Example | None:
+        """None for a row that is left out, or that `bad` has taken."""
         location, record, roles, asked, labels = row
-        asked = asked or self._shared or _QuestionSet({})
+        if asked is None:
+            asked, labels = self._shared or _QuestionSet({}), {LABEL_QUESTION: labels.get("")}
         self.in_use[id(asked)] = asked
-        if "" in labels and len(asked.readers) == 1:
-            labels = dict.fromkeys(asked.readers, labels[""])
-        for name in labels:
-            if name not in asked.readers:
-                hint = suggestion(name, asked.readers)
-                raise DataError(f"{location}: there is no question {brief(name)}{hint}")
-        questions, targets = [], []
+        questions, targets, missing = [], [], []
         for name, reader in asked.readers.items():
-            if is_blank(labels.get(name)):
-                self._blanks[name] += 1
+            label = labels.get(name)
+            if is_blank(label) or reader.is_minus_one(label):
+                missing.append(name)
                 continue
             try:
-                targets.append(self._target(reader, labels[name], is_keyed=roles.is_keyed))
+                targets.append(self._target(reader, label, is_keyed=roles.is_keyed))
+                questions.append(reader.question)
             except ValueError as error:
-                raise DataError(f"{location}: question {brief(name)}: {error}") from None
-            questions.append(reader.question)
+                self.bad.add(location, f"question {brief(name)}: {error}")
+        # A blank beside other labels only means that this question was not asked.
+        if not self._skips and any(not is_blank(labels.get(name)) for name in missing):
+            self.bad.add(location, _unlabelled("-1 means no label"))
+        elif not self._skips and len(missing) == len(asked.readers):
+            self.bad.add(location, _unlabelled("no label"))
         if not targets:
-            raise DataError(f"{location}: no label; give it one, or remove the row")
+            return None
+        self._blanks.update(missing)
         return Example(
-            _state(record[roles.text], location),
+            _state(roles.text.state(record, location), location),
             asked.questions if len(questions) == len(asked.questions) else tuple(questions),
             tuple(targets),
             _name(record[roles.language]) if roles.language else None,
@@ -237,6 +250,38 @@ class _Reader:
             yield f"the labels of {brief(numbered)} are read as option positions, counted from 0"
         if self._blanks:
             yield f"left out for want of a label, by question: {brief(dict(self._blanks))}"
+
+    def _own_questions(self, record: Mapping[str, Any], location: str) -> _QuestionSet | None:
+        texts = self._chosen_columns[0]
+        if "questions" not in record or "questions" in texts:
+            return None
+        own = nested(record["questions"], location)
+        # A column of plain texts may have this name too.
+        if is_blank(own) or (isinstance(own, str) and "state" not in record):
+            return None
+        if (key := repr(own)) not in self._asked:
+            try:
+                self._asked[key] = _QuestionSet(own)
+            except LayaError as error:
+                raise DataError(f"{location}: {error}") from None
+        return self._asked[key]
+
+    def _class_of(self, row: _Record) -> Label | None:
+        if "" not in row.labels and row.labels:
+            raise DataError(
+                f"{row.location}: it has no 'questions'; give them with {argument('questions')}"
+            )
+        label = plain_scalar(row.labels.get(""))
+        if is_blank(label) or (self._skips and as_number(label) == -1):
+            if not self._skips:
+                self.bad.add(row.location, _unlabelled("no label"))
+        elif is_list(label):
+            self.bad.add(row.location, f"some cells are lists; {SEVERAL_LABELS}")
+        elif not isinstance(label, Label):
+            self.bad.add(row.location, f"no usable label, found {brief(label)}")
+        else:
+            return label
+        return None
 
     def _target(self, reader: LabelReader, label: Any, *, is_keyed: bool) -> Target:
         """Positions are taken only if all of a question's labels are such, so a stray is caught."""
@@ -259,24 +304,23 @@ class _Reader:
 def _after_label(row: _Record) -> object:
     """In a table, what a split text would push into the next, otherwise empty, column."""
     fields = list(row.record)
-    following = fields[fields.index(row.roles.label) + 1 :][:1] if row.roles.label else []
+    following = fields[fields.index(row.roles.label.title) + 1 :][:1] if row.roles.label else []
     return row.record[following[0]] if following else None
 
 
 def _state(value: Any, location: str) -> State:
     try:
-        return parse_state(None if _is_nan(value) else value, "the text")
+        return parse_state(value, "the text")
     except LayaError as error:
         raise DataError(f"{location}: {error}") from None
 
 
-def _is_nan(value: Any) -> bool:
-    """A data frame's blank."""
-    return isinstance(value, float) and math.isnan(value)
+def _unlabelled(problem: str) -> str:
+    return f"{problem}; to leave out such rows, pass {argument('skip_unlabelled', True)}"
 
 
 def _name(value: Any) -> str | None:
-    return None if is_blank(value) or _is_nan(value) else str(value).strip()
+    return None if is_blank(value) else str(value).strip()
 
 
 def _tags(value: Any) -> tuple[str, ...]:

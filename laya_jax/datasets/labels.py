@@ -1,10 +1,14 @@
 """From labels as people write them to targets over a question's options."""
 
 import collections
+import functools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from laya_jax.datasets.columns import is_list, only_item
+from laya_jax.datasets.frames import ClassName
 from laya_jax.datasets.spelling import NUMBER, Scale, as_number, spelling_key
 from laya_jax.errors import brief, nearest
 from laya_jax.prompt.questions import Label, Question
@@ -12,7 +16,15 @@ from laya_jax.prompt.states import plain_scalar
 
 Target = int | tuple[float, ...]  # An option's index, or a probability for each. Declared order.
 
-_SIDES = (("false", "no", "n", "f", "0"), ("true", "yes", "y", "t", "1"))
+SEVERAL_LABELS = "they seem to hold several labels, which need one noul question for each label"
+
+# After the English words come Excel's, in its European languages.
+_SIDES = (
+    "false no n f 0 FALSCH FAUX FALSO ONWAAR FALSKT FALSK USANN EPÄTOSI FAŁSZ NEPRAVDA HAMIS "
+    "FALS ЛОЖЬ YANLIŞ",
+    "true yes y t 1 WAHR VRAI VERDADERO VERO VERDADEIRO WAAR SANT SAND SANN TOSI PRAWDA PRAVDA "
+    "IGAZ ADEVĂRAT ИСТИНА DOĞRU",
+)
 _AMBIGUOUS = -1
 
 
@@ -22,15 +34,34 @@ class LabelReader:
     def __init__(self, question: Question) -> None:
         self.question = question
         self._exact = {str(label): index for index, label in enumerate(question.labels)}
+        self._names = list(question.legend or self._exact)
         self.scale, counts = Scale(question.legend), collections.Counter(question.legend)
         self._levels = {
             level: index for index, level in enumerate(question.legend) if counts[level] == 1
         }
+        self._knows_names: dict[int, bool] = {}
+        self._nearest = functools.cache(lambda label: nearest(label, self._names, cutoff=0))
         self._loose: dict[str, int] = {}
         for index, spellings in enumerate(_spellings(question)):
             for key in map(spelling_key, spellings):
                 is_taken = self._loose.get(key, index) != index
                 self._loose[key] = _AMBIGUOUS if is_taken else index
+
+    def unwrapped(self, label: Any) -> Any:
+        """What `{"label": ...}` holds; a class's name or number, whichever suits the options."""
+        if isinstance(label, ClassName):
+            if id(label.names) not in self._knows_names:
+                self._knows_names[id(label.names)] = self._are_options(label.names)
+            return str(label) if self._knows_names[id(label.names)] else label.number
+        is_wrapped = isinstance(label, Mapping) and "label" in label and "label" not in self._exact
+        is_wrapped = is_wrapped and label.get("probabilities") is None
+        return only_item(label["label"]) if is_wrapped else label
+
+    def is_minus_one(self, label: Any) -> bool:
+        """The usual mark of an unlabelled row, unless it is an option or lies on the scale."""
+        if as_number(plain_scalar(label)) != -1:
+            return False
+        return "-1" not in self._loose and self.scale.position_of(-1) is None
 
     def read(self, label: Any, *, by_level: bool = False) -> Target:
         """With `by_level`, a number means a level of the score's `scale`, and not a position."""
@@ -41,6 +72,8 @@ class LabelReader:
         label = plain_scalar(label)
         if isinstance(label, Mapping):
             return self._distribution(label.get("probabilities", label), by_level)
+        if is_list(label):
+            raise ValueError(f"some cells are lists; {SEVERAL_LABELS}")
         if not isinstance(label, Label):
             raise ValueError(f"a label must be one string, number or bool, not {brief(label)}")
         if self.question.type == "score" and (level := as_number(label)) is not None:
@@ -57,6 +90,11 @@ class LabelReader:
     def has_numbers(self) -> bool:
         return any(map(NUMBER.fullmatch, self._loose))
 
+    def _are_options(self, names: Sequence[str]) -> bool:
+        """Otherwise the options are these classes in other words, and in the same order."""
+        found = [self._loose.get(spelling_key(name)) for name in names]
+        return None not in found or any(it not in (None, n) for n, it in enumerate(found))
+
     def _by_level(self, label: Any) -> Target:
         if isinstance(label, Label) and (position := self.scale.position_of(label)) is not None:
             return self._level(float(position))
@@ -68,9 +106,11 @@ class LabelReader:
         index = self._exact.get(str(label), self._levels.get(str(label)))
         if index is None:
             index = self._loose.get(spelling_key(label))
-        names = list(self.question.legend or self._exact)
+        names = self._names
+        if index is None and all(part in self._loose for part in parts_of(label)):
+            raise ValueError(f"some cells list options; {SEVERAL_LABELS}")
         if index is None:
-            near = nearest(label, names, cutoff=0)
+            near = self._nearest(label)
             raise ValueError(
                 f"{brief(label)} is none of {brief(names)}; the nearest option is {brief(near)}"
             )
@@ -114,18 +154,13 @@ class LabelReader:
         return tuple(weight / total for weight in weights)
 
 
-def classes_of(labels: Iterable[Label]) -> dict[Label, list[Label]]:
-    """The classes in a column, sorted: each one's most usual spelling, with all its spellings."""
-    spellings = collections.defaultdict(list)
-    tidied = (label.strip() if isinstance(label, str) else label for label in labels)
-    for label, _ in collections.Counter(tidied).most_common():
-        spellings[spelling_key(label)].append(label)
-    ordered = sorted(spellings, key=lambda key: (as_number(key) or 0, key))
-    return {spellings[key][0]: spellings[key] for key in ordered}
+def parts_of(label: Label) -> list[str]:
+    """The labels in a cell that may list several, as keys."""
+    return [spelling_key(part.strip(" []'\"")) for part in re.split("[,;|]", str(label))]
 
 
 def _spellings(question: Question) -> Sequence[Sequence[Label]]:
     if question.type == "noul":  # Its sides may have names of their own.
         names = [option.partition(": ")[0] for option in question.options]
-        return [(*side, name) for side, name in zip(_SIDES, names, strict=True)]
+        return [(*side.split(), name) for side, name in zip(_SIDES, names, strict=True)]
     return [(name,) for name in question.legend or question.labels]

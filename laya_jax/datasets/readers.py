@@ -1,108 +1,102 @@
-"""The table of file readers, by suffix; and records from a data frame or an iterable of dicts."""
+"""The one reader of data: a table of formats by suffix, behind every command and function."""
 
+import functools
+import io
 import os
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from laya_jax._util.files import StrPath, expanded, peek, read_lines, starts_with
+from laya_jax._util.files import StrPath
+from laya_jax._util.text import peek
+from laya_jax.datasets.frames import read_arrow, read_object, read_parquet
 from laya_jax.datasets.records import read_records
-from laya_jax.datasets.tables import open_table
-from laya_jax.errors import DataError, InputTypeError, argument, brief, require_extra
+from laya_jax.datasets.sources import ReadOptions, Records, Source, Wanted, open_source
+from laya_jax.datasets.tables import TableRecord, is_plainly_table, read_delimited
+from laya_jax.datasets.workbooks import read_workbook
+from laya_jax.errors import require_choice
 
-Data = StrPath | Iterable[Mapping[str, Any]] | Any  # The last is a data frame.
-Records = Iterator[tuple[str, Any]]  # Each with its location, for errors.
+Data = StrPath | Iterable[Mapping[str, Any]] | Any  # The last is a data frame or a dataset.
+Reader = Callable[[Source], Records]
 
-JSON_START = re.compile(r'\s*(\{\s*"|\[\s*["{]|[\[{]\s*$)')
-JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_JSON_START = re.compile(r'\s*(\{\s*"|\[\s*["{]|[\[{]\s*$)')
+_FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S+)\s*")
 
 
 def name_of(data: Data) -> str:
+    if isinstance(data, io.BufferedReader):
+        return "standard input"
     return os.fspath(data) if isinstance(data, str | os.PathLike) else "the data"
 
 
-def open_records(data: Data, header_keys: Collection[str]) -> Records:
-    """`header_keys` are column keys by which to know a table's header."""
-    if isinstance(data, str | os.PathLike):
-        return _from_file(expanded(data), name_of(data), header_keys)
-    if hasattr(data, "to_pylist"):  # Arrow
-        data = [_without_absent(row, "the data") for row in data.to_pylist()]
-    elif hasattr(data, "to_dicts"):  # Polars
-        data = [_without_absent(row, "the data") for row in data.to_dicts()]
-    elif hasattr(data, "notna") and hasattr(data, "columns"):  # pandas, where NaN means blank
-        frame: Any = data
-        data = frame.astype(object).where(frame.notna(), None).to_dict("records")
-    elif isinstance(data, Mapping | bytes) or not isinstance(data, Iterable):
-        raise InputTypeError(
-            f"data must be a path, a DataFrame or an iterable of dicts, not {type(data).__name__}"
-        )
-    return ((f"data[{index}]", record) for index, record in enumerate(data))
+def open_records(data: Data, options: ReadOptions, wanted: Wanted) -> Records:
+    """Each record of a file, a stream or an object, with its location. Files are streamed."""
+    formats = ["auto", *(suffix.removeprefix(".") for suffix in READERS)]
+    require_choice("format", options.format, formats)
+    if isinstance(data, str | os.PathLike | io.BufferedReader):
+        return _from_file(data, options, wanted)
+    return read_object(data)
 
 
-def _from_file(path: Path, name: str, header_keys: Collection[str]) -> Records:
-    suffix = ".parquet" if starts_with(path, b"PAR1") else path.suffix.lower()
-    return READERS[suffix](path, name) if suffix in READERS else _from_text(path, name, header_keys)
+def _from_file(file: Any, options: ReadOptions, wanted: Wanted) -> Records:
+    with open_source(file, name_of(file), options, wanted) as source:
+        if options.format != "auto":
+            yield from READERS[f".{options.format}"](source)
+        elif source.stream.peek(5).startswith(b"PAR1\x15"):  # Spark's parts have no suffix.
+            yield from read_parquet(source)
+        else:
+            yield from READERS.get(source.suffix, _read_unknown)(source)
 
 
-def _from_json(path: Path, name: str) -> Records:
-    return read_records(read_lines(path), name, lists_are_states=False)
+def _read_unknown(source: Source) -> Records:
+    """A .txt file, standard input and the like are lines of text, unless they plainly are not."""
+    first, lines = peek(source.lines())
+    if _JSON_START.match(first):
+        return _read_json(source, lines)
+    if any(_FASTTEXT_LABEL.match(word) for word in (first, first.rpartition(" ")[2])):
+        return _read_fasttext(source, lines)
+    is_table = source.wanted.needs_fields or bool(source.wanted.chosen)
+    if not is_table and source.options.header:
+        is_table, lines = is_plainly_table(first, lines)
+    return read_delimited(source, lines) if is_table else _read_text(source, lines)
 
 
-def _from_text(path: Path, name: str, header_keys: Collection[str]) -> Records:
-    """Delimited text, or JSON under another name."""
-    first, lines = peek(read_lines(path))
-    if not first:
-        return
-    if JSON_START.match(first):
-        yield from read_records(lines, name, lists_are_states=False)
-        return
-    table = open_table(lines, name, header_keys)
-    if table is None:
-        raise DataError(
-            f"{name} has no column named {' or '.join(map(repr, list(header_keys)[:2]))}; it "
-            f"starts with {brief(first)}. Add a header row, or name the column with "
-            f"{argument('text_column')}"
-        )
-    titles = list(table.columns)
-    if repeated := [title for title in titles if title and titles.count(title) > 1]:
-        raise DataError(f"{name}: two columns are named {brief(repeated[0])}; rename one")
-    for line, cells in table.rows:
-        cells += [""] * (len(titles) - len(cells))
-        yield f"{name}, line {line}", dict(zip(titles, cells, strict=False))
+def _read_text(source: Source, lines: Iterator[str] | None = None) -> Records:
+    for number, line in enumerate(lines or source.lines(), start=1):
+        if line.strip():
+            yield f"{source.name}, line {number}", line.rstrip("\r\n")
 
 
-def _without_absent(row: dict[str, Any], location: str) -> dict[str, Any]:
-    """A column of objects gives each row the keys of all rows, with null for those it lacked."""
-    if not isinstance(row.get("questions"), dict):
-        return row
-    questions = {name: spec for name, spec in row["questions"].items() if spec is not None}
-    for name, spec in questions.items():
-        if isinstance(spec, dict):
-            questions[name] = {key: value for key, value in spec.items() if value is not None}
-            if isinstance(spec.get("criteria"), dict) and None in spec["criteria"].values():
-                raise DataError(
-                    f"{location}: question {brief(name)} has null options, which may be other "
-                    "rows'; store the 'questions' column as JSON text"
-                )
-    return row | {"questions": questions}
+def _read_fasttext(source: Source, lines: Iterator[str] | None = None) -> Records:
+    for location, line in _read_text(source, lines):
+        text = _FASTTEXT_LABEL.sub("", line).strip()
+        yield location, TableRecord(label=_FASTTEXT_LABEL.findall(line), text=text)
 
 
-def _from_parquet(path: Path, name: str) -> Records:
-    arrow, parquet = (require_extra(module, "parquet") for module in ("pyarrow", "pyarrow.parquet"))
-    try:
-        with parquet.ParquetFile(path) as file:
-            rows = (row for batch in file.iter_batches() for row in batch.to_pylist())
-            for number, row in enumerate(rows, start=1):
-                yield f"{name}, row {number}", _without_absent(row, f"{name}, row {number}")
-    except FileNotFoundError:
-        raise
-    except (arrow.ArrowException, OSError) as error:
-        raise DataError(f"{name} is a damaged Parquet file ({error})") from None
+def _read_json(source: Source, lines: Iterator[str] | None = None) -> Records:
+    return read_records(
+        lines or source.lines(),
+        source.name,
+        lists_are_states=not source.wanted.needs_fields,
+        is_document=source.suffix == ".json",
+    )
 
 
-# From a file and its name in messages to its records. Any other suffix is read as text.
-READERS: dict[str, Callable[[Path, str], Records]] = {
-    **dict.fromkeys(JSON_SUFFIXES, _from_json),
-    ".parquet": _from_parquet,
+def _read_table(source: Source, delimiter: str) -> Records:
+    first, lines = peek(source.lines())
+    if _JSON_START.match(first) and source.options.format == "auto":
+        return _read_json(source, lines)
+    return read_delimited(source, lines, delimiter)
+
+
+# `format=` takes the same names, without the dot.
+READERS: dict[str, Reader] = {
+    ".text": _read_text,
+    ".csv": functools.partial(_read_table, delimiter=","),
+    **dict.fromkeys((".tsv", ".tab"), functools.partial(_read_table, delimiter="\t")),
+    **dict.fromkeys((".json", ".jsonl", ".ndjson"), _read_json),
+    ".parquet": read_parquet,
+    **dict.fromkeys((".arrow", ".feather"), read_arrow),
+    **dict.fromkeys((".xlsx", ".xlsm"), read_workbook),
+    **dict.fromkeys((".fasttext", ".ft"), _read_fasttext),
 }

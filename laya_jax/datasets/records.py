@@ -13,7 +13,7 @@ _PROBED_LINES = 10
 
 
 def read_records(
-    lines: Iterable[str], name: str, *, lists_are_states: bool = True
+    lines: Iterable[str], name: str, *, lists_are_states: bool = True, is_document: bool = False
 ) -> Iterator[tuple[str, Any]]:
     """Each value with its location in the file. Blank lines and `#` comments are skipped.
 
@@ -36,9 +36,7 @@ def read_records(
         yield from _items(parse_json(document.getvalue(), name, number), name)
         return
     # In JSON Lines a list is one state, a conversation. Alone in a .json file it is many.
-    may_be_document = (
-        name.lower().endswith(".json") if lists_are_states else isinstance(first, list)
-    )
+    may_be_document = is_document if lists_are_states else isinstance(first, list)
     second = list(itertools.islice(content, 1)) if may_be_document else []
     if may_be_document and not second:
         yield from _items(first, name)

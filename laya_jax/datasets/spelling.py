@@ -35,7 +35,10 @@ def as_number(value: object) -> float | None:
 
 
 def is_blank(value: object) -> bool:
-    return value is None or (isinstance(value, str) and not value.strip())
+    """NaN is a data frame's blank."""
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or (isinstance(value, float | np.floating) and math.isnan(value))
 
 
 def form_of(label: Any, *, is_keyed: bool) -> LabelForm:

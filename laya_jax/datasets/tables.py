@@ -1,147 +1,125 @@
-"""CSV and TSV files: finding the delimiter and the header, and checking each row."""
+"""Rows of cells, from delimited text or a workbook, as records under the header's names."""
 
-import dataclasses
-import importlib.util
+import contextlib
 import itertools
 import re
-import statistics
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from laya_jax._util.files import MAX_LINE_CHARS, peek
-from laya_jax.datasets.columns import column_key
+from laya_jax.datasets.columns import TEXT, column_key, distinct_titles, position_of
+from laya_jax.datasets.delimited import DELIMITERS, NO_DELIMITER, QuotingError, Row, parse_rows
+from laya_jax.datasets.headers import (
+    HEADER_WITHIN_ROWS,
+    USUAL_NAMES,
+    find_header,
+    named_header,
+    trimmed,
+    usual_width,
+)
+from laya_jax.datasets.sources import Records, Source
 from laya_jax.errors import DataError, brief, warn
 
-DELIMITERS = (",", "\t", ";", "|")
-_HEADER_WITHIN_LINES = 30
-_CARRIAGE_RETURN = re.compile("\r\n?")
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
 
-# The `csv` module's limit on a cell is shared by the whole process. A second instance has its own.
-_SPEC: Any = importlib.util.find_spec("_csv")
-csv = importlib.util.module_from_spec(_SPEC)
-_SPEC.loader.exec_module(csv)
-csv.field_size_limit(MAX_LINE_CHARS)
+
+class TableRecord(dict[str, Any]):
+    """A row's cells by title, with None for those that a short row lacks. It is never a state."""
 
 
-@dataclasses.dataclass(frozen=True)
-class DelimitedTable:
-    columns: tuple[str, ...]
-    rows: Iterator[tuple[int, list[str]]]  # The line that a row starts on, and its cells.
+def read_delimited(source: Source, lines: Iterator[str], usual: str = ",") -> Records:
+    """`usual` is the delimiter that the file's suffix promises."""
+    first = next(lines, "")
+    hint = _EXCEL_HINT.fullmatch(first)
+    lines = itertools.chain(["\n" if hint else first], lines)
+    delimiters = [hint[1]] if hint else sorted(DELIMITERS, key=lambda it: it != usual)
+    ranked: list[tuple[Any, ...]] = []
+    for delimiter in delimiters:
+        lines, sample = _sample(lines, delimiter)
+        ranked.append((*_doubts(sample, source, delimiter == usual), len(ranked), delimiter))
+        if not any(ranked[-1][:3]):
+            break
+    *_, is_one_column, _, delimiter = min(ranked)
+    if is_one_column and delimiter != "\t":
+        delimiter = NO_DELIMITER
+    return table_records(parse_rows(lines, source.name, delimiter), source, delimiter=delimiter)
 
 
-def open_table(lines: Iterable[str], name: str, known: Collection[str]) -> DelimitedTable | None:
-    """Read the table whose header has one of the `known` column keys, if there is such a header."""
-    lines = iter(lines)
-    sample = list(itertools.islice(lines, _HEADER_WITHIN_LINES))
-    hint = _EXCEL_HINT.fullmatch(sample[0]) if sample else None
-    if hint:
-        sample[0] = "\n"
-    delimiters = [hint[1]] if hint else sorted(DELIMITERS, key=lambda d: not _is_named_for(name, d))
-    headers = [found for d in delimiters if (found := _find_header(sample, d, known))]
-    if not headers:
-        return None
-    # A wrong delimiter leaves a header in one piece. Ties go to the most usual delimiter.
-    index, columns, delimiter = max(headers, key=lambda found: len(found[1]))
-    if titles := sum(bool(line.strip(f"{delimiter} \r\n")) for line in sample[:index]):
-        warn(
-            f"{name}: the header is on line {index + 1}; skipped {titles} line(s) of text above it"
-        )
-    body: Iterator[str] = itertools.chain(sample[index + 1 :], lines)
-    if delimiter == "\t" and len(columns) > 1:
-        body = _with_literal_quotes(body, len(columns))
-    widths = [len(row) for row in csv.reader(sample[index:], delimiter=delimiter) if row]
-    width = max(widths[0], statistics.median_high(widths))
-    return DelimitedTable(columns, _rows(body, name, index + 2, columns, delimiter, width))
+def is_plainly_table(first: str, lines: Iterator[str]) -> tuple[bool, Iterator[str]]:
+    """Whether text under no telling suffix starts with a header, and all the lines still."""
+    for delimiter in DELIMITERS:
+        cells = first.replace('"', "").split(delimiter)
+        keys = set(map(column_key, cells))
+        if len(cells) < 2 or keys.isdisjoint(TEXT.names):
+            continue
+        if len(keys & USUAL_NAMES) > 1 and keys <= USUAL_NAMES:
+            return True, lines
+        # Prose has a space after its commas, and no steady number of them.
+        if not any(cell.startswith(" ") for cell in cells):
+            lines, sample = _sample(lines, delimiter)
+            if sample and usual_width(sample) == len(sample[0].cells):
+                return True, lines
+    return False, lines
 
 
-def _is_named_for(name: str, delimiter: str) -> bool:
-    return delimiter == "\t" and name.lower().endswith((".tsv", ".tab"))
-
-
-def _find_header(
-    sample: Sequence[str], delimiter: str, known: Collection[str]
-) -> tuple[int, tuple[str, ...], str] | None:
-    rows = [
-        _trimmed(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []))
-        for line in sample
-    ]
-    candidates = [i for i, row in enumerate(rows) if any(column_key(cell) in known for cell in row)]
-    # A one-word title can look like a column's name, so a wider header goes first.
-    for index in sorted(candidates, key=lambda i: len(rows[i]) == 1):
-        width = len(rows[index])
-        above = rows[index - 1] if index else []
-        # Under a row as wide, unless that is "Label:, value", this is data with a known word.
-        if len(above) < width or above[0].endswith(":") or (width == 1 and index == 1):
-            return index, tuple(cell.strip() for cell in rows[index]), delimiter
-    return None
-
-
-def _with_literal_quotes(lines: Iterator[str], width: int) -> Iterator[str]:
-    """Many TSV files never quote. Whole rows whose quotes make no sense as such are quoted here."""
-    is_inside = False  # A quoted cell that spans lines.
-    while (line := next(lines, None)) is not None:
-        if is_inside:
-            is_inside = line.count('"') % 2 == 0
-        elif '"' in line and not _parses(line):
-            following, rest = peek(lines)
-            lines, tabs = iter(rest), line.count("\t")
-            is_inside = tabs < width - 1 or (following != "" and "\t" not in following)
-            if not is_inside:
-                cells = line.rstrip("\r\n").replace('"', '""').split("\t")
-                line = "\t".join(f'"{cell}"' for cell in cells) + "\n"
-        yield line
-
-
-def _parses(line: str) -> bool:
-    try:
-        return bool(next(csv.reader([line], delimiter="\t", skipinitialspace=True, strict=True)))
-    except csv.Error:
-        return False
-
-
-def _rows(
-    lines: Iterable[str],
-    name: str,
-    first_line: int,
-    columns: tuple[str, ...],
-    delimiter: str,
-    width: int,
-) -> Iterator[tuple[int, list[str]]]:
-    """`width` is the usual number of cells in a row, empty ones included."""
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-    line = first_line
-    try:
-        for cells in reader:
-            filled = _trimmed(cells)
-            # Where the last column may be empty, a shifted row shows only by its extra cell.
-            is_shifted = len(cells) > width and len(filled) == len(columns) > 2
-            if len(filled) > len(columns) or is_shifted:
-                count = len(cells if is_shifted else filled)
-                raise DataError(
-                    f"{name}, line {line}: {count} cells under a header of {len(columns)}; "
-                    f"put double quotes around a text that holds {delimiter!r}: {brief(filled)}"
-                )
-            # Files that were joined repeat their header.
-            repeats_header = (
-                len(filled) > 1
-                and filled[0].strip() == columns[0]
-                and tuple(map(str.strip, filled)) == columns
+def table_records(
+    rows: Iterator[Row], source: Source, *, delimiter: str | None = None, unit: str = "line"
+) -> Records:
+    """A workbook has no `delimiter`, and so none of the faults that come of one."""
+    name = source.name
+    # In a table of one column, a quoted empty cell is a text, where a blank line is none.
+    rows = (row for row in rows if trimmed(row.cells) or (delimiter and row.cells == [""]))
+    rows = itertools.dropwhile(lambda row: row.cells == [""], rows)
+    if not (sample := list(itertools.islice(rows, HEADER_WITHIN_ROWS))):
+        return
+    header: list[str] = []
+    if source.options.header:
+        place = find_header(sample, source)
+        header, sample = [cell.strip() for cell in sample[place].cells], sample[place + 1 :]
+    width = max(len(header), usual_width(sample) if sample else 0)
+    named = trimmed(header)
+    titles = distinct_titles(header or [""] * width)
+    last_used = max([len(named), *(position_of(it) or 0 for it in source.wanted.chosen)])
+    spills = bool(header)
+    for number, cells in itertools.chain(sample, rows):
+        location, filled = f"{name}, {unit} {number}", trimmed(cells)
+        # Where the last column may be empty, a shifted row shows only by its extra cell.
+        is_shifted = len(cells) > width and len(filled) == len(named) > 2
+        if delimiter and (len(filled) > len(titles) or is_shifted):
+            raise DataError(
+                f"{location}: {len(cells)} cells in a table of {len(titles)} columns; put double "
+                f"quotes around a text that holds {delimiter!r}: {brief(filled)}"
             )
-            is_empty_text = len(columns) == 1 and cells == [""]  # Quoted, unlike a blank line.
-            if (filled and not repeats_header) or is_empty_text:
-                yield line, [_CARRIAGE_RETURN.sub("\n", c) if "\r" in c else c for c in cells]
-            line = first_line + reader.line_num
-    except csv.Error as error:
-        raise DataError(
-            f"{name}, line {line}: broken quoting ({error}); a quoted text must end with a "
-            'quote, and a quote inside it is written ""'
-        ) from None
+        if spills and len(filled) > last_used:
+            warn(
+                f"{location}: the cells {brief(filled[last_used:])} lie under no name, and are "
+                "ignored, as are any others; they may be the rest of a text"
+            )
+            spills = False
+        if len(named) > 1 and cells[0].strip() == named[0] and [*map(str.strip, filled)] == named:
+            warn(f"{name}: rows that repeat the header are skipped")  # Joined files have them.
+        elif filled or len(titles) == 1:
+            yield location, TableRecord(itertools.zip_longest(titles, cells[: len(titles)]))
 
 
-def _trimmed(cells: list[str]) -> list[str]:
-    """The cells without the empty ones that spreadsheets append."""
-    count = len(cells)
-    while count and not cells[count - 1].strip():
-        count -= 1
-    return cells[:count]
+def _sample(lines: Iterable[str], delimiter: str) -> tuple[Iterator[str], list[Row]]:
+    """All the lines still, and their first rows, as far as this delimiter makes any sense."""
+    lines, copy = itertools.tee(lines)
+    rows, sample = (row for row in parse_rows(copy, "", delimiter) if trimmed(row.cells)), []
+    with contextlib.suppress(QuotingError):
+        for row in itertools.islice(rows, HEADER_WITHIN_ROWS):
+            sample.append(row)
+    return lines, sample
+
+
+def _doubts(sample: Sequence[Row], source: Source, is_usual: bool) -> tuple[int, int, float, bool]:
+    """What speaks against a delimiter, gravest first, and whether it gives one column."""
+    if not sample:
+        return 4, 0, 0, False
+    header = named_header(sample, source.wanted) if source.options.header else None
+    width = len(sample[header.place].cells) if header else usual_width(sample)
+    body = sample[header.place if header else 0 :]
+    ragged = sum(len(row.cells) != width for row in body) / len(body)
+    if header is None:
+        return 2 + (width == 1), 0, ragged * (width > 1), width == 1
+    is_doubtful = not header.is_sure and (width == 1 or (header.place > 0 and not is_usual))
+    return is_doubtful, sample[header.place].number - 1, ragged * (width > 1), width == 1

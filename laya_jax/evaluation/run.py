@@ -12,6 +12,7 @@ import numpy as np
 from laya_jax._util.files import StrPath
 from laya_jax.agent import Agent
 from laya_jax.calibration.abstention import MinConfidence, parse_thresholds
+from laya_jax.datasets.columns import ColumnName, TextColumns
 from laya_jax.datasets.examples import Dataset, Example, digest_examples
 from laya_jax.datasets.labelled import read_dataset
 from laya_jax.datasets.readers import Data
@@ -45,8 +46,8 @@ def evaluate(
     data: Dataset | Data,
     questions: Questions | StrPath | None = None,
     *,
-    text_column: str | None = None,
-    label_column: str | None = None,
+    text_column: TextColumns = None,
+    label_column: ColumnName | None = None,
     max_len: int | None = None,
     head_max_len: HeadMaxLen = None,
     min_confidence: MinConfidence | None = None,
@@ -57,6 +58,10 @@ def evaluate(
     seed: int = 0,
     progress: Progress | None = None,
     deliver: Callable[[Report], object] | None = None,
+    skip_unlabelled: bool = False,
+    header: bool = True,
+    encoding: str | None = None,
+    sheet: str | None = None,
 ) -> Report:
     """Run a model once over labelled data. The report's `logits` serve all later analysis.
 
@@ -75,6 +80,7 @@ def evaluate(
         progress: Is called with the examples that are done, and their total.
         deliver: Is called with the report while `work_dir` still holds the chunks. If it raises,
             as saving to a full disk does, they stay, and the same call needs no model time.
+        skip_unlabelled, header, encoding, sheet: As for `read_dataset`.
 
     Returns:
         Every figure of the run.
@@ -96,7 +102,16 @@ def evaluate(
     require_budgets(max_len, head_max_len)
     if min_confidence is not None:
         parse_thresholds(min_confidence)
-    dataset = read_dataset(data, questions, text_column=text_column, label_column=label_column)
+    dataset = read_dataset(
+        data,
+        questions,
+        text_column=text_column,
+        label_column=label_column,
+        skip_unlabelled=skip_unlabelled,
+        header=header,
+        encoding=encoding,
+        sheet=sheet,
+    )
     started = time.perf_counter()
     examples = models.assigned(agent, dataset.examples)
     evaluation = _Evaluation(

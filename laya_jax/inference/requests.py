@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
+from laya_jax.datasets.inputs import given_states
 from laya_jax.errors import (
     ArgumentError,
     InputTypeError,
@@ -16,7 +17,6 @@ from laya_jax.errors import (
 )
 from laya_jax.inference.results import Result
 from laya_jax.prompt.questions import Questions
-from laya_jax.prompt.states import parse_states
 
 Request = Mapping[str, Any]  # `state`, `questions`, and any other argument of `predict`.
 Item = TypeVar("Item")
@@ -119,7 +119,6 @@ def refuse_misspelt(request: Request) -> None:
             raise ArgumentError(f"there is no setting {brief(key)} (did you mean {meant!r}?)")
 
 
-def listed_states(states: Iterable[Any]) -> list[Any]:
-    """The states as given, once their container is known to be a sequence of states."""
-    parse_states(states)
-    return list(states)
+def listed_states(states: Iterable[Any], questions: object, settings: dict[str, Any]) -> list[Any]:
+    """The states as given, or their column if `settings` has a `text_column`, which it loses."""
+    return list(given_states(states, settings.pop("text_column", None), questions))

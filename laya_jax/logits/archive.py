@@ -46,12 +46,12 @@ def read(file: IO[bytes], name: str) -> dict[str, Any]:
     try:
         with zipfile.ZipFile(file) as zipped:
             has_header = "header.npy" in zipped.namelist()
-            header = json.loads(_array(zipped, "header").tobytes()) if has_header else {}
+            header = json.loads(read_array(zipped, "header").tobytes()) if has_header else {}
             require_format(header, FORMAT, VERSION, name)
-            fields: dict[str, Any] = {key: _array(zipped, key) for key in ARRAYS}
+            fields: dict[str, Any] = {key: read_array(zipped, key) for key in ARRAYS}
             for key, value_of in COLUMNS.items():
                 if key != "wordings" or header["version"] > 1:
-                    codes = _array(zipped, key).astype(np.intp)
+                    codes = read_array(zipped, key).astype(np.intp)
                     fields[key] = Column(codes, tuple(map(value_of, header[key])))
         if len({len(field) for field in fields.values()}) > 1:
             raise ValueError("its arrays differ in length")
@@ -62,6 +62,6 @@ def read(file: IO[bytes], name: str) -> dict[str, Any]:
     return fields
 
 
-def _array(zipped: zipfile.ZipFile, name: str) -> np.ndarray:
+def read_array(zipped: zipfile.ZipFile, name: str) -> np.ndarray:
     # Only reading a member to its end checks its CRC, which must come before its shape is believed.
     return np.lib.format.read_array(io.BytesIO(zipped.read(f"{name}.npy")), allow_pickle=False)

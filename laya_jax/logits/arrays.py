@@ -1,14 +1,16 @@
 """Checking the logits, probabilities and labels that come from other models."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from laya_jax.errors import DataError, brief, warn
-from laya_jax.prompt.questions import MAX_OPTIONS, NO_OPTION
+from laya_jax.datasets.spelling import as_number, spelling_key
+from laya_jax.errors import DataError, argument, brief, suggestion, warn
+from laya_jax.prompt.questions import MAX_OPTIONS, NO_OPTION, Label
 
 Floats = NDArray[np.float32]
 
@@ -29,12 +31,15 @@ class RowError(DataError):
 
 
 @contextlib.contextmanager
-def naming_rows(location: Callable[[int], str]) -> Iterator[None]:
-    """Have errors say where a bad row came from, in place of its number."""
+def naming_rows(name: str, location: Callable[[int], str] | None) -> Iterator[None]:
+    """Have errors name their file, and where a bad row came from in place of its number."""
     try:
         yield
     except RowError as error:
-        error.location = location(error.row)
+        error.location = location(error.row) if location else f"{name}, {error.location}"
+        raise
+    except DataError as error:
+        error.location = name
         raise
 
 
@@ -88,15 +93,17 @@ def logits_of_probabilities(rows: Any) -> Floats:
     return logits
 
 
-def checked_targets(labels: Any, widths: NDArray[np.intp]) -> Floats:
-    """From an index or a distribution for each row. An unlabelled row is all zeros."""
+def checked_targets(labels: Any, widths: NDArray[np.intp], names: Sequence[Label] = ()) -> Floats:
+    """From an index, a name or a distribution for each row. An unlabelled row is all zeros."""
     targets = np.zeros((len(widths), widths.max(initial=0)), np.float32)
     if labels is None:
         return targets
     if not hasattr(labels, "__len__") or len(labels) != len(widths):
         raise DataError(f"give one label for each of the {len(widths):,} rows, not {brief(labels)}")
     labels = np.asarray(labels) if hasattr(labels, "__array__") else labels
-    is_numeric = isinstance(labels, np.ndarray) and labels.ndim == 1 and labels.dtype != object
+    is_numeric = isinstance(labels, np.ndarray) and labels.dtype.kind in "biuf"
+    labels = labels if is_numeric else _without_names(labels, names)
+    is_numeric = is_numeric and labels.ndim == 1
     if not is_numeric and any(map(_is_vector, labels)):
         absent = np.array([isinstance(label, int) and label == UNLABELLED for label in labels])
         if absent.any():
@@ -118,6 +125,35 @@ def checked_targets(labels: Any, widths: NDArray[np.intp]) -> Floats:
     (labelled,) = np.nonzero(index != UNLABELLED)
     targets[labelled, index[labelled].astype(np.intp)] = 1
     return targets
+
+
+def has_names(labels: Any) -> bool:
+    return isinstance(labels, Iterable) and any(isinstance(label, str) for label in labels)
+
+
+def _without_names(labels: Iterable[Any], names: Sequence[Label]) -> list[Any]:
+    """Each name as its option's index, and each blank as the mark of no label."""
+    keys = [spelling_key(name) for name in names or ("false", "true")]
+    has_numbers = any(as_number(key) is not None for key in keys)
+
+    @functools.cache
+    def index_of(label: str) -> float | None:
+        if label in (exact := list(map(str, names))):
+            return exact.index(label)
+        if keys.count(key := spelling_key(label)) == 1:
+            return keys.index(key)
+        return number if (number := as_number(label)) == UNLABELLED or not has_numbers else None
+
+    indices = []
+    for row, label in enumerate(labels):
+        if label is None or (isinstance(label, str) and not label.strip()):
+            label = UNLABELLED
+        elif isinstance(label, str) and (label := index_of(name := str(label))) is None:
+            known = f"none of {brief(list(names))}{suggestion(name, map(str, names))}"
+            unknown = f"no index; name the options, in order, with {argument('options')}"
+            raise RowError(row, f"the label {brief(name)} is {known if names else unknown}")
+        indices.append(label)
+    return indices
 
 
 def _is_vector(label: object) -> bool:

@@ -1,80 +1,205 @@
-"""Labelled logits from a file: a saved table, or JSON Lines of any model's outputs."""
+"""Logits from a file: a saved table, or another model's outputs in any format."""
 
+import dataclasses
 import os
+import re
 import warnings
-from pathlib import Path
-from typing import Any
+import zipfile
+from collections.abc import Sequence
+from typing import Any, Literal
 
-from laya_jax._util.files import StrPath, expanded, read_lines, starts_with
-from laya_jax.datasets.readers import JSON_SUFFIXES
-from laya_jax.datasets.records import read_records
-from laya_jax.errors import DataError, InputTypeError, brief, warn
-from laya_jax.logits.archive import MAGIC
-from laya_jax.logits.arrays import UNLABELLED, naming_rows
+import numpy as np
+
+from laya_jax._util.files import StrPath
+from laya_jax.datasets.columns import TEXT, ColumnName, Field, TextColumns, column_names, only_item
+from laya_jax.datasets.readers import Data, name_of, open_records
+from laya_jax.datasets.sources import ReadOptions, Source, Wanted, open_source
+from laya_jax.datasets.spelling import spelling_key
+from laya_jax.errors import DataError, InputTypeError, LayaError, argument, warn
+from laya_jax.logits import archive, outputs as found_in
+from laya_jax.logits.arrays import UNLABELLED, naming_rows, padded
+from laya_jax.logits.outputs import GOLD, OUTPUTS, PLAIN_OUTPUTS, Outputs, first_of
 from laya_jax.logits.table import Logits
+from laya_jax.prompt.questions import Label
 
-_OUTPUTS = ("logits", "probs", "probabilities")
-_SHAPE = 'such as {"logits": [1.2, -0.3], "gold": 0}'
+_ARRAY_MAGIC = b"\x93NUMPY"
+_WORKBOOKS = (".xlsx", ".xlsm", ".ods")  # Which are zip archives too.
+_LOGARITHMS = re.compile(r"\blog(its?| ?probs?)\b")
+_SHARES = re.compile(r"\b(p|prob[as]?|probabilit(y|ies))\b")
 
 
-def labelled_logits(source: Logits | StrPath) -> Logits:
+def read_logits(
+    data: Data,
+    labels: Any = None,
+    *,
+    outputs: TextColumns = None,
+    label_column: ColumnName | None = None,
+    options: Sequence[Label] | None = None,
+    header: bool = True,
+    encoding: str | None = None,
+    sheet: str | None = None,
+    format: str = "auto",
+) -> Logits:
+    """Read any model's logits or probabilities, with their labels.
+
+    Args:
+        data: A .npz or .npy file, or any file or table that `read_dataset` takes.
+        labels: If `data` has none, a file of them or a sequence: indices from 0, or names.
+        outputs: The field or array that holds the outputs; or a column for each option, as a list
+            or as a pattern such as "p_*". By default they are found by their usual names.
+        label_column: The labels' column or array, if it has an unusual name.
+        options: The options' names in order, if `data` does not give them.
+        header, encoding, sheet, format: As for `read_dataset`.
+
+    Returns:
+        The table, for `Report.of`, `compare` or `calibrate`. A blank or -1 means no label.
+
+    Raises:
+        DataError: If the outputs are not found, or a row is bad. The message gives the line.
+
+    Example:
+        >>> rows = [{"gold": "no", "p_yes": 0.2, "p_no": 0.8}]
+        >>> laya_jax.read_logits(rows).options
+        (('yes', 'no'),)
+    """
+    name, reading = name_of(data), ReadOptions(format, header, encoding, sheet)
+    chosen, own_column = column_names(outputs, "outputs"), label_column if labels is None else None
+    if (arrays := _arrays(data)) is None:
+        named = [own_column] if own_column else [it for it in chosen if "*" not in str(it)]
+        wanted = Wanted(GOLD._replace(names=GOLD.names + OUTPUTS), tuple(named), is_required=False)
+        records = open_records(data, reading, wanted)
+        found = found_in.outputs_of_records(records, name, chosen, own_column)
+    elif not isinstance(arrays, Logits):
+        found = found_in.outputs_of_arrays(arrays, name, chosen, own_column)
+    elif labels is None and not chosen and label_column is None:
+        return arrays
+    else:
+        raise DataError(f"{name} holds saved logits, which bring their own labels")
+    if isinstance(labels, str | os.PathLike):
+        labels = _read_labels(labels, reading, label_column)
+    found = dataclasses.replace(
+        found,
+        labels=found.labels if labels is None else labels,
+        options=found.options or options,
+    )
+    return _table(found, name)
+
+
+def labelled_logits(source: Logits | StrPath, name: str = "the table") -> Logits:
     """The rows that have a label. Leaving any out is said in a warning."""
     if not isinstance(source, Logits | str | os.PathLike):
         raise InputTypeError(
             f"give Logits, such as report.logits, or a file of them, not {type(source).__name__}"
         )
-    name = "the table" if isinstance(source, Logits) else str(source)
-    table = source if isinstance(source, Logits) else _read(expanded(source), name)
-    missing = table.labels == UNLABELLED
+    if not isinstance(source, Logits):
+        source, name = read_logits(source), str(source)
+    missing = source.labels == UNLABELLED
     if missing.all():
-        raise DataError(f"{name} holds no labelled rows; `evaluate` gives logits with labels")
-    if not missing.any():
-        return table
-    warn(f"{name}: left out {missing.sum():,} of {len(table):,} rows, which have no label")
-    return table.take(~missing)
-
-
-def holds_logits(path: Path) -> bool:
-    """Whether a file is for `labelled_logits` rather than texts with labels."""
-    if starts_with(path, MAGIC):
-        return path.suffix.lower() not in (".xlsx", ".ods", ".zip")
-    if not path.is_file() or path.suffix.lower() not in JSON_SUFFIXES:
-        return False
-    with warnings.catch_warnings(action="ignore"):
-        _, first = next(read_records(read_lines(path), str(path), lists_are_states=False), ("", 0))
-    return isinstance(first, dict) and any(isinstance(first.get(key), list) for key in _OUTPUTS)
-
-
-def _read(path: Path, name: str) -> Logits:
-    if starts_with(path, MAGIC) or path.suffix.lower() == ".npz":
-        return Logits.load(path)
-    if path.suffix.lower() in (".csv", ".tsv"):
-        raise DataError(f"{name} is a table; give saved logits, or JSON Lines {_SHAPE}")
-    locations, records, field = [], [], None
-    for location, record in read_records(read_lines(path), name, lists_are_states=False):
-        keys = record.keys() if isinstance(record, dict) else ()
-        field = field or next((key for key in _OUTPUTS if key in keys), _OUTPUTS[0])
-        if field not in keys or not ("gold" in keys or "label" in keys):
-            raise DataError(
-                f"{location}: expected {field!r} and 'gold', {_SHAPE}; got {brief(record)}"
-            )
-        locations.append(location)
-        records.append(record)
-
-    def each(*keys: str, default: Any = None) -> list[Any]:
-        key = next((key for key in keys if any(key in record for record in records)), keys[0])
-        return [record.get(key, default) for record in records]
-
-    states, labels = each("state_id"), each("gold", "label")
-    named = [(name, row) if state is None else state for row, state in enumerate(states)]
-    build = Logits.from_logits if field == "logits" else Logits.from_probabilities
-    with naming_rows(locations.__getitem__):
-        return build(
-            each(field or _OUTPUTS[0]),
-            [UNLABELLED if label is None else label for label in labels],
-            question_ids=each("question", "qid"),
-            types=each("type", default="choice"),
-            states=named if any(state is not None for state in states) else None,
-            languages=each("language", "lang"),
-            tags=each("tags"),
+        raise DataError(
+            f"{name} holds no labelled rows; `evaluate` gives logits with labels, and another "
+            f"model's outputs take theirs from {argument('label_column')} or {argument('labels')}"
         )
+    if not missing.any():
+        return source
+    warn(f"{name}: left out {missing.sum():,} of {len(source):,} rows, which have no label")
+    return source.take(~missing)
+
+
+def kind_of_file(
+    path: StrPath, options: ReadOptions | None = None
+) -> Literal["saved logits", "outputs", "texts with logits", "texts with outputs", "texts"]:
+    """What its first rows hold. A pipe is taken for texts, since looking would use it up."""
+    if not os.path.isfile(path):  # noqa: PTH113 (pathlib raises on a long name)
+        return "texts"
+    if (arrays := _arrays(path)) is not None:
+        return "saved logits" if isinstance(arrays, Logits) else "outputs"
+    with warnings.catch_warnings(action="ignore"):
+        records = open_records(path, options or ReadOptions(), Wanted(GOLD, is_required=False))
+        try:
+            fields, _, rows = found_in.start_of(records, "", ())
+            location, record = next(rows)
+            fields.of(record, location)
+        except DataError:
+            return "texts"  # Whose reader will say what is wrong.
+    if first_of(TEXT.names, list(record)) is None:
+        return "outputs"
+    is_plain = any(isinstance(record.get(key), list) for key in PLAIN_OUTPUTS)
+    return "texts with logits" if is_plain else "texts with outputs"
+
+
+def _arrays(data: Data) -> Logits | dict[str, Any] | None:
+    """What a NumPy file holds, or None for any other data."""
+    if not isinstance(data, str | os.PathLike):
+        return None
+    if not (os.path.isfile(data) or os.fspath(data).lower().endswith((".npz", ".npy"))):  # noqa: PTH113
+        return None
+    with open_source(data, name_of(data), ReadOptions(), Wanted()) as source:
+        is_numpy = source.stream.peek(6).startswith((archive.MAGIC, _ARRAY_MAGIC))
+        if source.suffix in (".npz", ".npy") or (is_numpy and source.suffix not in _WORKBOOKS):
+            return _load(source)
+    return None
+
+
+def _load(source: Source) -> Logits | dict[str, Any]:
+    is_one, file = source.stream.peek(6).startswith(_ARRAY_MAGIC), source.seekable()
+    try:
+        if is_one:
+            return {"": np.load(file, allow_pickle=False)}
+        with zipfile.ZipFile(file) as zipped:
+            source.require_unpacked_size(sum(member.file_size for member in zipped.infolist()))
+            names = [it.removesuffix(".npy") for it in zipped.namelist()]
+            if "state_digest" in names or "header" in names:
+                return Logits(**archive.read(file, source.name))
+            return {name: archive.read_array(zipped, name) for name in names}
+    except LayaError:
+        raise
+    except Exception as error:  # `zipfile` and NumPy raise many types.
+        raise DataError(
+            f"{source.name} is damaged, or is no NumPy file of plain arrays ({error})"
+        ) from None
+
+
+def _read_labels(path: StrPath, options: ReadOptions, column: ColumnName | None) -> Any:
+    arrays = _arrays(path)
+    if isinstance(arrays, Logits):
+        return arrays.targets
+    if arrays is not None:
+        return _label_in(arrays, column, name_of(path))
+    wanted = Wanted(GOLD, column_names(column, "label_column"), needs_fields=False)
+    records = open_records(path, dataclasses.replace(options, format="auto"), wanted)
+    return [only_item(_label_in(record, column, location)) for location, record in records]
+
+
+def _label_in(record: Any, column: ColumnName | None, location: str) -> Any:
+    if not isinstance(record, dict):
+        return record
+    field = found_in.find_gold(list(record), column, location)
+    if field is None and len(record) != 1:
+        raise DataError(f"{location}: found no label; name it with {argument('label_column')}")
+    return (field or Field(*record)).of(record, location)
+
+
+def _table(found: Outputs, name: str) -> Logits:
+    with naming_rows(name, found.location):
+        values, words = found.values, spelling_key(found.title)
+        is_single = values.ndim == 1 if hasattr(values, "ndim") else {*map(type, values)} == {float}
+        table, _ = padded(np.reshape(values, (-1, 1)) if is_single else values, 0, "outputs")
+        are_logits = bool(_LOGARITHMS.search(words))
+        if not (are_logits or _SHARES.search(words)):
+            are_logits = bool((table < 0).any() or (table > 1).any())
+        if is_single:  # The second of two options.
+            if (table == table.round()).all():
+                raise DataError("the outputs are whole numbers, and so answers, not probabilities")
+            values = np.hstack([np.zeros_like(table) if are_logits else 1 - table, table])
+        about, labels = dict(found.about), found.labels
+        if states := about.get("states"):
+            named = [(name, row) if it is None else it for row, it in enumerate(states)]
+            about["states"] = named if any(it is not None for it in states) else None
+        if "types" in about:
+            about["types"] = [kind or "choice" for kind in about["types"]]
+        # Under the columns p_1 to p_5, a 1 is that name, whether it is stored as text or not.
+        names = {str(option) for option in found.options or ()}
+        if names and labels is not None and {*map(str, labels)} <= {*names, "None", "-1"}:
+            labels = [None if label is None else str(label) for label in labels]
+        build = Logits.from_logits if are_logits else Logits.from_probabilities
+        return build(values, labels, options=found.options, **about)

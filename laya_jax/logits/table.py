@@ -91,9 +91,10 @@ class Logits:
         Args:
             values: An array [N, K], or rows of different lengths. At a row's end, -inf and the -1e4
                 of `DecisionModel`'s unused slots are padding.
-            labels: For each row, an option's index (-1 for none) or a distribution.
+            labels: For each row, an option's index (-1 for none), its name, or a distribution.
             question_ids, types, languages: One value for all rows, or one for each.
-            options: The options' names, if all rows have the same.
+            options: The options' names, if all rows have the same. Labels by name need them,
+                unless `values` is a data frame with those names for its columns.
             states: For each row, an id that the rows about one text share.
             tags: For each row, the names of the slices that it belongs to.
 
@@ -107,6 +108,7 @@ class Logits:
             >>> Logits.from_logits([[2.0, 0.0], [0.0, 1.0, 3.0]], labels=[0, 2]).values.shape
             (2, 3)
         """
+        options = _options(values, labels) if options is None else options
         names = None if options is None else tuple(map(plain_scalar, options))
         values, widths = arrays.checked_logits(values, len(names or ()))
         count = len(values)
@@ -133,7 +135,7 @@ class Logits:
         digests = np.zeros(count) if states is None else ids.array(digest_of, np.uint64)
         return cls(
             values=values[:, : widths.max(initial=0)],
-            targets=arrays.checked_targets(labels, widths),
+            targets=arrays.checked_targets(labels, widths, names or ()),
             action=np.zeros((count, 0), np.float32),
             state_index=ids.codes,
             state_digest=digests.astype(np.uint64),
@@ -160,6 +162,7 @@ class Logits:
         Raises:
             DataError: If a row is no distribution, or as `from_logits` does.
         """
+        about = {"options": _options(probabilities, labels)} | about
         return cls.from_logits(arrays.logits_of_probabilities(probabilities), labels, **about)
 
     @classmethod
@@ -349,6 +352,10 @@ class Logits:
     def __repr__(self) -> str:
         ids = list(dict.fromkeys(question.id for question in self.questions.values))
         return f"Logits({len(self)} rows, questions={brief(ids)})"
+
+
+def _options(values: Any, labels: Any) -> Sequence[Label] | None:
+    return list(values.columns) if hasattr(values, "columns") and arrays.has_names(labels) else None
 
 
 def _column(value: Any, count: int, name: str) -> Column[Any]:

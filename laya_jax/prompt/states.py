@@ -52,9 +52,10 @@ def parse_states(states: Iterable[object]) -> Iterator[State]:
     # These iterate, but over characters, keys or column names, or in no fixed order.
     misleading = isinstance(states, str | bytes | Mapping | set | frozenset)
     if misleading or hasattr(states, "columns") or not isinstance(states, Iterable):
+        fix = "for a single state call predict(state, questions)"
         raise InputTypeError(
             f"states must be a list or other sequence of states, not {type(states).__name__}; "
-            "for a single state call predict(state, questions)"
+            + ("name its column with text_column=" if hasattr(states, "columns") else fix)
         )
 
     def parsed() -> Iterator[State]:

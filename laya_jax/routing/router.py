@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 from laya_jax._util.compat import absent_attribute, explains_absent
 from laya_jax.agent import Agent
 from laya_jax.calibration.abstention import MinConfidence
+from laya_jax.datasets.inputs import given_states
 from laya_jax.errors import require_count
 from laya_jax.inference.requests import (
     Item,
@@ -239,7 +240,7 @@ class Router:
 
         Args:
             states: An iterable of states.
-            questions, settings: As for `predict`.
+            questions, settings: As for `predict`, with `text_column` as for `Agent.predict_batch`.
 
         Returns:
             An iterator of results, in order.
@@ -247,7 +248,7 @@ class Router:
         Raises:
             LayaError: As `predict` does. A bad state raises after the results before it.
         """
-        parse_states(states)
+        states = given_states(states, settings.pop("text_column", None), questions)
         given, checked = itertools.tee(states)
 
         def requests() -> Iterator[Request]:

@@ -95,7 +95,8 @@ def decide_batch(
         raise ArgumentError("give a schema or questions=, and not both")
     fields = None if schema is None else fields_of(schema)
     asked = {name: it.question for name, it in fields.items()} if fields else questions or {}
-    results = predict_each(runner, [(state, asked) for state in listed_states(states)], settings)
+    states = listed_states(states, asked, settings)
+    results = predict_each(runner, [(state, asked) for state in states], settings)
     decisions = [_decision(result, fields) for result in results]
     return decisions if return_details else [decision.values for decision in decisions]
 

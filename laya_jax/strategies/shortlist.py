@@ -59,7 +59,7 @@ def predict_shortlist_batch(
     Raises:
         LayaError: As `predict_shortlist` does.
     """
-    states, k = listed_states(states), require_count("k", k)
+    states, k = listed_states(states, questions, settings), require_count("k", k)
     if embed_fn is None and (embed_fn := getattr(agent, "embed", None)) is None:
         raise ArgumentError(f"{type(agent).__name__} cannot embed texts; pass embed_fn")
     checked, choices = list(parse_states(states)), choices_in(questions, k)

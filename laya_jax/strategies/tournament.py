@@ -52,7 +52,8 @@ def predict_tournament_batch(
     Raises:
         LayaError: As `predict_tournament` does.
     """
-    states, size = listed_states(states), require_count("group_size", group_size, 2)
+    states = listed_states(states, questions, settings)
+    size = require_count("group_size", group_size, 2)
     choices = choices_in(questions, size)
     all_survivors: list[Survivors] = [
         {

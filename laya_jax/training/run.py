@@ -24,6 +24,7 @@ from laya_jax.calibration.temperatures import Temperatures
 from laya_jax.checkpoints import filenames
 from laya_jax.checkpoints.checkpoint import Checkpoint
 from laya_jax.checkpoints.formats import Weights
+from laya_jax.datasets.columns import ColumnName, TextColumns
 from laya_jax.datasets.examples import (
     Dataset,
     Example,
@@ -62,14 +63,18 @@ def train(
     *,
     out: StrPath,
     validation: Dataset | Data | None = None,
-    text_column: str | None = None,
-    label_column: str | None = None,
+    text_column: TextColumns = None,
+    label_column: ColumnName | None = None,
     config: TrainConfig | None = None,
     device: Device | str | None = None,
     devices: Devices | None = None,
     overwrite: bool = False,
     save_seconds: float = 300,
     progress: Progress | None = None,
+    skip_unlabelled: bool = False,
+    header: bool = True,
+    encoding: str | None = None,
+    sheet: str | None = None,
     **settings: Any,
 ) -> Training:
     """Fine-tune a model, calibrate it and write it out. If it is killed, the same call resumes.
@@ -86,6 +91,7 @@ def train(
         overwrite: Replace a checkpoint at `out`, and the unfinished state of any other run.
         save_seconds: How often the state is saved for resuming.
         progress: Is called with the updates that are done, their total, and the latest loss.
+        skip_unlabelled, header, encoding, sheet: As for `read_dataset`.
         settings: Fields of `TrainConfig`, which take the place of those in `config`.
 
     Returns:
@@ -110,9 +116,11 @@ def train(
         device = model.device
     placement, workspace = choose_placement(device, devices), Workspace(out, overwrite=overwrite)
     require_writable(workspace.out)
-    columns = {"text_column": text_column, "label_column": label_column}
-    whole = read_dataset(data, questions, **columns)
-    given = None if validation is None else read_dataset(validation, whole.questions, **columns)
+    reading: dict[str, Any] = {"text_column": text_column, "label_column": label_column}
+    reading |= {"header": header, "encoding": encoding, "sheet": sheet}
+    reading["skip_unlabelled"] = skip_unlabelled
+    whole = read_dataset(data, questions, **reading)
+    given = None if validation is None else read_dataset(validation, whole.questions, **reading)
     training, held_out = _split(whole, given, config)
 
     with tempfile.TemporaryDirectory() as scratch:

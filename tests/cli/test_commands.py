@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 
+import pandas as pd
 import pytest
 
 from tests.support.standins import ROOT, read_json_lines
@@ -78,7 +79,7 @@ def test_columns_are_kept_beside_their_own_answers(run, predict, tmp_path):
         ["9", "", "a brake"],
     ]
     assert json.loads(run(*keeping)[1].splitlines()[1])["kept"] == {"ticket_id": "9", "note": ""}
-    assert "line 2: no 'notes' to keep, among ['Ticket ID'," in run(*keeping, "--keep=notes")[2]
+    assert "line 2: found no 'notes' among ['Ticket ID'," in run(*keeping, "--keep=notes")[2]
 
 
 def test_a_kept_column_never_shares_a_title_and_keeps_its_amounts(run, predict, tmp_path):
@@ -230,3 +231,25 @@ app.run = lambda: (threading.Timer(600, print).start(), signal.raise_signal(sign
 __main__.main()
 """
     assert subprocess.run([sys.executable, "-c", program], cwd=ROOT, timeout=120).returncode == 143
+
+
+@pytest.mark.parametrize("name", ["out.parquet", "out.csv"])
+def test_each_options_probability_is_written_on_request(run, predict, agent, tmp_path, name):
+    rows = [
+        {"id": 7, "a": "the chain", "team": "cards"},
+        {"id": "7b", "a": "=1", "team": "account"},
+    ]
+    (tmp_path / "in.json").write_text(json.dumps(rows))
+    reading = ["-i", tmp_path / "in.json", "--text-column=a", "--keep=id", "--keep=team"]
+    assert run(*predict, *reading, "--probabilities", "-o", tmp_path / name)[0] == 0
+    table = (pd.read_csv if name == "out.csv" else pd.read_parquet)(tmp_path / name)
+    assert table.id.tolist() == ["7", "7b"]
+    assert table.text[1] == ("'=1" if name == "out.csv" else "=1")
+    answers = agent.predict_batch(["the chain", "=1"], QUESTIONS)[0]["answers"]
+    for option, share in answers["team"]["probabilities"].items():
+        assert table[f"team_p_{option}"][0] == share
+    assert table.refund_p_false[0] == pytest.approx(1 - answers["refund"]["noul"])
+    assert table.urgency_p_today[0] == answers["urgency"]["probabilities"]["1"]
+    scoring = ["--outputs=team_p_*", "--label-column=input_team", "--json"]
+    report = json.loads(run("eval", tmp_path / name, *scoring)[1])
+    assert report["overall"]["accuracy"] == (table.team == table.input_team).mean()

@@ -1,9 +1,10 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from laya_jax import DataError, Logits, read_dataset
+from laya_jax import DataError, LayaWarning, Logits, read_dataset
 from tests.support.requests import QUESTIONS
 from tests.support.standins import FIXTURES
 from tests.support.tables import labelled_rows
@@ -100,6 +101,28 @@ def test_a_full_disk_does_not_cost_the_run(run, here, checkpoints, flag):
 def test_the_library_names_arguments_and_the_command_flags(run, here):
     (here / "a.csv").write_text("words,label\na,b\n")
     assert "name the column with --text-column" in run("eval", "a.csv")[2]
-    assert "--folds must be" in run("calibrate", "a.npz", "--folds", "1")[2]
+    assert (
+        "--folds must be" in run("calibrate", FIXTURES / "formats/logits_v1.npz", "--folds", "1")[2]
+    )
     with pytest.raises(DataError, match="name the column with text_column="):
         read_dataset("a.csv")
+
+
+def test_the_reading_flags_reach_the_reader(run, here, checkpoints):
+    (here / "a.tsv").write_bytes("x\tGröße\ta\ny\tb\tc\n-1\td\te\n".encode("cp850"))
+    command = ["eval", "a.tsv", "-m", checkpoints(), "--dtype=float32", "--encoding=cp850"]
+    assert "--no-header --text-column 2 --label-column 1" in run(*command)[2]
+    flags = ["--no-header", "--text-column=2", "--text-column=3", "--label-column=1"]
+    code, out, _ = run(*command, *flags, "--skip-unlabelled")
+    assert (code, "left out 1 of 3 rows" in out) == (0, True)
+
+
+def test_another_models_outputs_are_measured_and_calibrated(run, here):
+    np.save(here / "p.npy", np.tile([[0.9, 0.1], [0.8, 0.2]], (20, 1)))
+    (here / "gold.txt").write_text("no\nyes\n" * 20)
+    given = ["p.npy", "--labels", "gold.txt", "--options", "no,yes", "--json"]
+    assert json.loads(run("eval", *given)[1])["overall"]["accuracy"] == 0.5
+    with pytest.warns(LayaWarning, match="no model is run"):
+        assert run("eval", *given, "-m", "absent")[0] == 0
+    assert run("calibrate", *given, "--method=type", "-o", "c.json")[0] == 0
+    assert "--labels" in run("eval", "p.npy")[2]

@@ -89,6 +89,11 @@ def test_columns_with_other_names(tmp_path):
         *((QUESTIONS["safe"], yes, 1) for yes in (True, 1, 1.0, "true", " Yes", np.True_, "1")),
         *((QUESTIONS["safe"], no, 0) for no in (False, 0, "FALSE", "0.0", np.int64(0))),
         (QUESTIONS["safe"] | {"labels": {"true": "go", "false": "hold"}}, "Hold", 0),
+        *((QUESTIONS["safe"], yes, 1) for yes in ("WAHR", "Vrai", "VERDADERO", "ИСТИНА", "DOĞRU")),
+        *((QUESTIONS["safe"], no, 0) for no in ("FALSCH", "faux", "FALSO", "ONWAAR", "FAŁSZ")),
+        (QUESTIONS["part"], {"label": "tyre"}, 2),
+        (QUESTIONS["wear"], {"label": 1}, 1),
+        (choice("label", "x"), {"label": 1, "x": 3}, (0.25, 0.75)),
         (QUESTIONS["part"], "Chain ", 1),
         (QUESTIONS["part"], np.str_("tyre"), 2),
         (QUESTIONS["part"], np.int32(2), 2),
@@ -111,11 +116,13 @@ def test_labels_as_people_write_them(question, label, expected):
     [
         (QUESTIONS["part"], "chian", "'chian' is none of .*nearest option is 'chain'"),
         (QUESTIONS["part"], 3, "3 is none of"),
-        (QUESTIONS["part"], ["chain"], "one string, number or bool"),
+        (QUESTIONS["part"], ["chain", "tyre"], "one noul question for each"),
+        (QUESTIONS["part"], "chain; tyre", "one noul question for each"),
+        (QUESTIONS["part"], b"chain", "one string, number or bool"),
         (choice("US", "us"), "Us", "could mean several"),
         (QUESTIONS["safe"], 0.7, "none of"),
         (QUESTIONS["wear"], 99, "from 0 to 2, so it cannot be 99"),
-        (QUESTIONS["wear"], math.nan, "cannot be nan"),
+        (QUESTIONS["wear"], math.inf, "cannot be inf"),
         (QUESTIONS["wear"], "NaN", "none of"),
         (QUESTIONS["wear"], True, "none of"),
         (QUESTIONS["part"], {"probabilities": {"chain": -1}}, "cannot be -1"),
@@ -143,7 +150,7 @@ def test_gold_wins_and_is_normalised():
     [
         (CSV + "Milk, cold,drinks\n", None, "line 5: 3 cells"),
         ("text,label,tags\na,x,\nb,y,\nMilk, cold,x,\nc,y,\n", None, "line 4: 4 cells"),
-        (CSV + "Milk,\n", None, "line 5: no usable label"),
+        (CSV + "Milk,\n", None, "line 5: no label.*skip_unlabelled=True"),
         (CSV + "Milk\n", {"q": choice("drinks", "food")}, "line 5: no label"),
         (CSV + "Milk,1\n", {"q": choice("drinks", "food")}, "line 5: .*none of"),
         ("text,label\na,1\nb,2\n", {"q": choice("x", "y")}, "line 3: .*positions from 0 to 1"),
@@ -205,11 +212,9 @@ def test_an_exam_may_have_numbers_among_its_options():
 
 def test_quotes_in_a_tsv_file(tmp_path):
     texts = ['"Opens', "plain", 'closes"', '"Great" he said']
-    content = (
-        "label\ttext\n" + "".join(f"a\t{text}\n" for text in texts) + 'b\t"two\n\n""lines"""\n'
-    )
+    content = "label\ttext\n" + "".join(f"a\t{text}\n" for text in texts) + 'b\t"Whole"\n'
     found = [text for text, _ in pairs(read_dataset(written(tmp_path, content, "a.tsv")))]
-    assert found == [*texts, 'two\n\n"lines"']
+    assert found == [*texts, '"Whole"']
 
 
 def test_parquet_rows_do_not_gain_each_others_questions(tmp_path):

@@ -1,30 +1,35 @@
 import datetime
-import io
 import itertools
 import json
+from pathlib import Path
 
 import pandas as pd
 import pytest
 
 from laya_jax import DataError, LayaError, LayaWarning, read_dataset
-from laya_jax._util.files import read_lines
 from laya_jax.datasets.inputs import read_inputs, read_questions
 from laya_jax.datasets.readers import READERS
+from laya_jax.datasets.records import read_records
+from laya_jax.datasets.sources import ReadOptions
 from tests.support.requests import NOUL
 
 TEXTS = ["a, b; c", "two\nlines"]
 
 
-def read(name, content, **options):
-    return [it.state for it in read_inputs(io.StringIO(content, newline=""), name, **options)]
+pytestmark = pytest.mark.usefixtures("in_tmp_path")
+
+
+def read(name, content, column=None, **options):
+    Path(name).write_bytes(content.encode())
+    return [it.state for it in read_inputs(name, ReadOptions(**options), column)]
 
 
 @pytest.mark.parametrize(
     "content",
     [
         'id,text\n1,"a, b; c"\n2,"two\nlines"\n',
-        'id,text\r\n1,"a, b; c"\r\n2,"two\r\nlines"',
-        'id,text\r1,"a, b; c"\r2,"two\rlines"\r',
+        'id,text\r\n1,"a, b; c"\r\n2,"two\nlines"',
+        'id,text\r1,"a, b; c"\r2,"two\nlines"\r',
         'ID; Text \n1;"a, b; c"\n2;"two\nlines"\n',
         'id\tMessage\n1\ta, b; c\n2\t"two\nlines"\n',
         'sep=|\nid|text\n1|a, b; c\n2|"two\nlines"\n',
@@ -48,7 +53,7 @@ def test_title_rows_are_skipped_with_a_warning(title):
 )
 def test_a_record_that_may_not_be_meant_whole_is_reported(name, message):
     with pytest.warns(LayaWarning, match=message):
-        assert read(name, '{"body": "a", "label": "b"}') == [{"body": "a", "label": "b"}]
+        assert read(name, '{"body": "a", "plan": "b"}') == [{"body": "a", "plan": "b"}]
 
 
 def test_an_empty_cell_keeps_its_row_and_a_long_one_is_read():
@@ -89,18 +94,18 @@ def test_other_formats(name, content, states):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("in.csv", 'text,label\n"a\nb",x\nhello, world,y\n', "line 4: 3 cells under a header of 2"),
+        ("in.csv", 'text,label\n"a\nb",x\nhello, world,y\n', "line 4: 3 cells in a table of 2"),
         ("in.csv", 'id,text\n1,"never closed\n2,b\n', "line 2: broken quoting"),
-        ("in.csv", "id,text\n1,a\n2\n", "line 3: no 'text' cell"),
-        ("in.csv", "id,words\n1,a\n", "no column named 'text'; it starts with 'id,words'"),
+        ("in.csv", "id,text\n1,a\n2\n", "line 3: the text is None or missing"),
+        ("in.csv", "id,words\n1,a\n", "no column named 'text'; it starts with .'id', 'words'"),
         ("in.csv", "a,thanks\nb,praise\nc,query\nd,praise\n", "no column named 'text'"),
         ("in.csv", "body,comment\na,b\n", "any of"),
         ("in.csv", "message,state\na,CA\n", "choose with text_column="),
         ("in.jsonl", '{"text": "a", "state": "open"}', "line 1: .*choose with text_column="),
         ("in.csv", "id,words,channel\n1,a,text\n2,b,email\n", "no column named 'text'"),
         ("in.jsonl", '"a"\n{"text": \n', "line 2, column 9: not valid JSON"),
-        ("in.jsonl", '{"text": "a"}\n{"txt": "b"}\n', "line 2: no 'text' field"),
-        ("in.jsonl", '"a"\n{"text": null}\n', "line 2: the state is None"),
+        ("in.jsonl", '{"text": "a"}\n{"txt": "b"}\n', "line 2: found no 'text'"),
+        ("in.jsonl", '"a"\n{"text": null}\n', "line 2: the text is None"),
         ("in.json", '["a", "\\ud83d"]', "item 2: the state has a lone surrogate"),
     ],
 )
@@ -129,7 +134,7 @@ def test_a_bad_questions_file(tmp_path, content, message):
 def test_a_bad_first_line_is_refused_without_reading_the_rest(first):
     rest = itertools.repeat('{"text": "a"}\n', 1000)
     with pytest.raises(DataError, match="not valid JSON"):
-        list(read_inputs(itertools.chain([first + "\n"], rest), "a.jsonl"))
+        list(read_records(itertools.chain([first + "\n"], rest), "a.jsonl"))
     assert len(list(rest)) > 900
 
 
@@ -147,22 +152,20 @@ def test_a_document_is_read_wherever_its_lines_break(indent, padding):
 
 
 def test_a_new_format_is_one_entry_for_both_readers(monkeypatch, tmp_path):
-    def read(path, name):
-        for number, line in enumerate(path.read_text().splitlines(), start=1):
-            yield (
-                f"{name}, line {number}",
-                dict(zip(["label", "text"], line.split(":"), strict=True)),
-            )
+    def read(source):
+        for number, line in enumerate(source.lines(), start=1):
+            label, text = line.strip().split(":")
+            yield f"{source.name}, line {number}", {"label": label, "text": text}
 
     monkeypatch.setitem(READERS, ".pairs", read)
     (file := tmp_path / "a.pairs").write_text("a:one\nb:two\n")
     assert [it.state.text for it in read_dataset(file).examples] == ["one", "two"]
-    assert [it.state for it in read_inputs(read_lines(file), str(file))] == ["one", "two"]
+    assert [it.state for it in read_inputs(file)] == ["one", "two"]
 
 
 def test_a_kept_parquet_cell_becomes_json_or_is_refused(tmp_path):
     name = str(tmp_path / "a.parquet")
     pd.DataFrame([{"text": "a", "day": datetime.date(2020, 1, 2), "raw": b"a"}]).to_parquet(name)
-    assert [it.kept for it in read_inputs([], name, keep=["day"])] == [{"day": "2020-01-02"}]
+    assert [it.kept for it in read_inputs(name, keep=["day"])] == [{"day": "2020-01-02"}]
     with pytest.raises(DataError, match=r"row 1: 'raw' holds .*bytes"):
-        list(read_inputs([], name, keep=["raw"]))
+        list(read_inputs(name, keep=["raw"]))

@@ -97,7 +97,7 @@ def test_probabilities_come_back_and_zeros_stay_finite():
         ((np.zeros(3),), {}, r"shape \[rows, options\]"),
         (([[1, 2]], [2]), {}, "row 0: .*from 0 to 1, not 2"),
         (([[1, 2]], [0.5]), {}, "not 0.5"),
-        (([[1, 2]], ["cat"]), {}, "not 'cat'"),
+        (([[1, 2]], ["cat"]), {}, "'cat' is no index"),
         (([[1, 2]], [0, 1]), {}, "one label for each"),
         (([[1, 2]], [[0.5, 0.2]]), {}, "sum to 1"),
         (([[1, 2, 3]],), {"types": "noul"}, "two options"),

@@ -60,7 +60,7 @@ class Frame(list):
 
 @pytest.mark.parametrize("states", ["text", b"text", {"a": 1}, {"a"}, None, 3, Frame(["text"])])
 def test_what_only_looks_like_a_batch_is_refused(states):
-    with pytest.raises(InputTypeError, match="call predict"):
+    with pytest.raises(InputTypeError, match=r"call predict|text_column="):
         parse_states(states)
 
 

@@ -1,0 +1,236 @@
+"""Another model's outputs and labels, found among records or among an archive's arrays."""
+
+import contextlib
+import dataclasses
+import fnmatch
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from laya_jax._util.files import parse_json
+from laya_jax.datasets.columns import (
+    LABEL,
+    ColumnName,
+    Field,
+    Role,
+    Unnamed,
+    chosen_field,
+    column_key,
+    is_list,
+    only_item,
+)
+from laya_jax.datasets.sources import Records
+from laya_jax.datasets.spelling import as_number, is_blank, spelling_key
+from laya_jax.errors import DataError, argument, brief, warn
+from laya_jax.prompt.states import plain_scalar
+
+# In order of preference, as column keys.
+PLAIN_OUTPUTS = ("logits", "probs", "probabilities")
+OUTPUTS = (
+    *(*PLAIN_OUTPUTS, "logit", "prob", "proba", "probability", "y prob", "y proba", "y score"),
+    *("pred probs", "log probs", "logprobs", "scores", "predictions"),
+)
+GOLD = Role(
+    "label",
+    (
+        *("gold", "label", "gold label", "true label", "label id", "label ids"),
+        *(*LABEL.names, "targets", "y true", "y", "truth"),
+    ),
+)
+OPTIONS = ("options", "classes", "class names", "label names", "id2label")
+_WORDS = ("logit", "logits", "p", "prob", "probs", "proba", "probability", "score")
+_PATTERNS = [pattern for word in _WORDS for pattern in (f"{word}[_ .:]*", f"*[_ .:]{word}")]
+_ABOUT = {  # The arguments of `Logits.from_logits`, and the fields that hold them.
+    "question_ids": ("question", "qid"),
+    "types": ("type",),
+    "states": ("state_id",),
+    "languages": ("language", "lang"),
+    "tags": ("tags",),
+}
+
+
+@dataclasses.dataclass
+class Outputs:
+    title: str  # Which may say whether they are logits.
+    values: Any
+    labels: Any = None
+    options: Sequence[Any] | None = None
+    about: dict[str, Any] = dataclasses.field(default_factory=dict)
+    location: Callable[[int], str] | None = None
+
+
+class OutputFields(NamedTuple):
+    """One field that holds a row's outputs, or a column for each of the `options`."""
+
+    fields: list[Field]
+    options: list[str] | None = None
+
+    def of(self, record: Mapping[Any, Any], location: str) -> Any:
+        if missing := [str(it) for it in self.fields if it.title not in record]:
+            raise DataError(f"{location}: it has no {brief(missing[0])}, as those before it have")
+        if self.options:
+            return [_number(field.of(record, location), location) for field in self.fields]
+        value = self.fields[0].of(record, location)
+        if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+            value = parse_json(value, f"{location}, in a cell")
+        if is_list(value) and len(value) and all(_is_scored(item) for item in value):
+            return {item["label"]: item["score"] for item in value}  # As a pipeline gives them.
+        return value if is_list(value) or isinstance(value, Mapping) else _number(value, location)
+
+
+def first_of(keys: Sequence[str], titles: Sequence[Any]) -> Any:
+    by_key = {column_key(title): title for title in reversed(titles)}
+    return next((by_key[key] for key in keys if key in by_key), None)
+
+
+def find_outputs(record: Any, chosen: Sequence[ColumnName], location: str) -> OutputFields | None:
+    titles = list(record) if isinstance(record, Mapping) else []
+    if len(chosen) == 1 and "*" in str(chosen[0]):
+        return _matching(titles, str(chosen[0]))
+    if chosen:
+        fields = [chosen_field(titles, name, "outputs", location) for name in chosen]
+        return OutputFields(fields, list(map(str, fields)) if fields[1:] else None)
+    title = first_of(OUTPUTS, titles)
+    if title is not None and as_number(plain_scalar(record[title])) is None:
+        return OutputFields([Field(title)])
+    if found := next(filter(None, (_matching(titles, it) for it in _PATTERNS)), None):
+        return found
+    # Columns may be named as the labels are. Then every other column of fractions is an option.
+    shares = [it for it in titles if 0 <= _or_nan(record[it]) <= 1 and not _is_about(it)]
+    gold = first_of(GOLD.names, titles)
+    if gold is not None and spelling_key(record[gold]) in map(spelling_key, shares):
+        return OutputFields(list(map(Field, shares)), list(map(str, shares)))
+    return None if title is None else OutputFields([Field(title)])
+
+
+def outputs_of_records(
+    records: Records, name: str, chosen: Sequence[ColumnName], label_column: ColumnName | None
+) -> Outputs:
+    fields, options, records = start_of(records, name, chosen)
+    locations: list[str] = []
+    values, labels, kept = [], [], []
+    for location, record in records:
+        if not isinstance(record, Mapping):
+            raise DataError(f"{location}: expected an object, not {brief(record)}")
+        if not locations:
+            gold = find_gold(
+                [it for it in record if Field(it) not in fields.fields], label_column, location
+            )
+            options = fields.options or options or _options_in(record)
+        if gold and gold.title not in record:
+            raise DataError(f"{location}: it has no {brief(str(gold))}, as those before it have")
+        value = fields.of(record, location)
+        if isinstance(value, Mapping):
+            options = options or list(value)
+            if set(map(str, value)) != set(map(str, options)):
+                raise DataError(
+                    f"{location}: the options are {brief(options)}, not {brief([*value])}"
+                )
+            by_name = {str(key): item for key, item in value.items()}
+            value = [by_name[str(option)] for option in options]
+        locations.append(location)
+        values.append(value)
+        labels.append(gold and only_item(gold.of(record, location)))
+        kept.append({key: record[key] for keys in _ABOUT.values() for key in keys if key in record})
+    about = {
+        argument: [row.get(key) for row in kept]
+        for argument, keys in _ABOUT.items()
+        if (key := next((key for key in keys if any(key in row for row in kept)), None))
+    }
+    title = str(fields.fields[0])
+    return Outputs(title, values, labels if gold else None, options, about, locations.__getitem__)
+
+
+def outputs_of_arrays(
+    arrays: Mapping[str, Any],
+    name: str,
+    chosen: Sequence[ColumnName],
+    label_column: ColumnName | None,
+) -> Outputs:
+    titles = list(arrays)
+    gold = find_gold(titles, label_column, name)
+    others = [title for title in titles if Field(title) != gold]
+    title = chosen_field(titles, chosen[0], "outputs", name).title if chosen else None
+    title = title or first_of(OUTPUTS, others) or (others[0] if len(others) == 1 else None)
+    if title is None:
+        raise DataError(
+            f"{name}: found no logits or probabilities among {brief(titles)}; name them with "
+            f"{argument('outputs')}, and the labels with {argument('label_column')}"
+        )
+    return Outputs(title, arrays[title], gold and arrays[gold.title], _options_in(arrays))
+
+
+def find_gold(titles: Sequence[Any], chosen: ColumnName | None, location: str) -> Field | None:
+    if chosen is not None:
+        return chosen_field(titles, chosen, "label_column", location)
+    title = first_of(GOLD.names, titles)
+    return None if title is None else Field(title)
+
+
+def start_of(
+    records: Records, name: str, chosen: Sequence[ColumnName]
+) -> tuple[OutputFields, Any, Records]:
+    """The outputs' fields, any options that a line of metadata names, and the rows below that."""
+    head = list(itertools.islice(records, 2))
+    for place, (location, record) in enumerate(head):
+        is_metadata = place < len(head) - 1 and _may_be_metadata(record, head[-1][1])
+        with contextlib.suppress(DataError) if is_metadata else contextlib.nullcontext():
+            if fields := find_outputs(record, chosen, location):
+                if place:
+                    warn(f"{head[0][0]}: taken for metadata, since it holds no outputs")
+                options = _options_in(head[0][1], "labels") if place else None
+                return fields, options, itertools.chain(head[place:], records)
+        if not is_metadata:
+            break
+    if not head:
+        raise DataError(f"{name} holds no rows")
+    raise DataError(
+        f"{head[0][0]}: expected 'logits' and 'gold', such as "
+        f'{{"logits": [1.2, -0.3], "gold": 0}}, or a column for each option, such as p_cards; got '
+        f"{brief(head[0][1])}. Name other fields with {argument('outputs')}"
+    )
+
+
+def _may_be_metadata(record: Any, following: Any) -> bool:
+    """Or it is a row that has lost its outputs."""
+    if not (isinstance(record, Mapping) and isinstance(following, Mapping)):
+        return False
+    return list(record) != list(following) and first_of(GOLD.names[:2], list(record)) is None
+
+
+def _matching(titles: Sequence[Any], pattern: str) -> OutputFields | None:
+    """The columns that match, each for the option that the pattern's * stands for."""
+    found = [it for it in titles if fnmatch.fnmatchcase(str(it).lower(), pattern.lower())]
+    before, _, after = pattern.replace("[_ .:]", "_").partition("*")
+    options = [str(it)[len(before) : len(str(it)) - len(after)] for it in found]
+    return OutputFields(list(map(Field, found)), options) if len(found) > 1 else None
+
+
+def _options_in(record: Mapping[str, Any], *more: str) -> list[Any] | None:
+    title = first_of([*OPTIONS, *more], list(record))
+    names: Any = None if title is None else record[title]
+    if isinstance(names, Mapping):  # By index, as `id2label` has them.
+        names = [names.get(str(index)) for index in range(len(names))]
+    return list(map(plain_scalar, names)) if is_list(names) else None
+
+
+def _is_about(title: Any) -> bool:
+    """Whether a column of numbers says something about the row, and is no option."""
+    known = ("id", "i", "idx", "index", "row", "pred", "prediction", "confidence", "unnamed: 0")
+    return isinstance(title, Unnamed) or column_key(title) in (*known, *GOLD.names, *OUTPUTS)
+
+
+def _is_scored(item: object) -> bool:
+    return isinstance(item, Mapping) and isinstance(item.get("label"), str) and "score" in item
+
+
+def _or_nan(value: Any) -> float:
+    return np.nan if (number := as_number(plain_scalar(value))) is None else number
+
+
+def _number(value: Any, location: str) -> float:
+    if is_blank(value) or (number := as_number(plain_scalar(value))) is None:
+        raise DataError(f"{location}: an output must be a number, not {brief(value)}")
+    return number
