@@ -6,6 +6,7 @@ python -m benchmarks.intervals --out benchmarks/results/intervals.json
 import argparse
 import dataclasses
 import itertools
+import json
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,7 +14,7 @@ from typing import Any
 
 from benchmarks import report, simulation
 from benchmarks.simulation import ECES, Model, Tally, Task
-from laya_jax._util.atomic import write_json
+from laya_jax._util.atomic import atomic_file
 
 DRAWS = 300
 # Classes, rows, and rows to a state.
@@ -62,7 +63,9 @@ def markdown(samples: list[dict[str, Any]]) -> str:
     rows = []
     for study in dict.fromkeys(sample["study"] for sample in samples):
         own = [sample for sample in samples if sample["study"] == study]
-        missed = max(count for sample in own for count in sample["missed"].values())
+        missed = max(
+            count / it["given"][name] for it in own for name, count in it["missed"].items()
+        )
         starred = [
             count / DRAWS
             for sample in own
@@ -70,7 +73,7 @@ def markdown(samples: list[dict[str, Any]]) -> str:
             if study == "equal pairs" or ("pairs" in study and name in ECES)
         ]
         stars = f"{min(starred):.1%} to {max(starred):.1%}" if starred else "-"
-        rows.append([study.capitalize(), len(own), f"{missed / DRAWS:.1%}", stars])
+        rows.append([study.capitalize(), len(own), f"{missed:.1%}", stars])
     return report.table(["Study", "Settings", "Misses, at most", "Starred"], rows)
 
 
@@ -84,7 +87,8 @@ def main() -> None:
         }
         samples.append({"study": study, "setting": setting, **counts})
         print(study, setting, tally.missed.most_common(2), file=sys.stderr, flush=True)
-    write_json(out, samples)
+    with atomic_file(out) as file:
+        file.write(json.dumps(samples) + "\n")
     print(markdown(samples))
 
 

@@ -86,7 +86,12 @@ class Classes:
         )
         draws = ratio(np.nansum(means, 0), np.isfinite(means).sum(0))
         found = estimate(draws, *resampling.sizes())
-        return self._debiased(found, resampling, used[true]) if found.interval else found
+        if not found.interval:
+            return found
+        # No resample gives a hit to a class that has none, though it might have had two.
+        unhit = np.zeros(len(self._names))
+        unhit[used] = (hits[0] == 0) * 4 / (sizes[0] + 2)
+        return self._debiased(found, resampling, used[true], unhit)
 
     def frequencies(self) -> Floats:
         """[N, K]: how often each of a row's options is the label, as probabilities."""
@@ -110,7 +115,9 @@ class Classes:
                 found[family] = Confusion([self._names[n] for n in members], counts.tolist())
         return found
 
-    def _debiased(self, f1: Estimate, resampling: Resampling, true: Indices) -> Estimate:
+    def _debiased(
+        self, f1: Estimate, resampling: Resampling, true: Indices, unhit: Floats
+    ) -> Estimate:
         """Few rows in a class lower F1. Resampling shows by how much, unless they are very few."""
         size, families = len(self._names), self._families
         labelled = np.unique((resampling.state * size + true)[resampling.observed]) % size
@@ -127,7 +134,7 @@ class Classes:
         bias = max(0.0, f1.value - np.nanmean(f1.draws[1:]))
         # A small class may never have been answered rightly, or wrongly, by chance alone.
         unseen = (weights / np.maximum(states, _MIN_CLASS_STATES)).max() / 2
-        errors = -noise - bias - unseen, -noise + unseen
+        errors = -noise - bias - unseen - (weights * unhit).max(), -noise + unseen
         return clipped(estimate(f1.draws, f1.n, f1.states, errors))
 
     def _of(self, options: Indices) -> Indices:

@@ -27,6 +27,11 @@ def test_intervals_hold_the_truth(task, model, rows):
     assert min(tally.given.values()) > 0.9 * DRAWS
 
 
+def test_macro_f1_allows_for_a_small_class_that_was_never_answered_rightly():
+    tally = tally_reports(Task(2, skew=4), Model(0.8), 100, 100, RESAMPLES)
+    assert tally.missed["macro_f1"] <= 0.1 * tally.given["macro_f1"] > 5
+
+
 @pytest.mark.parametrize(("rows", "rows_per_state"), [(150, 1), (300, 1), (1000, 5)])
 def test_macro_f1_over_rare_classes_has_no_interval_and_says_why(rows, rows_per_state):
     table = Task(77, rows_per_state).logits(Model(0.8), rows, 0)
