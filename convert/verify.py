@@ -81,7 +81,7 @@ def main() -> None:
 
     requests = built_in_requests()
     if args.requests:
-        requests = open_records(args.requests, ReadOptions("jsonl"), Wanted())
+        requests = open_records(args.requests, ReadOptions(format="jsonl"), Wanted())
     verdicts = []
     try:
         folder = locate(args.model, subfolder=args.subfolder, revision=args.revision).folder

@@ -11,7 +11,7 @@ from laya_jax.errors import ArgumentError, DataError, argument, brief, warn
 MAX_LINE_CHARS = 64_000_000
 _SAMPLE_BYTES = 50_000
 # One or two accents tell chardet next to nothing, and most such files are Western.
-_LEAST_CONFIDENCE, _USUAL_ENCODING = 0.08, "cp1252"
+_HEAD_START = {"cp1252": 0.05}
 
 
 def decode_lines(
@@ -63,18 +63,19 @@ def _encoding(stream: io.BufferedReader, name: str) -> str:
         if 2 * sum(it.decode(errors="ignore").encode() == it for it in lines) >= len(lines):
             return "utf-8"
         sample = head[:16] + b"".join(lines)  # The start tells what a file that is no text is.
-    guess = chardet.detect(
+    guesses = chardet.detect_all(
         sample,
+        ignore_threshold=True,
         encoding_era=chardet.EncodingEra.MODERN_WEB,
         prefer_superset=True,
         compat_names=False,
     )
+    guess = max(guesses, key=lambda it: it["confidence"] + _HEAD_START.get(it["encoding"] or "", 0))
     if (encoding := guess["encoding"]) is None:
         raise DataError(
             f"{name} is not text, but {guess['mime_type']}; give it the suffix of its format, or "
             "save it as CSV or JSON Lines"
         )
-    encoding = encoding if guess["confidence"] >= _LEAST_CONFIDENCE else _USUAL_ENCODING
     if not encoding.startswith("utf"):
         warn(
             f"{name} is not UTF-8, and is read as {encoding}; if its letters come out wrong, name "

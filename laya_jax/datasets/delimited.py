@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from laya_jax._util.text import MAX_LINE_CHARS
-from laya_jax.errors import DataError
+from laya_jax.errors import DataError, argument
 
 DELIMITERS = (",", "\t", ";", "|")
 # For a table of one column, in which spreadsheets may not quote commas. No text holds it.
 NO_DELIMITER = "\ud800"
-_JUDGED_LINES = 10_000
+_JUDGED_LINES = 2000
 _ALL_QUOTED = re.compile(r'"[^"]*"(\t"[^"]*")+\s*')
 
 # The `csv` module's limit on a cell is shared by the whole process. A second instance has its own.
@@ -31,10 +31,11 @@ class Row(NamedTuple):
     cells: list[str]
 
 
-def parse_rows(lines: Iterable[str], name: str, delimiter: str) -> Iterator[Row]:
+def parse_rows(lines: Iterable[str], name: str, delimiter: str, quotes: bool) -> Iterator[Row]:
+    """How quotes are meant is judged at the first one, so that a pipe need not wait before it."""
     lines, before = iter(lines), 0
     for line in lines:
-        if '"' in line:
+        if quotes and ('"' in line or (before == 0 and f"{delimiter} " in line)):
             break
         text = line.rstrip("\r\n")
         yield Row(before := before + 1, text.split(delimiter) if text else [])
@@ -48,23 +49,26 @@ def parse_rows(lines: Iterable[str], name: str, delimiter: str) -> Iterator[Row]
         for cells in reader:
             yield Row(start, cells)
             start = before + reader.line_num + 1
-    except csv.Error as error:
+    except csv.Error:
         raise QuotingError(
-            f"{name}, line {start}: broken quoting ({error}); a quoted text must end with a "
-            'quote, and a quote inside it is written ""'
+            f"{name}, line {start}: broken quoting; a quoted text must end with a quote, within "
+            f'{MAX_LINE_CHARS:,} characters, and a quote inside it is written "". If the file '
+            f"never quotes, pass {argument('quotes', False)}"
         ) from None
 
 
 def _dialect(first: str, lines: Iterator[str], delimiter: str) -> dict[str, Any]:
-    """Judged from the first line that holds a quote, and those after it."""
     # Many TSV files never quote, so that a quote in them is only a letter.
-    if delimiter == "\t" and not _ALL_QUOTED.fullmatch(first) and _has_stray_quote(lines):
-        return {"quoting": csv.QUOTE_NONE}
-    return {"skipinitialspace": first.partition('"')[0].endswith(f"{delimiter} ")}
+    if delimiter == "\t":
+        never_quotes = not _ALL_QUOTED.fullmatch(first) and _has_stray_quote(lines)
+        return {"quoting": csv.QUOTE_NONE} if never_quotes else {}
+    # Those written by hand may have a space before an opening quote, which the RFC forbids.
+    text = "".join(itertools.islice(lines, _JUDGED_LINES if f"{delimiter} " in first else 1))
+    return {"skipinitialspace": any(it.endswith(f"{delimiter} ") for it in text.split('"')[:-1:2])}
 
 
 def _has_stray_quote(lines: Iterator[str]) -> bool:
-    """Whether some quote of a TSV file neither opens nor closes a cell, nor is doubled in one."""
+    """Whether a quote that neither opens nor closes a cell comes before one that is doubled."""
     is_inside, chars = False, 0
     for number, line in enumerate(lines):
         if (number > _JUDGED_LINES and not is_inside) or (chars := chars + len(line)) > 10**8:
@@ -75,5 +79,7 @@ def _has_stray_quote(lines: Iterator[str]) -> bool:
                 return True
             if index < len(parts) - 1 and parts[index][-1:] not in ("", "\t"):
                 return True
+        if any(not part for part in parts[2 - is_inside : -1 : 2]):
+            return False
         is_inside ^= len(parts) % 2 == 0
     return is_inside

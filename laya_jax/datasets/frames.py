@@ -10,7 +10,8 @@ from laya_jax.datasets.columns import distinct_titles
 from laya_jax.datasets.sources import Records, Source
 from laya_jax.errors import DataError, InputTypeError, brief, require_extra
 
-_BATCH_ROWS = 1024
+_BATCH_ROWS = 128
+_DAMAGE = (OSError, UnicodeError, OverflowError)
 
 
 class ClassName(str):
@@ -70,20 +71,28 @@ def read_arrow(source: Source) -> Records:
 def _refusing_damage(source: Source, kind: str) -> Iterator[None]:
     try:
         yield
-    except (require_extra("pyarrow", "parquet").ArrowException, OSError, UnicodeError) as error:
+    except (require_extra("pyarrow", "parquet").ArrowException, *_DAMAGE) as error:
         raise DataError(f"{source.name} is a damaged {kind} file ({error})") from None
 
 
 def _file_records(batches: Iterable[Any], schema: Any, source: Source) -> Records:
+    def limited() -> Iterator[Any]:
+        """A file states the size of a repeated value only once."""
+        size = 0
+        for batch in batches:
+            source.require_unpacked_size(size := size + batch.nbytes)
+            yield batch
+
     locations = (f"{source.name}, row {number}" for number in itertools.count(1))
-    return _records(_arrow_rows(batches), _features(schema), locations)
+    return _records(_arrow_rows(limited()), _features(schema), locations)
 
 
 def _arrow_rows(batches: Iterable[Any]) -> Iterator[dict[str, Any]]:
     for batch in batches:
-        batch = batch.rename_columns(distinct_titles(batch.schema.names))
+        titles = distinct_titles(batch.schema.names)
         for start in range(0, len(batch), _BATCH_ROWS):
-            yield from batch.slice(start, _BATCH_ROWS).to_pylist()
+            columns = (it.to_pylist() for it in batch.slice(start, _BATCH_ROWS).columns)
+            yield from (dict(zip(titles, row, strict=True)) for row in zip(*columns, strict=True))
 
 
 def _features(schema: Any) -> Mapping[str, Any]:

@@ -11,6 +11,7 @@ from laya_jax.datasets.sources import Source, Wanted
 from laya_jax.errors import DataError, argument, brief, warn
 
 HEADER_WITHIN_ROWS = 30
+_MAX_WIDE_TITLES = 2
 USUAL_NAMES = frozenset({"id", *TEXT.names, *LABEL.names})
 _NAME = re.compile(r"\s*([^\W\d][\w ()/.-]{0,40})?")
 _SENTENCE = re.compile(r"\w \w.*[.?!]\s*$|(\S+ ){6}")
@@ -27,21 +28,28 @@ def named_header(rows: Sequence[Row], wanted: Wanted) -> Header | None:
     keys = {column_key(part) for name in chosen for part in (name, name.partition(".")[0])}
     sure = keys or {wanted.role.what}
     keys = keys or set(USUAL_NAMES if wanted.chosen else wanted.role.names)
-    filled, found = [trimmed(row.cells) for row in rows], []
+    filled = [trimmed(row.cells) for row in rows]
+    lone = None  # A header of one word, which may yet prove to be a title.
     for place, cells in enumerate(filled):
         own = {column_key(cell[:200]) for cell in cells}
-        if not own & keys:
+        names_two = len(own & (keys | USUAL_NAMES)) > 1
+        header = Header(place, names_two or bool(own & sure))
+        if not (own & keys and (names_two or _has_only_titles(filled[:place], cells, header))):
             continue
-        has_two = len(own & (keys | USUAL_NAMES)) > 1
-        is_sure = has_two or bool(own & sure)
-        # Under a row as wide, a known word is data, unless only this row could be a header.
-        wide = [above for above in filled[:place] if len(above) >= len(cells)]
-        is_titled = len(wide) < 3 and _are_names(cells) and not any(map(_are_names, wide))
-        if not wide or has_two or (is_sure and (is_titled or len(cells) == place == 1)):
-            found.append(Header(place, is_sure))
-            if has_two or len(cells) > 1:  # A one-word title can look like a column's name.
-                return found[-1] if found[-1].is_sure or not found[0].is_sure else found[0]
-    return found[0] if found else None
+        if len(cells) > 1:
+            return lone if lone and lone.is_sure and not header.is_sure else header
+        lone = lone or header
+    return lone
+
+
+def _has_only_titles(above: Sequence[list[str]], cells: list[str], header: Header) -> bool:
+    """Under a row as wide, a known word is data, unless only its own row could be a header."""
+    wide = [row for row in above if len(row) >= len(cells)]
+    if not (wide and header.is_sure):
+        return not wide
+    if len(cells) == len(above) == 1:
+        return True
+    return len(wide) <= _MAX_WIDE_TITLES and _are_names(cells) and not any(map(_are_names, wide))
 
 
 def find_header(rows: Sequence[Row], source: Source) -> int:

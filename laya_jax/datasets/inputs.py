@@ -102,6 +102,9 @@ def _inputs(
             # A record without the text that those before it had is a slip, and no state.
             is_whole = _is_whole(record) and not (chosen or (earlier and earlier.fields))
             texts = _whole(titles) if is_whole else find_text(titles, chosen, location)
+            if texts.fields and not (chosen or texts.warning or _has_plain_text(record)):
+                about = f"the text is read from {str(texts.fields[0])!r}, not from the whole record"
+                texts = texts._replace(warning=f"{about}; see {argument('text_column')}")
             if texts.warning and not (earlier and earlier.warning):
                 warn(f"{name}: {texts.warning}")
         state = texts.state(record, location) if texts and texts.fields else record
@@ -112,7 +115,13 @@ def _is_whole(record: Mapping[Any, Any]) -> bool:
     """Objects make good states, so a field such as `body` is not enough to discard the others."""
     keys = set(map(column_key, record))
     is_labelled_text = not (keys.isdisjoint(TEXT.names) or keys.isdisjoint(LABEL.names))
-    return not (isinstance(record, TableRecord) or keys & {"state", "text"} or is_labelled_text)
+    return not (_has_plain_text(record) or is_labelled_text)
+
+
+def _has_plain_text(record: Mapping[Any, Any]) -> bool:
+    return isinstance(record, TableRecord) or any(
+        column_key(it) in ("state", "text") for it in record
+    )
 
 
 def _whole(titles: Sequence[Any]) -> TextFields:

@@ -14,7 +14,7 @@ from laya_jax.datasets.examples import Dataset, Example
 from laya_jax.datasets.inputs import read_questions
 from laya_jax.datasets.labels import SEVERAL_LABELS, LabelReader, Target
 from laya_jax.datasets.readers import Data, name_of, open_records
-from laya_jax.datasets.roles import ColumnRoles, find_roles
+from laya_jax.datasets.roles import ColumnRoles, NoLabelError, find_roles
 from laya_jax.datasets.sources import ReadOptions, Wanted
 from laya_jax.datasets.spelling import LabelForm, Scale, as_number, form_of, is_blank
 from laya_jax.errors import (
@@ -30,6 +30,7 @@ from laya_jax.prompt.questions import Label, Questions, parse_questions
 from laya_jax.prompt.states import State, parse_state, plain_scalar
 
 LABEL_QUESTION, LABEL_INSTRUCTIONS = "label", "Which label fits the text best?"
+_UNACCEPTED = ("reject", "ignore")  # In an annotation tool's export, beside the label on offer.
 _ScaleKey = tuple[str, tuple[str, ...], LabelForm]  # With a score's id and levels.
 
 
@@ -44,6 +45,8 @@ def read_dataset(
     encoding: str | None = None,
     sheet: str | None = None,
     format: str = "auto",
+    delimiter: str | None = None,
+    quotes: bool = True,
 ) -> Dataset:
     """Read labelled data, and check every label.
 
@@ -59,6 +62,8 @@ def read_dataset(
         encoding: The file's encoding, in place of the one that is detected.
         sheet: The name of a workbook's sheet, in place of the first.
         format: A suffix without its dot, such as "tsv", in place of the file's own.
+        delimiter: The character between a table's cells, in place of the one that is found.
+        quotes: Whether double quotes in a table are quoting, or else part of the text.
 
     Returns:
         The examples, for `evaluate` or `train`.
@@ -80,10 +85,18 @@ def read_dataset(
     name, texts = name_of(data), column_names(text_column, "text_column")
     column_names([] if label_column is None else [label_column], "label_column")
     reader = _Reader(name, questions, texts, label_column, skip_unlabelled)
-    records = open_records(data, ReadOptions(format, header, encoding, sheet), Wanted(TEXT, texts))
+    options = ReadOptions(
+        format=format,
+        header=header,
+        delimiter=delimiter,
+        quotes=quotes,
+        encoding=encoding,
+        sheet=sheet,
+    )
+    records = open_records(data, options, Wanted(TEXT, texts))
     rows = (reader.row(*item) for item in records)
     # A row without questions, or with numbers for levels, waits until all the labels are known.
-    read = [reader.example(row) if row.asked and not row.asked.scales else row for row in rows]
+    read = [reader.example(it) if it and it.asked and not it.asked.scales else it for it in rows]
     waiting = [row for row in read if isinstance(row, _Record)]
     reader.settle_scales(waiting)
     if unasked := [row for row in waiting if not row.asked]:
@@ -92,7 +105,7 @@ def read_dataset(
     examples = [example for example in made if example]
     reader.bad.refuse_any()
     if not examples:
-        raise DataError(f"{name} holds no {'labelled ' * bool(read)}examples")
+        raise reader.no_label or DataError(f"{name} holds no {'labelled ' * bool(read)}examples")
     if skipped := len(read) - len(examples):
         reader.warnings[f"left out {skipped:,} of {len(read):,} rows, which have no label"] = None
     if blank := sum(not example.state.text.strip() for example in examples):
@@ -135,17 +148,19 @@ class _Reader:
     ) -> None:
         self._name, self._skips = name, skips
         self._shared = None if questions is None else _QuestionSet(questions)
-        self._chosen_columns = text_columns, label_column
+        self._columns = text_columns, label_column
         self._roles: dict[tuple[Any, ...], ColumnRoles] = {}
         self._asked: dict[str, _QuestionSet] = {}
         self._blanks: collections.Counter[str] = collections.Counter()
         self._by_position: dict[str, bool] = {}
         self._by_level: dict[_ScaleKey, bool] = {}
         self.bad = BadLabels(name)
+        self.no_label: NoLabelError | None = None  # From a record that was skipped for it.
         self.warnings: dict[str, None] = {}
         self.in_use: dict[int, _QuestionSet] = {}
 
-    def row(self, location: str, record: Any) -> _Record:
+    def row(self, location: str, record: Any) -> _Record | None:
+        """None for a record that is left out, since it has no field for a label."""
         if not isinstance(record, dict | Mapping):
             raise DataError(
                 f"{location}: expected an object with a text and a label: {brief(record)}"
@@ -153,11 +168,25 @@ class _Reader:
         asked = self._own_questions(record, location) or self._shared
         readers = asked.readers if asked else {}
         if (shape := (*record, None, *readers)) not in self._roles:
-            self._roles[shape] = find_roles([*record], [*readers], *self._chosen_columns, location)
+            try:
+                self._roles[shape] = find_roles([*record], [*readers], *self._columns, location)
+            except NoLabelError as error:
+                if not self._skips:
+                    raise
+                self.no_label = self.no_label or error
+                return None
             if warning := self._roles[shape].text.warning:
                 self.warnings[warning] = None
         roles = self._roles[shape]
         labels = roles.labels(record, location)
+        if (
+            roles.label
+            and isinstance(answer := record.get("answer"), str)
+            and answer in _UNACCEPTED
+        ):
+            self.warnings[
+                "rows whose 'answer' is reject or ignore count as labelled; remove them"
+            ] = None
         if "" in labels and len(readers) == 1:
             labels = dict.fromkeys(readers, labels[""])
         for name in labels if asked else ():
@@ -248,11 +277,14 @@ class _Reader:
             yield "every row has questions of its own, so those given are not used"
         if numbered := [name for name, is_numbered in self._by_position.items() if is_numbered]:
             yield f"the labels of {brief(numbered)} are read as option positions, counted from 0"
+        for reader in (it for asked in self.in_use.values() for it in asked.readers.values()):
+            if reader.reworded:
+                yield f"classes are matched to options by position: {brief(reader.reworded)}"
         if self._blanks:
             yield f"left out for want of a label, by question: {brief(dict(self._blanks))}"
 
     def _own_questions(self, record: Mapping[str, Any], location: str) -> _QuestionSet | None:
-        texts = self._chosen_columns[0]
+        texts = self._columns[0]
         if "questions" not in record or "questions" in texts:
             return None
         own = nested(record["questions"], location)
@@ -296,7 +328,8 @@ class _Reader:
         if (position := reader.position(label)) is None:
             raise ValueError(
                 f"earlier labels are positions from 0 to {len(reader.question.labels) - 1}, "
-                f"and {brief(label)} is not"
+                f"and {brief(label)} is not; if they count from 1, make those numbers the options, "
+                "each with its description"
             )
         return position
 

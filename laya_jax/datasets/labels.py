@@ -39,7 +39,8 @@ class LabelReader:
         self._levels = {
             level: index for index, level in enumerate(question.legend) if counts[level] == 1
         }
-        self._knows_names: dict[int, bool] = {}
+        self._class_options: dict[int, list[str]] = {}
+        self.reworded: dict[str, str] = {}  # A `ClassLabel`'s classes, with their options.
         self._nearest = functools.cache(lambda label: nearest(label, self._names, cutoff=0))
         self._loose: dict[str, int] = {}
         for index, spellings in enumerate(_spellings(question)):
@@ -48,11 +49,11 @@ class LabelReader:
                 self._loose[key] = _AMBIGUOUS if is_taken else index
 
     def unwrapped(self, label: Any) -> Any:
-        """What `{"label": ...}` holds; a class's name or number, whichever suits the options."""
+        """What `{"label": ...}` holds, or the option that a `ClassLabel`'s class stands for."""
         if isinstance(label, ClassName):
-            if id(label.names) not in self._knows_names:
-                self._knows_names[id(label.names)] = self._are_options(label.names)
-            return str(label) if self._knows_names[id(label.names)] else label.number
+            if id(label.names) not in self._class_options:
+                self._class_options[id(label.names)] = self._options_for(label.names)
+            return self._class_options[id(label.names)][label.number]
         is_wrapped = isinstance(label, Mapping) and "label" in label and "label" not in self._exact
         is_wrapped = is_wrapped and label.get("probabilities") is None
         return only_item(label["label"]) if is_wrapped else label
@@ -90,10 +91,14 @@ class LabelReader:
     def has_numbers(self) -> bool:
         return any(map(NUMBER.fullmatch, self._loose))
 
-    def _are_options(self, names: Sequence[str]) -> bool:
-        """Otherwise the options are these classes in other words, and in the same order."""
+    def _options_for(self, names: Sequence[str]) -> list[str]:
+        """The classes' own names, unless the options are the same classes in other words."""
         found = [self._loose.get(spelling_key(name)) for name in names]
-        return None not in found or any(it not in (None, n) for n, it in enumerate(found))
+        keeps_order = all(index in (None, number) for number, index in enumerate(found))
+        if None in found and keeps_order and len(names) == len(self._names):
+            self.reworded = dict(zip(map(str, names), self._names, strict=True))
+            return self._names
+        return list(map(str, names))
 
     def _by_level(self, label: Any) -> Target:
         if isinstance(label, Label) and (position := self.scale.position_of(label)) is not None:

@@ -14,12 +14,12 @@ from laya_jax.datasets.records import read_records
 from laya_jax.datasets.sources import ReadOptions, Records, Source, Wanted, open_source
 from laya_jax.datasets.tables import TableRecord, is_plainly_table, read_delimited
 from laya_jax.datasets.workbooks import read_workbook
-from laya_jax.errors import require_choice
+from laya_jax.errors import DataError, require_choice
 
 Data = StrPath | Iterable[Mapping[str, Any]] | Any  # The last is a data frame or a dataset.
 Reader = Callable[[Source], Records]
 
-_JSON_START = re.compile(r'\s*(\{\s*"|\[\s*["{]|[\[{]\s*$)')
+_JSON_START = re.compile(r'\s*(\{\s*"|\[\s*("|\{\s*["}]|\{\s*$)|[\[{]\s*$)')
 _FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S+)\s*")
 
 
@@ -44,6 +44,8 @@ def _from_file(file: Any, options: ReadOptions, wanted: Wanted) -> Records:
             yield from READERS[f".{options.format}"](source)
         elif source.stream.peek(5).startswith(b"PAR1\x15"):  # Spark's parts have no suffix.
             yield from read_parquet(source)
+        elif source.suffix in (".npy", ".npz"):
+            raise DataError(f"{source.name} holds arrays, not texts; `eval` takes it as its FILE")
         else:
             yield from READERS.get(source.suffix, _read_unknown)(source)
 
@@ -58,7 +60,7 @@ def _read_unknown(source: Source) -> Records:
     is_table = source.wanted.needs_fields or bool(source.wanted.chosen)
     if not is_table and source.options.header:
         is_table, lines = is_plainly_table(first, lines)
-    return read_delimited(source, lines) if is_table else _read_text(source, lines)
+    return read_delimited(source, lines, "\t") if is_table else _read_text(source, lines)
 
 
 def _read_text(source: Source, lines: Iterator[str] | None = None) -> Records:

@@ -20,6 +20,11 @@ from laya_jax.datasets.spelling import is_blank
 from laya_jax.errors import DataError, argument, brief
 
 _KEYED = ("expected", "gold")  # These may hold labels by question id. The later wins, as upstream.
+_PARTS = ("question", "premise", "hypothesis", "context", "title", "subject")  # Of a text.
+
+
+class NoLabelError(DataError):
+    """A record has no field that could hold a label."""
 
 
 class TextFields(NamedTuple):
@@ -50,9 +55,19 @@ def find_text(
             f"{location}: found no 'text' among {brief(list(titles))}; name it, or give its "
             f"position, with {argument('text_column')}"
         )
-    known = {"id", "state", *LABEL.names, *columns.LANGUAGE.names, *columns.TAGS.names}
+    known = {
+        "id",
+        "idx",
+        "index",
+        "state",
+        *LABEL.names,
+        *columns.LANGUAGE.names,
+        *columns.TAGS.names,
+    }
     unused = [title for title in others if column_key(title) not in known]
-    if column_key(text) == "state" and unused and not any(it in titles for it in _KEYED):
+    may_be_status = column_key(text) == "state" and not any(it in titles for it in _KEYED)
+    may_be_part = column_key(text) != "text" and any(column_key(it) in _PARTS for it in unused)
+    if unused and (may_be_status or may_be_part):
         warning = f"the text is read from {text!r}, not {brief(unused)}"
         return TextFields((Field(text),), f"{warning}; see {argument('text_column')}")
     return TextFields((Field(text),))
@@ -115,7 +130,7 @@ def find_roles(
         fix = "name columns as questions"
         fix = fix if len(ids) > 1 else f"name it with {argument('label_column')}"
         wanted = [*ids, "label"] if len(ids) == 1 else ids or "label"
-        raise DataError(f"{location}: found no {brief(wanted)} among {brief(titles)}; {fix}")
+        raise NoLabelError(f"{location}: found no {brief(wanted)} among {brief(titles)}; {fix}")
     others = [title for title in free if title not in taken]
     language, tags = (role.among(others, location) for role in (columns.LANGUAGE, columns.TAGS))
     return ColumnRoles(texts, label, by_question, keyed, language, tags)

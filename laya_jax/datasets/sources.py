@@ -7,6 +7,7 @@ import gzip
 import io
 import lzma
 import os
+import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
@@ -16,7 +17,7 @@ from typing import Any
 from laya_jax._util.files import StrPath, expanded
 from laya_jax._util.text import decode_lines, require_encoding
 from laya_jax.datasets.columns import TEXT, ColumnName, Role
-from laya_jax.errors import DataError, brief, require_type
+from laya_jax.errors import ArgumentError, DataError, argument, brief, require_type
 
 Records = Iterator[tuple[str, Any]]  # Each with its location, for errors.
 
@@ -26,24 +27,33 @@ MAX_UNPACKED_BYTES, MAX_UNPACKED_RATIO = 500_000_000, 50
 _DAMAGE = (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class ReadOptions:
     """How to read the file.
 
     Attributes:
         format: Read the file in this format, whatever its name and first line suggest.
         header: Take a table's first row for the columns' names; without one, give their positions.
+        delimiter: Split a table's rows at this character, in place of the one that is found.
+        quotes: Take double quotes in a table for quoting; without that, they are part of the text.
         encoding: Decode the file from this encoding, such as cp1250, in place of detecting one.
         sheet: Read this sheet of a workbook, in place of the first.
     """
 
     format: str = "auto"
     header: bool = True
+    delimiter: str | None = None
+    quotes: bool = True
     encoding: str | None = None
     sheet: str | None = None
 
     def __post_init__(self) -> None:
         require_type("header", self.header, bool)
+        require_type("quotes", self.quotes, bool)
+        if self.delimiter is not None and not re.fullmatch(r'[^"\r\n]', str(self.delimiter)):
+            raise ArgumentError(
+                f"{argument('delimiter')} takes one character, not {brief(self.delimiter)}"
+            )
         if self.encoding is not None:
             require_encoding(self.encoding)
 

@@ -35,9 +35,9 @@ def as_number(value: object) -> float | None:
 
 
 def is_blank(value: object) -> bool:
-    """NaN is a data frame's blank."""
+    """NaN is a data frame's blank, and #N/A a spreadsheet's."""
     if isinstance(value, str):
-        return not value.strip()
+        return value.strip() in ("", "#N/A")
     return value is None or (isinstance(value, float | np.floating) and math.isnan(value))
 
 

@@ -1,10 +1,9 @@
 """Rows of cells, from delimited text or a workbook, as records under the header's names."""
 
-import contextlib
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from laya_jax.datasets.columns import TEXT, column_key, distinct_titles, position_of
 from laya_jax.datasets.delimited import DELIMITERS, NO_DELIMITER, QuotingError, Row, parse_rows
@@ -17,8 +16,9 @@ from laya_jax.datasets.headers import (
     usual_width,
 )
 from laya_jax.datasets.sources import Records, Source
-from laya_jax.errors import DataError, brief, warn
+from laya_jax.errors import DataError, argument, brief, warn
 
+_MAX_RAGGED_SHARE = 0.1
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
 
 
@@ -26,22 +26,34 @@ class TableRecord(dict[str, Any]):
     """A row's cells by title, with None for those that a short row lacks. It is never a state."""
 
 
-def read_delimited(source: Source, lines: Iterator[str], usual: str = ",") -> Records:
-    """`usual` is the delimiter that the file's suffix promises."""
+class _Doubts(NamedTuple):
+    """What speaks against a delimiter, gravest first."""
+
+    has_no_header: bool
+    is_far_fetched: (
+        bool  # The header may be data; or with none, the rows split only here and there.
+    )
+    lines_above: int
+    ragged_share: float
+
+
+def read_delimited(source: Source, lines: Iterator[str], usual: str) -> Records:
+    """`usual` is the delimiter that the file's suffix promises, which wins any tie."""
     first = next(lines, "")
     hint = _EXCEL_HINT.fullmatch(first)
     lines = itertools.chain(["\n" if hint else first], lines)
-    delimiters = [hint[1]] if hint else sorted(DELIMITERS, key=lambda it: it != usual)
-    ranked: list[tuple[Any, ...]] = []
-    for delimiter in delimiters:
-        lines, sample = _sample(lines, delimiter)
-        ranked.append((*_doubts(sample, source, delimiter == usual), len(ranked), delimiter))
-        if not any(ranked[-1][:3]):
+    given = source.options.delimiter or (hint and hint[1])
+    judged = {}
+    for delimiter in [given] if given else sorted(DELIMITERS, key=lambda it: it != usual):
+        lines, sample = _sample(lines, delimiter, source.options.quotes)
+        judged[delimiter] = _judge(sample, source, is_usual=delimiter == usual)
+        if not any(judged[delimiter][0]):
             break
-    *_, is_one_column, _, delimiter = min(ranked)
-    if is_one_column and delimiter != "\t":
+    delimiter = min(judged, key=lambda it: judged[it][0])
+    if judged[delimiter][1] == 1 and delimiter != "\t":
         delimiter = NO_DELIMITER
-    return table_records(parse_rows(lines, source.name, delimiter), source, delimiter=delimiter)
+    rows = parse_rows(lines, source.name, delimiter, source.options.quotes)
+    return table_records(rows, source, delimiter=delimiter)
 
 
 def is_plainly_table(first: str, lines: Iterator[str]) -> tuple[bool, Iterator[str]]:
@@ -55,7 +67,7 @@ def is_plainly_table(first: str, lines: Iterator[str]) -> tuple[bool, Iterator[s
             return True, lines
         # Prose has a space after its commas, and no steady number of them.
         if not any(cell.startswith(" ") for cell in cells):
-            lines, sample = _sample(lines, delimiter)
+            lines, sample = _sample(lines, delimiter, quotes=True)
             if sample and usual_width(sample) == len(sample[0].cells):
                 return True, lines
     return False, lines
@@ -78,8 +90,8 @@ def table_records(
     width = max(len(header), usual_width(sample) if sample else 0)
     named = trimmed(header)
     titles = distinct_titles(header or [""] * width)
-    last_used = max([len(named), *(position_of(it) or 0 for it in source.wanted.chosen)])
-    spills = bool(header)
+    used_width = max([len(named), *(position_of(it) or 0 for it in source.wanted.chosen)])
+    is_first_spill = bool(header)
     for number, cells in itertools.chain(sample, rows):
         location, filled = f"{name}, {unit} {number}", trimmed(cells)
         # Where the last column may be empty, a shifted row shows only by its extra cell.
@@ -89,37 +101,50 @@ def table_records(
                 f"{location}: {len(cells)} cells in a table of {len(titles)} columns; put double "
                 f"quotes around a text that holds {delimiter!r}: {brief(filled)}"
             )
-        if spills and len(filled) > last_used:
+        if delimiter == "\t" and _may_be_several_rows(cells):
             warn(
-                f"{location}: the cells {brief(filled[last_used:])} lie under no name, and are "
+                f"{location}: the lines within these quotes look like rows of their own; if they "
+                f"are, pass {argument('quotes', False)}"
+            )
+        if is_first_spill and len(filled) > used_width:
+            warn(
+                f"{location}: the cells {brief(filled[used_width:])} lie under no name, and are "
                 "ignored, as are any others; they may be the rest of a text"
             )
-            spills = False
+            is_first_spill = False
         if len(named) > 1 and cells[0].strip() == named[0] and [*map(str.strip, filled)] == named:
             warn(f"{name}: rows that repeat the header are skipped")  # Joined files have them.
         elif filled or len(titles) == 1:
             yield location, TableRecord(itertools.zip_longest(titles, cells[: len(titles)]))
 
 
-def _sample(lines: Iterable[str], delimiter: str) -> tuple[Iterator[str], list[Row]]:
-    """All the lines still, and their first rows, as far as this delimiter makes any sense."""
+def _sample(lines: Iterable[str], delimiter: str, quotes: bool) -> tuple[Iterator[str], list[Row]]:
+    """All the lines still, and their first rows. An empty row marks where the quoting broke."""
     lines, copy = itertools.tee(lines)
-    rows, sample = (row for row in parse_rows(copy, "", delimiter) if trimmed(row.cells)), []
-    with contextlib.suppress(QuotingError):
+    rows = (row for row in parse_rows(copy, "", delimiter, quotes) if trimmed(row.cells))
+    sample = []
+    try:
         for row in itertools.islice(rows, HEADER_WITHIN_ROWS):
             sample.append(row)
+    except QuotingError:
+        sample.append(Row(0, []))
     return lines, sample
 
 
-def _doubts(sample: Sequence[Row], source: Source, is_usual: bool) -> tuple[int, int, float, bool]:
-    """What speaks against a delimiter, gravest first, and whether it gives one column."""
-    if not sample:
-        return 4, 0, 0, False
+def _judge(sample: Sequence[Row], source: Source, *, is_usual: bool) -> tuple[_Doubts, int]:
+    """The doubts about the delimiter that gave these rows, and the table's width under it."""
     header = named_header(sample, source.wanted) if source.options.header else None
-    width = len(sample[header.place].cells) if header else usual_width(sample)
-    body = sample[header.place if header else 0 :]
-    ragged = sum(len(row.cells) != width for row in body) / len(body)
+    rows = sample[header.place if header else 0 :] or [Row(0, [])]
+    width = len(rows[0].cells) if header else usual_width(rows)
+    ragged = sum(len(row.cells) != width for row in rows) / len(rows)
     if header is None:
-        return 2 + (width == 1), 0, ragged * (width > 1), width == 1
-    is_doubtful = not header.is_sure and (width == 1 or (header.place > 0 and not is_usual))
-    return is_doubtful, sample[header.place].number - 1, ragged * (width > 1), width == 1
+        is_even = width > 1 and (is_usual or ragged < _MAX_RAGGED_SHARE)
+        return _Doubts(True, not is_even, 0, ragged if is_even else 0), width
+    may_be_data = not header.is_sure and (width == 1 or (header.place > 0 and not is_usual))
+    return _Doubts(False, may_be_data, rows[0].number - 1, ragged * (width > 1)), width
+
+
+def _may_be_several_rows(cells: Sequence[str]) -> bool:
+    """In a TSV file that never quotes, two stray quotes can pass for a cell of several lines."""
+    lines = "\t".join(cells).split("\n")
+    return len(lines) > 1 and {line.count("\t") for line in lines} == {len(cells) - 1} != {0}

@@ -5,7 +5,7 @@ import dataclasses
 import fnmatch
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
@@ -35,12 +35,14 @@ OUTPUTS = (
 GOLD = Role(
     "label",
     (
-        *("gold", "label", "gold label", "true label", "label id", "label ids"),
-        *(*LABEL.names, "targets", "y true", "y", "truth"),
+        # Beside these, `label` is probably the model's answer.
+        *("gold", "gold label", "true label", "y true", "truth"),
+        *("label", "label id", "label ids", *LABEL.names, "targets", "y"),
     ),
 )
 OPTIONS = ("options", "classes", "class names", "label names", "id2label")
-_WORDS = ("logit", "logits", "p", "prob", "probs", "proba", "probability", "score")
+_WORDS: tuple[str, ...] = ("logit", "logits", "log_p", "log_prob", "logprob")
+_WORDS += ("p", "prob", "probs", "proba", "probability", "score")
 _PATTERNS = [pattern for word in _WORDS for pattern in (f"{word}[_ .:]*", f"*[_ .:]{word}")]
 _ABOUT = {  # The arguments of `Logits.from_logits`, and the fields that hold them.
     "question_ids": ("question", "qid"),
@@ -57,6 +59,7 @@ class Outputs:
     values: Any
     labels: Any = None
     options: Sequence[Any] | None = None
+    row_options: Sequence[Any] = ()  # For each row, any list of options that it has of its own.
     about: dict[str, Any] = dataclasses.field(default_factory=dict)
     location: Callable[[int], str] | None = None
 
@@ -68,13 +71,13 @@ class OutputFields(NamedTuple):
     options: list[str] | None = None
 
     def of(self, record: Mapping[Any, Any], location: str) -> Any:
-        if missing := [str(it) for it in self.fields if it.title not in record]:
-            raise DataError(f"{location}: it has no {brief(missing[0])}, as those before it have")
-        if self.options:
-            return [_number(field.of(record, location), location) for field in self.fields]
-        value = self.fields[0].of(record, location)
+        if len(self.fields) > 1:
+            return [_number(_value(field, record, location), location) for field in self.fields]
+        value = _value(self.fields[0], record, location)
         if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
             value = parse_json(value, f"{location}, in a cell")
+        if is_list(value) and _are_names(names := record.get("labels"), len(value)):
+            return dict(zip(names, value, strict=True))  # As a zero-shot pipeline gives them.
         if is_list(value) and len(value) and all(_is_scored(item) for item in value):
             return {item["label"]: item["score"] for item in value}  # As a pipeline gives them.
         return value if is_list(value) or isinstance(value, Mapping) else _number(value, location)
@@ -91,7 +94,8 @@ def find_outputs(record: Any, chosen: Sequence[ColumnName], location: str) -> Ou
         return _matching(titles, str(chosen[0]))
     if chosen:
         fields = [chosen_field(titles, name, "outputs", location) for name in chosen]
-        return OutputFields(fields, list(map(str, fields)) if fields[1:] else None)
+        are_named = fields[1:] and not isinstance(fields[0].title, Unnamed)
+        return OutputFields(fields, list(map(str, fields)) if are_named else None)
     title = first_of(OUTPUTS, titles)
     if title is not None and as_number(plain_scalar(record[title])) is None:
         return OutputFields([Field(title)])
@@ -101,6 +105,7 @@ def find_outputs(record: Any, chosen: Sequence[ColumnName], location: str) -> Ou
     shares = [it for it in titles if 0 <= _or_nan(record[it]) <= 1 and not _is_about(it)]
     gold = first_of(GOLD.names, titles)
     if gold is not None and spelling_key(record[gold]) in map(spelling_key, shares):
+        warn(f"{location}: these columns are taken for the options: {shares}")
         return OutputFields(list(map(Field, shares)), list(map(str, shares)))
     return None if title is None else OutputFields([Field(title)])
 
@@ -109,38 +114,29 @@ def outputs_of_records(
     records: Records, name: str, chosen: Sequence[ColumnName], label_column: ColumnName | None
 ) -> Outputs:
     fields, options, records = start_of(records, name, chosen)
-    locations: list[str] = []
-    values, labels, kept = [], [], []
+    locations, rows, values = [], [], []
     for location, record in records:
         if not isinstance(record, Mapping):
             raise DataError(f"{location}: expected an object, not {brief(record)}")
-        if not locations:
-            gold = find_gold(
-                [it for it in record if Field(it) not in fields.fields], label_column, location
-            )
-            options = fields.options or options or _options_in(record)
-        if gold and gold.title not in record:
-            raise DataError(f"{location}: it has no {brief(str(gold))}, as those before it have")
-        value = fields.of(record, location)
-        if isinstance(value, Mapping):
-            options = options or list(value)
-            if set(map(str, value)) != set(map(str, options)):
-                raise DataError(
-                    f"{location}: the options are {brief(options)}, not {brief([*value])}"
-                )
-            by_name = {str(key): item for key, item in value.items()}
-            value = [by_name[str(option)] for option in options]
         locations.append(location)
-        values.append(value)
-        labels.append(gold and only_item(gold.of(record, location)))
-        kept.append({key: record[key] for keys in _ABOUT.values() for key in keys if key in record})
+        rows.append(record)
+        values.append(fields.of(record, location))
+    titles = [
+        it for it in {it: None for row in rows for it in row} if Field(it) not in fields.fields
+    ]
+    if isinstance(values[0], Mapping) and is_list(rows[0].get("labels")):
+        titles.remove("labels")
+    labels = None
+    if gold := find_gold(titles, label_column, locations[0]):
+        labels = [only_item(_value(gold, *row)) for row in zip(rows, locations, strict=True)]
     about = {
-        argument: [row.get(key) for row in kept]
-        for argument, keys in _ABOUT.items()
-        if (key := next((key for key in keys if any(key in row for row in kept)), None))
+        parameter: [row.get(key) for row in rows]
+        for parameter, keys in _ABOUT.items()
+        if (key := next((key for key in keys if key in titles), None))
     }
-    title = str(fields.fields[0])
-    return Outputs(title, values, labels if gold else None, options, about, locations.__getitem__)
+    row_options = list(map(_options_in, rows)) if first_of(OPTIONS, titles) else ()
+    title, options = str(fields.fields[0]), fields.options or options
+    return Outputs(title, values, labels, options, row_options, about, locations.__getitem__)
 
 
 def outputs_of_arrays(
@@ -197,7 +193,13 @@ def _may_be_metadata(record: Any, following: Any) -> bool:
     """Or it is a row that has lost its outputs."""
     if not (isinstance(record, Mapping) and isinstance(following, Mapping)):
         return False
-    return list(record) != list(following) and first_of(GOLD.names[:2], list(record)) is None
+    return list(record) != list(following) and first_of(("gold", "label"), list(record)) is None
+
+
+def _value(field: Field, record: Mapping[Any, Any], location: str) -> Any:
+    if field.title not in record:
+        raise DataError(f"{location}: it has no {brief(str(field))}, as other rows have")
+    return field.of(record, location)
 
 
 def _matching(titles: Sequence[Any], pattern: str) -> OutputFields | None:
@@ -220,6 +222,10 @@ def _is_about(title: Any) -> bool:
     """Whether a column of numbers says something about the row, and is no option."""
     known = ("id", "i", "idx", "index", "row", "pred", "prediction", "confidence", "unnamed: 0")
     return isinstance(title, Unnamed) or column_key(title) in (*known, *GOLD.names, *OUTPUTS)
+
+
+def _are_names(names: Any, count: int) -> TypeGuard[Sequence[str]]:
+    return is_list(names) and len(names) == count > 1 and all(isinstance(it, str) for it in names)
 
 
 def _is_scored(item: object) -> bool:

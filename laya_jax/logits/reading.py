@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import re
 import warnings
 import zipfile
 from collections.abc import Sequence
@@ -14,18 +13,16 @@ from laya_jax._util.files import StrPath
 from laya_jax.datasets.columns import TEXT, ColumnName, Field, TextColumns, column_names, only_item
 from laya_jax.datasets.readers import Data, name_of, open_records
 from laya_jax.datasets.sources import ReadOptions, Source, Wanted, open_source
-from laya_jax.datasets.spelling import spelling_key
 from laya_jax.errors import DataError, InputTypeError, LayaError, argument, warn
 from laya_jax.logits import archive, outputs as found_in
-from laya_jax.logits.arrays import UNLABELLED, naming_rows, padded
-from laya_jax.logits.outputs import GOLD, OUTPUTS, PLAIN_OUTPUTS, Outputs, first_of
+from laya_jax.logits.arrays import UNLABELLED
+from laya_jax.logits.foreign import table_of
+from laya_jax.logits.outputs import GOLD, OUTPUTS, PLAIN_OUTPUTS, first_of
 from laya_jax.logits.table import Logits
 from laya_jax.prompt.questions import Label
 
 _ARRAY_MAGIC = b"\x93NUMPY"
 _WORKBOOKS = (".xlsx", ".xlsm", ".ods")  # Which are zip archives too.
-_LOGARITHMS = re.compile(r"\blog(its?| ?probs?)\b")
-_SHARES = re.compile(r"\b(p|prob[as]?|probabilit(y|ies))\b")
 
 
 def read_logits(
@@ -39,17 +36,19 @@ def read_logits(
     encoding: str | None = None,
     sheet: str | None = None,
     format: str = "auto",
+    delimiter: str | None = None,
+    quotes: bool = True,
 ) -> Logits:
     """Read any model's logits or probabilities, with their labels.
 
     Args:
-        data: A .npz or .npy file, or any file or table that `read_dataset` takes.
+        data: An array, a .npz or .npy file, or any file or table that `read_dataset` takes.
         labels: If `data` has none, a file of them or a sequence: indices from 0, or names.
         outputs: The field or array that holds the outputs; or a column for each option, as a list
             or as a pattern such as "p_*". By default they are found by their usual names.
         label_column: The labels' column or array, if it has an unusual name.
-        options: The options' names in order, if `data` does not give them.
-        header, encoding, sheet, format: As for `read_dataset`.
+        options: The options' names. They order those that `data` gives, or else replace them.
+        header, encoding, sheet, format, delimiter, quotes: As for `read_dataset`.
 
     Returns:
         The table, for `Report.of`, `compare` or `calibrate`. A blank or -1 means no label.
@@ -62,7 +61,15 @@ def read_logits(
         >>> laya_jax.read_logits(rows).options
         (('yes', 'no'),)
     """
-    name, reading = name_of(data), ReadOptions(format, header, encoding, sheet)
+    name = name_of(data)
+    reading = ReadOptions(
+        format=format,
+        header=header,
+        delimiter=delimiter,
+        quotes=quotes,
+        encoding=encoding,
+        sheet=sheet,
+    )
     chosen, own_column = column_names(outputs, "outputs"), label_column if labels is None else None
     if (arrays := _arrays(data)) is None:
         named = [own_column] if own_column else [it for it in chosen if "*" not in str(it)]
@@ -77,12 +84,8 @@ def read_logits(
         raise DataError(f"{name} holds saved logits, which bring their own labels")
     if isinstance(labels, str | os.PathLike):
         labels = _read_labels(labels, reading, label_column)
-    found = dataclasses.replace(
-        found,
-        labels=found.labels if labels is None else labels,
-        options=found.options or options,
-    )
-    return _table(found, name)
+    found = found if labels is None else dataclasses.replace(found, labels=labels)
+    return table_of(found, options, name)
 
 
 def labelled_logits(source: Logits | StrPath, name: str = "the table") -> Logits:
@@ -130,7 +133,11 @@ def kind_of_file(
 def _arrays(data: Data) -> Logits | dict[str, Any] | None:
     """What a NumPy file holds, or None for any other data."""
     if not isinstance(data, str | os.PathLike):
-        return None
+        return (
+            {"": np.asarray(data)}
+            if hasattr(data, "ndim") and not hasattr(data, "columns")
+            else None
+        )
     if not (os.path.isfile(data) or os.fspath(data).lower().endswith((".npz", ".npy"))):  # noqa: PTH113
         return None
     with open_source(data, name_of(data), ReadOptions(), Wanted()) as source:
@@ -154,6 +161,10 @@ def _load(source: Source) -> Logits | dict[str, Any]:
     except LayaError:
         raise
     except Exception as error:  # `zipfile` and NumPy raise many types.
+        if "Object arrays" in str(error):
+            raise DataError(
+                f"{source.name} holds Python objects; save texts with .astype(str)"
+            ) from None
         raise DataError(
             f"{source.name} is damaged, or is no NumPy file of plain arrays ({error})"
         ) from None
@@ -177,29 +188,3 @@ def _label_in(record: Any, column: ColumnName | None, location: str) -> Any:
     if field is None and len(record) != 1:
         raise DataError(f"{location}: found no label; name it with {argument('label_column')}")
     return (field or Field(*record)).of(record, location)
-
-
-def _table(found: Outputs, name: str) -> Logits:
-    with naming_rows(name, found.location):
-        values, words = found.values, spelling_key(found.title)
-        is_single = values.ndim == 1 if hasattr(values, "ndim") else {*map(type, values)} == {float}
-        table, _ = padded(np.reshape(values, (-1, 1)) if is_single else values, 0, "outputs")
-        are_logits = bool(_LOGARITHMS.search(words))
-        if not (are_logits or _SHARES.search(words)):
-            are_logits = bool((table < 0).any() or (table > 1).any())
-        if is_single:  # The second of two options.
-            if (table == table.round()).all():
-                raise DataError("the outputs are whole numbers, and so answers, not probabilities")
-            values = np.hstack([np.zeros_like(table) if are_logits else 1 - table, table])
-        about, labels = dict(found.about), found.labels
-        if states := about.get("states"):
-            named = [(name, row) if it is None else it for row, it in enumerate(states)]
-            about["states"] = named if any(it is not None for it in states) else None
-        if "types" in about:
-            about["types"] = [kind or "choice" for kind in about["types"]]
-        # Under the columns p_1 to p_5, a 1 is that name, whether it is stored as text or not.
-        names = {str(option) for option in found.options or ()}
-        if names and labels is not None and {*map(str, labels)} <= {*names, "None", "-1"}:
-            labels = [None if label is None else str(label) for label in labels]
-        build = Logits.from_logits if are_logits else Logits.from_probabilities
-        return build(values, labels, options=found.options, **about)

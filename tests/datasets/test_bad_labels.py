@@ -14,7 +14,7 @@ def rows(*labels):
     return [{"text": f"text {index}", "label": label} for index, label in enumerate(labels)]
 
 
-@pytest.mark.parametrize("missing", [-1, "-1", -1.0, None, " ", math.nan, []])
+@pytest.mark.parametrize("missing", [-1, "-1", -1.0, None, " ", "#N/A", math.nan, []])
 @pytest.mark.parametrize(
     "question", [*QUESTIONS.values(), QUESTIONS["wear"] | {"criteria": ["1", "2", "3+"]}]
 )
@@ -64,3 +64,13 @@ def test_cells_that_hold_several_labels():
     assert read_dataset(rows("Bells, whistles", "Nuts, bolts", "Other")).notes == ()
     with pytest.raises(DataError, match="one noul question for each"):
         read_dataset(rows(["chain"], ["chain", "tyre"]))
+
+
+def test_a_record_may_lack_the_labels_field():
+    assert len(read_dataset([{"text": "a"}, *rows("tyre")], PART, skip_unlabelled=True)) == 1
+    with pytest.raises(DataError, match="label_column="):
+        read_dataset([{"text": "a", "kind": "tyre"}], PART, skip_unlabelled=True)
+
+
+def test_labels_that_an_annotator_turned_down_are_warned_of():
+    assert "reject" in read_dataset([rows("tyre")[0] | {"answer": "reject"}], PART).notes[0]

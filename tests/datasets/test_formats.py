@@ -186,3 +186,10 @@ def test_a_state_is_json_text_where_the_questions_are(state):
     assert [it.state for it in read_inputs("a.jsonl")] == [state]
     as_given = read_dataset([row | {"state": json.dumps(state)}]).examples[0].state.text
     assert as_given == json.dumps(state)
+
+
+def test_a_value_that_parquet_stores_once_counts_each_time(monkeypatch):
+    pd.DataFrame({"text": ["a" * 10**4] * 1000, "label": ["a", "b"] * 500}).to_parquet("a.parquet")
+    monkeypatch.setattr(sources, "MAX_UNPACKED_BYTES", 10**6)
+    with pytest.raises(DataError, match="unpacks to over"):
+        read_dataset("a.parquet")

@@ -56,10 +56,12 @@ def test_class_labels_go_by_name_in_memory_and_in_files(tmp_path):
 
 
 def test_classes_in_other_words_go_by_number_unless_a_name_disagrees():
-    with pytest.warns(LayaWarning, match="positions"):
+    with pytest.warns(LayaWarning, match="by position"):
         assert labels(classed(), "zed", "a", "em") == ["zed", "em", "a"]
-    with pytest.raises(DataError, match="'z' is none of"):
-        labels(classed(), "a", "m", "zed")
+    assert labels(classed(), "1", "2", "3") == ["1", "3", "2"]
+    for options in (["a", "m", "zed"], ["w", "x", "y", "zed"]):
+        with pytest.raises(DataError, match="'z' is none of"):
+            labels(classed(), *options)
 
 
 def test_several_splits_and_a_frame_without_its_column_are_refused(agent):

@@ -64,6 +64,7 @@ def test_what_the_csv_module_writes_is_read_back(name, dialect, quoting):
         with Path(name).open("w", newline="", encoding="utf-8") as file:
             csv.writer(file, quoting=quoting, **dialect).writerows([header, *rows])
         with warnings.catch_warnings(action="error"):
+            warnings.filterwarnings("ignore", ".*look like rows of their own")
             records = [record for _, record in open_records(name, ReadOptions(), Wanted())]
         assert records == [dict(zip(header, row, strict=True)) for row in rows]
 
@@ -102,7 +103,9 @@ def test_the_examples_as_spreadsheets_save_them(name, encoding, dialect, above):
         ("a.txt", "text,me\nsoon\nplease\n", ["text,me", "soon", "please"]),
         ("a.txt", "ticket\tbody\n1\ta, b\n", ["a, b"]),
         ("a.csv", '"Weight\n(kg)",text\n9,Flat tyre\n', ["Flat tyre"]),
-        ("a.tsv", 'n\ttext\n1\t"Parts:\nbell\t4"\n2\tb\n', ["Parts:\nbell\t4", "b"]),
+        ("a.tsv", 'text\tn\n"a ""b"""\t1\n15" rim\t2\n', ['a "b"', '15" rim']),
+        ("a.csv", 'n, text\n1, a\n"2", "b, c"\n', ["a", "b, c"]),
+        ("a.txt", "[{name}] wrote\n", ["[{name}] wrote"]),
         ("a.csv", "n,text\n1,a\n2,Shop | Text | Label\n", ["a", "Shop | Text | Label"]),
         ("a.csv", "comment\nShop | Review | Help\n", ["Shop | Review | Help"]),
         ("a.csv", 'text\r\nGut, danke\r\n"a, b"\r\n', ["Gut, danke", "a, b"]),
@@ -182,3 +185,35 @@ def test_several_text_columns_make_a_dict():
 def test_two_likely_texts_are_refused_by_both_readers(name, content, read):
     with pytest.raises(DataError, match=r"could be in any of .* choose with text_column="):
         read(name, content)
+
+
+def test_a_quoted_cell_whose_lines_look_like_rows():
+    content = 'n\ttext\n1\t"Parts:\nbell\t4"\n2\tb\n'
+    with pytest.warns(LayaWarning, match="line 2: .*quotes=False"):
+        assert states("a.tsv", content) == ["Parts:\nbell\t4", "b"]
+    assert states("a.tsv", content, quotes=False) == ['"Parts:', '4"', "b"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options", "expected"),
+    [
+        ("a.txt", "Good, cheap\t1\nBad, slow\t0\n", {}, ["Good, cheap", "Bad, slow"]),
+        ("a.txt", '"Fine," he said\t1\n', {}, ['"Fine," he said']),
+        ("a.csv", "Lost; help\nThanks; fine\nWhy\n", {}, ["Lost; help", "Thanks; fine", "Why"]),
+        ("a.csv", "Gut, danke;a\n", {"delimiter": ";"}, ["Gut, danke"]),
+    ],
+)
+def test_the_delimiter_of_a_table_with_no_header(name, content, options, expected):
+    assert states(name, content, 1, header=False, **options) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.tsv", "question\tsentence\nWhy?\ta\n", "from 'sentence', not .'question'"),
+        ("a.jsonl", '{"from": "b", "body": "a", "category": "c"}', "not from the whole record"),
+    ],
+)
+def test_a_text_that_may_be_only_a_part_is_said(name, content, message):
+    with pytest.warns(LayaWarning, match=message):
+        assert states(name, content) == ["a"]

@@ -114,7 +114,7 @@ def test_one_probability_is_that_of_the_second_of_two_options():
         ({"predictions": [0, 1, 1], "labels": GOLD}, "answers, not probabilities"),
         ({"scores": SHARES / 2, "labels": GOLD}, "row 0: .*sum to 1"),
         ({"first": SHARES, "second": SHARES}, "name them with outputs="),
-        ({"probs": np.array([None], object)}, "no NumPy file of plain arrays"),
+        ({"probs": np.array([None], object)}, "Python objects"),
         ({"probs": SHARES, "classes": NAMES, "y": ["rim", "hubs", ""]}, "row 1: .*mean 'hub'"),
     ],
 )
@@ -129,3 +129,56 @@ def test_labels_by_name():
     assert_read(Logits.from_probabilities(pd.DataFrame(SHARES, columns=NAMES), pd.Series(NAMES)))
     table = Logits.from_probabilities(SHARES, ["1", 1, None], options=["1", "2", "3"])
     assert table.labels.tolist() == [0, 1, -1]
+
+
+def sorted_by_score(row):
+    return sorted(zip(NAMES, row, strict=True), key=lambda pair: -pair[1])
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        lambda pairs: {"scores": [{"label": name, "score": share} for name, share in pairs]},
+        lambda pairs: {"labels": [name for name, _ in pairs], "scores": [it for _, it in pairs]},
+    ],
+)
+def test_rows_that_order_their_options_by_score(written):
+    rows = [written(sorted_by_score(row)) for row in SHARES.tolist()]
+    numbered = [row | {"gold": index} for index, row in enumerate(rows)]
+    assert_read(read_logits(numbered, options=np.array(NAMES)))
+    with pytest.raises(DataError, match="give their order with options="):
+        read_logits(numbered)
+    table = read_logits(rows, NAMES)
+    assert [table.options[0][index] for index in table.labels] == list(NAMES)
+    np.testing.assert_allclose(softmax(table.values, 1)[GOLD, table.labels], np.diag(SHARES), 1e-5)
+
+
+def test_rows_with_options_of_their_own():
+    rows = [{"options": ["x", "y"], "probs": [0.9, 0.1], "gold": "x"}]
+    rows += [{"options": ["z", "y", "x"], "probs": [0.1, 0.1, 0.8], "gold": it} for it in ("x", 1)]
+    assert read_logits(rows).labels.tolist() == [0, 2, 1]
+
+
+def test_given_options_order_a_files_own_or_replace_them():
+    frame = pd.DataFrame(SHARES[:, ::-1], columns=[f"p_{it}" for it in NAMES[::-1]])
+    assert_read(read_logits(frame, GOLD, options=NAMES))
+    assert_read(read_logits(pd.DataFrame(SHARES).add_prefix("p_"), NAMES, options=NAMES))
+    with pytest.raises(DataError, match="its options are"):
+        read_logits(frame, GOLD, options=["rim", "hub", "nut"])
+
+
+@pytest.mark.parametrize(
+    ("options", "labels", "expected"),
+    [("123", [1.0, 2.0, np.nan], [0, 1, -1]), ([-1, 0, 1], [-1.0, 1.0, 0.0], [0, 2, 1])],
+)
+def test_a_number_that_is_an_options_name(options, labels, expected):
+    assert read_logits(SHARES, labels, options=list(options)).labels.tolist() == expected
+    rows = [{"p_true": 0.9, "p_false": 0.1, "label": False, "y_true": True, "type": "email"}]
+    assert read_logits(rows).labels.tolist() == [0]
+
+
+def test_a_column_vector_is_one_output_for_each_row():
+    np.savez("a.npz", logits=[[2.0], [-1.5]], labels=[[1], [1]])
+    with pytest.warns(LayaWarning, match="second of two"):
+        table = read_logits("a.npz")
+    assert (table.values.tolist(), table.labels.tolist()) == ([[0, 2], [0, -1.5]], [1, 1])
