@@ -11,6 +11,9 @@ INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check $(for
 ASK = --model $(MODEL) --questions examples/questions.json
 FLOORS = $(shell sed -n '/^dependencies/,/^notebooks/p' pyproject.toml | grep -oE '[a-z0-9-]+>=[0-9.]+' | sed 's/>=/==/')
 
+# Many tests start Python anew, which is three times as slow without cached bytecode.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo docs test parity test-install test-notebooks test-floors lint
 
 demo: $(VENV)/installed

@@ -1,15 +1,17 @@
 import functools
 import os
 import shutil
+from importlib.metadata import version
 
 # Several test processes may share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin on the others' cores.
 # On a CPU most of the suite's time is compiling, which this halves. Parity runs optimised.
 if not shutil.which("nvidia-smi"):
-    os.environ.setdefault(
-        "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
-    )
+    flags = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+    if version("jaxlib").startswith("0.10."):  # A flag that XLA does not know is fatal.
+        flags += " --xla_cpu_use_fusion_emitters=false"
+    os.environ.setdefault("XLA_FLAGS", flags)
 
 import pytest
 

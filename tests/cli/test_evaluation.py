@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from laya_jax import DataError, LayaWarning, Logits, read_dataset
+from laya_jax import DataError, Logits, read_dataset
 from tests.support.requests import QUESTIONS
 from tests.support.standins import FIXTURES
 from tests.support.tables import labelled_rows
@@ -117,12 +117,12 @@ def test_the_reading_flags_reach_the_reader(run, here, checkpoints):
     assert (code, "left out 1 of 3 rows" in out) == (0, True)
 
 
+@pytest.mark.filterwarnings("always")
 def test_another_models_outputs_are_measured_and_calibrated(run, here):
     np.save(here / "p.npy", np.tile([[0.9, 0.1], [0.8, 0.2]], (20, 1)))
     (here / "gold.txt").write_text("no\nyes\n" * 20)
     given = ["p.npy", "--labels", "gold.txt", "--options", "no,yes", "--json"]
     assert json.loads(run("eval", *given)[1])["overall"]["accuracy"] == 0.5
-    with pytest.warns(LayaWarning, match="no model is run"):
-        assert run("eval", *given, "-m", "absent")[0] == 0
+    assert "no model is run" in run("eval", *given, "-m", "absent")[2]
     assert run("calibrate", *given, "--method=type", "-o", "c.json")[0] == 0
     assert "--labels" in run("eval", "p.npy")[2]
