@@ -17,11 +17,9 @@ def expanded(path: StrPath) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
-def starts_with(path: StrPath, magic: bytes) -> bool:
-    if not Path(path).is_file():  # Looking into a pipe would use it up.
-        return False
-    with Path(path).open("rb") as file:
-        return file.read(len(magic)) == magic
+def is_array_archive(head: bytes) -> bool:
+    """Whether a file that starts so is a .npz, under whatever name, and no other zip archive."""
+    return head.startswith(b"PK") and b".npy" in head[:100]
 
 
 def parse_json(text: str, name: str, first_line: int = 1) -> Any:
@@ -47,8 +45,7 @@ def parse_json(text: str, name: str, first_line: int = 1) -> Any:
 
 def read_json(path: StrPath) -> Any:
     with expanded(path).open("rb") as file:
-        head = file.peek(100)[:100]
-        if head.startswith(b"PK") and b".npy" in head:
+        if is_array_archive(head := file.peek(100)):
             raise DataError(
                 f"{path} holds saved logits, which `eval` and `calibrate` take as their FILE"
             )

@@ -30,9 +30,7 @@ class _Doubts(NamedTuple):
     """What speaks against a delimiter, gravest first."""
 
     has_no_header: bool
-    is_far_fetched: (
-        bool  # The header may be data; or with none, the rows split only here and there.
-    )
+    is_far_fetched: bool  # The header may be data; or with none, only some rows split.
     lines_above: int
     ragged_share: float
 

@@ -15,7 +15,6 @@ from laya_jax.logits.column import Column
 from laya_jax.logits.origin import QuestionKey, Source, Wording
 
 FORMAT, VERSION = "laya-jax-logits", 2
-MAGIC = b"PK\x03\x04"
 ARRAYS = ("values", "targets", "action", "state_index", "state_digest", "truncated", "flips")
 # Each column, with how to read one of its values back from JSON.
 COLUMNS: dict[str, Any] = {

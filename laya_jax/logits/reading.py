@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from laya_jax._util.files import StrPath
+from laya_jax._util.files import StrPath, expanded, is_array_archive
 from laya_jax.datasets.columns import TEXT, ColumnName, Field, TextColumns, column_names, only_item
 from laya_jax.datasets.readers import Data, name_of, open_records
 from laya_jax.datasets.sources import ReadOptions, Source, Wanted, open_source
@@ -22,7 +22,7 @@ from laya_jax.logits.table import Logits
 from laya_jax.prompt.questions import Label
 
 _ARRAY_MAGIC = b"\x93NUMPY"
-_WORKBOOKS = (".xlsx", ".xlsm", ".ods")  # Which are zip archives too.
+_SUFFIXES = (".npz", ".npy")
 
 
 def read_logits(
@@ -112,7 +112,7 @@ def kind_of_file(
     path: StrPath, options: ReadOptions | None = None
 ) -> Literal["saved logits", "outputs", "texts with logits", "texts with outputs", "texts"]:
     """What its first rows hold. A pipe is taken for texts, since looking would use it up."""
-    if not os.path.isfile(path):  # noqa: PTH113 (pathlib raises on a long name)
+    if not expanded(path).is_file():
         return "texts"
     if (arrays := _arrays(path)) is not None:
         return "saved logits" if isinstance(arrays, Logits) else "outputs"
@@ -133,16 +133,12 @@ def kind_of_file(
 def _arrays(data: Data) -> Logits | dict[str, Any] | None:
     """What a NumPy file holds, or None for any other data."""
     if not isinstance(data, str | os.PathLike):
-        return (
-            {"": np.asarray(data)}
-            if hasattr(data, "ndim") and not hasattr(data, "columns")
-            else None
-        )
-    if not (os.path.isfile(data) or os.fspath(data).lower().endswith((".npz", ".npy"))):  # noqa: PTH113
+        is_array = hasattr(data, "ndim") and not hasattr(data, "columns")
+        return {"": np.asarray(data)} if is_array else None
+    if not (expanded(data).is_file() or os.fspath(data).lower().endswith(_SUFFIXES)):
         return None
     with open_source(data, name_of(data), ReadOptions(), Wanted()) as source:
-        is_numpy = source.stream.peek(6).startswith((archive.MAGIC, _ARRAY_MAGIC))
-        if source.suffix in (".npz", ".npy") or (is_numpy and source.suffix not in _WORKBOOKS):
+        if source.suffix in _SUFFIXES or is_array_archive(source.stream.peek(100)):
             return _load(source)
     return None
 
