@@ -14,7 +14,7 @@ FLOORS = $(shell sed -n '/^dependencies/,/^notebooks/p' pyproject.toml | grep -o
 # Many tests start Python anew, which is three times as slow without cached bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo docs test parity test-install test-notebooks test-floors lint
+.PHONY: demo docs test test-slow parity test-install test-notebooks test-floors lint install-all
 
 demo: $(VENV)/installed
 	$(BIN)/laya-jax predict $(ASK) --input examples/messages.csv
@@ -27,32 +27,42 @@ docs: $(VENV)/docs-installed
 test: $(VENV)/dev-installed
 	$(PYTEST) -n 2 --dist worksteal $(ARGS)
 
+test-slow: $(VENV)/dev-installed
+	$(PYTEST) -m slow -n 2 --dist worksteal
+
 parity: $(VENV)/upstream-installed
-	XLA_FLAGS="$(XLA_FLAGS)" $(PYTEST) -m parity -n 2 --dist loadfile $(ARGS)
+	XLA_FLAGS="$(XLA_FLAGS)" $(PYTEST) -m parity -n 2 --dist worksteal $(ARGS)
 
 test-install: $(VENV)/dev-installed
-	$(PYTEST) -m install
+	$(PYTEST) -m install tests/test_install.py
 
 test-notebooks: $(VENV)/dev-installed $(VENV)/notebooks-installed
 	XLA_FLAGS="$(XLA_FLAGS)" $(PYTEST) -m notebooks -n 2
 
 # Every dependency at the lowest version that pyproject.toml allows.
 test-floors:
-	$(MAKE) test VENV=.venv-floors WITH="$(FLOORS)"
+	$(MAKE) test test-slow VENV=.venv-floors WITH="$(FLOORS)"
 
 lint: $(VENV)/dev-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-$(VENV)/installed: pyproject.toml
+$(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed: pyproject.toml | $(BIN)/python
 	$(INSTALL) --editable .
 	touch $@
 
-$(VENV)/dev-installed $(VENV)/docs-installed $(VENV)/notebooks-installed: $(VENV)/%-installed: $(VENV)/installed
+$(VENV)/dev-installed $(VENV)/docs-installed $(VENV)/notebooks-installed: $(VENV)/%-installed: pyproject.toml | $(BIN)/python
 	$(INSTALL) --editable ".[$*]"
-	touch $@
+	touch $@ $(VENV)/installed
+
+# One run of pip is much quicker than one for each extra.
+install-all: | $(BIN)/python
+	$(INSTALL) --editable ".[dev,docs,notebooks]"
+	touch $(addprefix $(VENV)/,installed dev-installed docs-installed notebooks-installed)
 
 $(VENV)/upstream-installed: $(VENV)/dev-installed
 	$(INSTALL) torch==2.13.0 laya==0.4.15 fastapi

@@ -9,7 +9,11 @@ from numpy.typing import NDArray
 from scipy.optimize import brentq
 from scipy.special import ndtr
 
-from laya_jax import Logits, Report, calibrate, compare
+from laya_jax import Calibration, Logits, Report, calibrate, compare
+from laya_jax.evaluation.provenance import predicted
+from laya_jax.metrics.bootstrap import Estimate, Resampling
+from laya_jax.metrics.registry import compute_metrics
+from laya_jax.metrics.sample import PseudoStates, Sample
 
 ECES = ("ece", "ece_equal_mass", "ece_smooth")
 _POPULATION_ROWS, _POPULATION_SEED = 200_000, 10**9
@@ -69,7 +73,7 @@ class Tally:
 @functools.cache
 def truth(task: Task, model: Model) -> dict[str, float]:
     """Each metric over a large population."""
-    overall = Report.of(_population(task, model), draws=0).overall
+    overall = _values(_population(task, model))
     is_calibrated = model.temperature == 1 and not task.label_noise
     return overall | dict.fromkeys(ECES if is_calibrated else (), 0.0)
 
@@ -77,9 +81,9 @@ def truth(task: Task, model: Model) -> dict[str, float]:
 def tally_reports(task: Task, model: Model, rows: int, draws: int, resamples: int = 1000) -> Tally:
     tally = Tally()
     for seed in range(draws):
-        report = Report.of(task.logits(model, rows, seed), draws=resamples, seed=seed)
-        for name, figure in report.figures.items():
-            tally.add(name, figure.low, figure.high, truth(task, model)[name])
+        for name, found in _estimates(task.logits(model, rows, seed), resamples, seed).items():
+            low, high = found.interval or (None, None)
+            tally.add(name, low, high, truth(task, model)[name])
     return tally
 
 
@@ -99,7 +103,7 @@ def tally_fits(task: Task, model: Model, rows: int, draws: int, method: str = "t
     tally, population = Tally(), _population(task, model)[:_FRESH_ROWS]
     for seed in range(draws):
         fit = calibrate(task.logits(model, rows, seed), method, seed=seed)
-        fresh = Report.of(population, fit, draws=0).overall
+        fresh = _values(population, fit.calibration)
         for name, interval in fit.after.intervals.items():
             low, high = interval or (None, None)
             tally.add(name, low, high, fresh[name])
@@ -120,6 +124,18 @@ def tally_curves(task: Task, model: Model, rows: int, draws: int) -> Tally:
                 name, low, high, x if name == "reliability" else np.interp(x, whole.x, whole.y)
             )
     return tally
+
+
+def _estimates(
+    logits: Logits, resamples: int, seed: int, calibration: Calibration | None = None
+) -> dict[str, Estimate]:
+    """A report's figures, without the diagrams and baselines that are half of its work."""
+    pseudo = PseudoStates(Resampling.bootstrap(logits.states, resamples, seed), seed)
+    return compute_metrics(Sample.of(logits, predicted(logits, calibration)[0], pseudo))
+
+
+def _values(logits: Logits, calibration: Calibration | None = None) -> dict[str, float]:
+    return {name: it.value for name, it in _estimates(logits, 0, 0, calibration).items()}
 
 
 @functools.lru_cache(maxsize=2)

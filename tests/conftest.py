@@ -1,11 +1,15 @@
 import functools
+import gc
 import os
 import shutil
 from importlib.metadata import version
 
 # Several test processes may share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin on the others' cores.
+# The idle threads of XLA, BLAS and PyTorch spin on other workers' cores, so each keeps to its own.
+if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
+    cores, count = sorted(os.sched_getaffinity(0)), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
+    os.sched_setaffinity(0, cores[int(worker.removeprefix("gw")) :: count] or cores)
 # On a CPU most of the suite's time is compiling, which this halves. Parity runs optimised.
 if not shutil.which("nvidia-smi"):
     flags = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
@@ -21,6 +25,10 @@ import laya_jax  # noqa: E402
 from laya_jax._util.lru import LRU  # noqa: E402
 from laya_jax.runtime import executables  # noqa: E402
 from tests.support import pallas, standins  # noqa: E402, F401 (pallas must precede JAX's start)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection walks all that the imports made.
 
 
 @pytest.fixture(scope="session")

@@ -175,6 +175,7 @@ READERS = {
 
 
 @pytest.mark.parametrize("name", READERS)
+@pytest.mark.slow
 def test_mangled_json_is_read_or_refused(tmp_path, name):
     sample, read = READERS[name]
     sample = json.loads(sample.read_text()) if hasattr(sample, "read_text") else sample

@@ -28,6 +28,7 @@ def test_it_beats_the_majority_on_each_type_in_the_bundled_sample(demo):
 
 
 @needs_shared
+@pytest.mark.slow
 def test_its_accuracy_on_a_quarter_of_banking77(demo):
     corpus = Corpus(SHARED / "data")
     rows = list(corpus.measuring_rows(corpus.test[:3080:4], [8], seed=2))

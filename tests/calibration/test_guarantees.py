@@ -10,6 +10,7 @@ from tests.support.tables import draw, simulated
 
 
 @pytest.mark.parametrize("slope", [0.0, 0.3, 1.0])
+@pytest.mark.slow
 def test_abstention_keeps_its_rate_over_500_draws(slope):
     """An answer of confidence c is wrong with probability base + slope * (1 - c)."""
     base = {0.0: 0.101, 0.3: 0.06, 1.0: 0.0}[slope]

@@ -44,6 +44,7 @@ def logits(agents):
 
 
 @pytest.mark.parametrize("stored", [lambda it: it, as_version_1])
+@pytest.mark.slow
 def test_guarantees_hold_on_the_rows_of_the_fit_that_is_served(stored):
     fresh, broken, coverage, optimism = run(4000, 999), 0, [], []
     for seed in range(20):

@@ -134,6 +134,7 @@ def test_an_unwritable_work_folder_costs_only_resuming(agent, tmp_path):
         assert evaluate(agent, ROWS, work_dir=tmp_path / "file").overall["n"] == 120
 
 
+@pytest.mark.slow
 def test_two_processes_give_the_result_of_one(small_folder, tmp_path, monkeypatch):
     rows = [
         {"state": f"text {n}", "questions": NOUL, "expected": {"q": n % 3 > 0}} for n in range(1100)

@@ -21,6 +21,7 @@ def over(counts, share, draws=DRAWS):
         (Task(30), Model(0.8), 330),
     ],
 )
+@pytest.mark.slow
 def test_intervals_hold_the_truth(task, model, rows):
     tally = tally_reports(task, model, rows, DRAWS, RESAMPLES)
     assert over(tally.missed, 0.1) == {}
@@ -49,6 +50,7 @@ def test_a_few_states_leave_only_the_shares_intervals():
     assert "under 10 distinct states" in " ".join(report.notes)
 
 
+@pytest.mark.slow
 def test_calibrated_models_of_unequal_accuracy_do_not_differ_in_ece():
     pair = Model(0.77), Model(0.93, evidence=1)
     tally = tally_comparisons(Task(2), *pair, 300, DRAWS, RESAMPLES)
@@ -56,11 +58,13 @@ def test_calibrated_models_of_unequal_accuracy_do_not_differ_in_ece():
     assert over(tally.missed, 0.1) == {}
 
 
+@pytest.mark.slow
 def test_a_wrong_temperature_is_still_found():
     tally = tally_comparisons(Task(2), Model(0.77), Model(0.77, 2.5), 1000, 100, RESAMPLES)
     assert over(tally.starred, 0.9, 100).keys() >= {*ECES, "nll"}
 
 
+@pytest.mark.slow
 def test_a_fits_intervals_hold_when_mistakes_are_rare():
     tally = tally_fits(Task(2), Model(0.97, 4), 100, 60)
     assert over(tally.missed, 0.1, 60) == {}

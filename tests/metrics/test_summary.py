@@ -94,6 +94,7 @@ def test_a_few_right_answers_leave_doubt_and_one_gives_no_interval():
 
 
 @pytest.mark.parametrize("temperature", [1.0, 2.0])
+@pytest.mark.slow
 def test_intervals_keep_their_rate_over_500_draws(temperature):
     truth = figures_of(simulated(400_000, temperature=temperature, seed=999))
     covered = dict.fromkeys(truth, 0)

@@ -13,6 +13,7 @@ def load(small_folder, empty_cache):
     return lambda **options: laya_jax.load(small_folder, "cpu", **options)
 
 
+@pytest.mark.slow
 def test_ten_thousand_requests_compile_no_more_than_the_ladder(load, monkeypatch):
     agent, rng = load(), random.Random(0)
     texts = [text_of(count) for count in (1, 2, 4, 9, 15, 30, 60, 110, 170, 250, 400)]

@@ -55,6 +55,7 @@ def test_it_learns_and_reports_on_what_it_saved(train, base, rows, tmp_path):
 
 
 @pytest.mark.parametrize("tune", ["head", "lora"])
+@pytest.mark.slow
 def test_partial_tuning_learns_new_names_and_leaves_the_rest_alone(train, rows, tmp_path, tune):
     base = train(out=tmp_path / "base").out
     renamed = [row | {"label": {"a": "b", "b": "c", "c": "a"}[row["label"]]} for row in rows]
@@ -86,6 +87,7 @@ def test_an_interrupted_run_ends_as_an_unbroken_one(train, tmp_path):
     assert not changed(whole.out, resumed.out)
 
 
+@pytest.mark.slow
 def test_a_run_killed_on_a_mesh_resumes_to_the_result_of_one_device(rows, tmp_path):
     (tmp_path / "rows.json").write_text(json.dumps(rows))
     settings = {"epochs": 30, "batch_size": 30, "holdout": 0, "loss": "soft-ce", "dropout": 0}
