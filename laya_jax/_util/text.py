@@ -4,8 +4,6 @@ import io
 import itertools
 from collections.abc import Iterable, Iterator
 
-import chardet
-
 from laya_jax.errors import ArgumentError, DataError, argument, brief, warn
 
 MAX_LINE_CHARS = 64_000_000
@@ -63,6 +61,8 @@ def _encoding(stream: io.BufferedReader, name: str) -> str:
         if 2 * sum(it.decode(errors="ignore").encode() == it for it in lines) >= len(lines):
             return "utf-8"
         sample = head[:16] + b"".join(lines)  # The start tells what a file that is no text is.
+    import chardet  # Few files need it, and it would slow every start.
+
     guesses = chardet.detect_all(
         sample,
         ignore_threshold=True,
