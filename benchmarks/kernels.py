@@ -14,7 +14,7 @@ import numpy as np
 
 from benchmarks.device_time import kernel_microseconds
 from laya_jax import Backend
-from laya_jax.kernels.mask import AttentionMask
+from laya_jax.kernels.attention.mask import AttentionMask
 from laya_jax.kernels.residual import Residual
 from laya_jax.kernels.rope import Rotation
 from laya_jax.kernels.weights import Affine

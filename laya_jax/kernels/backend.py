@@ -10,10 +10,14 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from laya_jax.errors import ArgumentError, brief, require_choice
-from laya_jax.kernels import attention, geglu, project, residual, rope
-from laya_jax.kernels.mosaic import WGMMA_ROWS, differentiable
+from laya_jax.kernels import geglu, project, residual, rope
+from laya_jax.kernels.attention import cudnn, hopper, splash, xla
+from laya_jax.kernels.derivatives import differentiable
+from laya_jax.kernels.mosaic import WGMMA_ROWS
+from laya_jax.kernels.weights import UNTUNED, apply_linear, apply_narrow, apply_on_cpu
 
 _OLDEST_PALLAS_JAX = (0, 11, 2)
+_AMPERE = 8
 _DTYPES = ("float32", "float16", "bfloat16")
 _DEFAULT_DTYPES = {"cpu": "float32", "tpu": "bfloat16", "gpu": "float16"}
 _STATIC_ARGUMENTS = {"project": "activation", "read_normed": "epsilon", "attention": "heads"}
@@ -24,16 +28,18 @@ class Backend:
     """How the model's ops run.
 
     Attributes:
-        kernels: "xla" or "pallas".
+        kernels: "xla", "cudnn" or "pallas".
         dtype: The type of matrix operands. Everything else stays float32.
         cores: The GPU's streaming multiprocessors, which persistent kernels fill exactly once.
         reason: Why these kernels were chosen.
+        platform: "cpu", "gpu" or "tpu", which the ops are shaped for. By default, JAX's own.
     """
 
     kernels: str = "xla"
     dtype: str = "float32"
     cores: int = 132
     reason: str = dataclasses.field(default="", compare=False)
+    platform: str = dataclasses.field(default_factory=jax.default_backend)
 
     @property
     def is_pallas(self) -> bool:
@@ -58,10 +64,11 @@ class Ops(NamedTuple):
     project_add: Callable[..., residual.Residual]
     read_normed: Callable[..., tuple[residual.Residual, jax.Array]]
     attention: Callable[..., jax.Array]
-    plan_attention: Callable[..., Any]
+    plan_attention: Callable[..., Any] = lambda mask: mask  # What `attention` takes for a mask.
     token_multiple: int = 1  # The ops take only lengths that are multiples of this.
     skips_masked_blocks: bool = False  # Then a long line of short rows costs nothing extra.
     reads_stacked_weights: bool = False  # In place. XLA would copy each layer out of its stack.
+    most_kept: float = 0.75  # The last layer drops unread tokens if it keeps at most this share.
     compiler_options: dict[str, Any] | None = None
 
 
@@ -77,54 +84,90 @@ class Needs(NamedTuple):
 class Implementation(NamedTuple):
     ops: Callable[[Backend], Ops]
     problem: Callable[[Needs], str | None] = lambda _: None  # Why it cannot run, if it cannot.
-    merit: str = ""  # Why "auto" takes it, said of the device.
+    platforms: tuple[str, ...] = ()  # By default, any.
+    untried: tuple[str, ...] = ()  # Those on which it has never run, so that "auto" passes it over.
 
 
 def _xla_ops(backend: Backend) -> Ops:
+    product = apply_on_cpu if backend.platform == "cpu" else apply_linear
     return Ops(
-        project.reference,
-        rope.reference,
-        geglu.reference,
-        residual.add_reference,
+        partial(project.reference, product=product),
+        partial(rope.reference, product=product),
+        partial(geglu.reference, product=product),
+        partial(residual.add_reference, product=product),
         partial(residual.norm_reference, dtype=backend.dtype),
-        attention.reference,
-        attention.plan_reference,
+        partial(xla.reference, platform=backend.platform),
+        compiler_options=UNTUNED if backend.platform == "gpu" else None,
+    )
+
+
+def _cudnn_ops(backend: Backend) -> Ops:
+    plain = _xla_ops(backend)
+    # What is added to the stream stays float32, since it can pass the end of float16's range.
+    return plain._replace(
+        project=partial(project.reference, product=apply_narrow),
+        project_rope=rope.narrow,
+        project_geglu=differentiable(geglu.narrow, plain.project_geglu),
+        attention=differentiable(cudnn.attention, plain.attention),
     )
 
 
 def _pallas_ops(backend: Backend) -> Ops:
-    xla, cores = _xla_ops(backend), backend.cores
+    plain, cores = _xla_ops(backend), backend.cores
+    if backend.platform == "tpu":
+        return plain._replace(attention=differentiable(splash.attention, plain.attention))
+
+    def plain_attention(qkv: jax.Array, plan: hopper.AttentionPlan, *, heads: int) -> jax.Array:
+        return plain.attention(qkv, plan.mask, heads=heads)
+
     return Ops(
-        differentiable(partial(project.pallas, cores=cores), xla.project),
-        differentiable(partial(rope.pallas, cores=cores), xla.project_rope),
-        differentiable(partial(geglu.pallas, cores=cores), xla.project_geglu),
+        differentiable(partial(project.pallas, cores=cores), plain.project),
+        differentiable(partial(rope.pallas, cores=cores), plain.project_rope),
+        differentiable(partial(geglu.pallas, cores=cores), plain.project_geglu),
         partial(residual.add_pallas, cores=cores),
-        differentiable(partial(residual.norm_pallas, dtype=backend.dtype), xla.read_normed),
-        differentiable(attention.pallas, xla.attention),
-        attention.plan_pallas,
+        differentiable(partial(residual.norm_pallas, dtype=backend.dtype), plain.read_normed),
+        differentiable(hopper.attention, plain_attention),
+        hopper.plan_blocks,
         token_multiple=WGMMA_ROWS,
         skips_masked_blocks=True,
         reads_stacked_weights=True,
+        most_kept=0.5,  # Fewer tokens take kernels of their own, so they must save a good share.
         # Beside these kernels XLA has only tiny products left, not worth seconds of tuning.
         compiler_options={"xla_gpu_autotune_level": 0},
     )
 
 
 def _pallas_problem(needs: Needs) -> str | None:
+    if needs.device.platform == "tpu":
+        return "splash attention needs bfloat16 or float32" if needs.dtype == "float16" else None
     if not is_hopper(needs.device):
         return f"the Pallas kernels need a Hopper GPU, and the device is {needs.device.device_kind}"
     if jax.__version_info__ < _OLDEST_PALLAS_JAX:
         return f"the Pallas kernels need JAX 0.11.2 or newer, and this is {jax.__version__}"
     if needs.dtype == "float32":
         return "the Pallas kernels need float16 or bfloat16"
-    if needs.head_dims != {attention.HEAD_DIM} or needs.mlp_width % 64:
+    if needs.head_dims != {hopper.HEAD_DIM} or needs.mlp_width % 64:
         return "the Pallas kernels need heads of width 64 and an MLP width divisible by 64"
     return None
 
 
+def _cudnn_problem(needs: Needs) -> str | None:
+    device = needs.device
+    major = str(getattr(device, "compute_capability", "")).partition(".")[0]  # AMD's is a name.
+    if not major.isdigit() or int(major) < _AMPERE:
+        return f"cuDNN needs an NVIDIA GPU from Ampere on, and the device is {device.device_kind}"
+    if needs.dtype == "float32":
+        return "cuDNN needs float16 or bfloat16"
+    if any(width % 8 or width > cudnn.WIDEST_HEAD for width in needs.head_dims):
+        return f"cuDNN needs heads whose width is a multiple of 8, up to {cudnn.WIDEST_HEAD}"
+    faults = (cudnn.fault(device, needs.dtype, width) for width in sorted(needs.head_dims))
+    return next(filter(None, faults), None)
+
+
 # "auto" takes the first that can run.
 BACKENDS = {
-    "pallas": Implementation(_pallas_ops, _pallas_problem, "is a Hopper GPU"),
+    "pallas": Implementation(_pallas_ops, _pallas_problem, ("gpu", "tpu"), untried=("tpu",)),
+    "cudnn": Implementation(_cudnn_ops, _cudnn_problem, ("gpu",)),
     "xla": Implementation(_xla_ops),
 }
 
@@ -135,13 +178,33 @@ def choose_backend(
     """Resolve "auto" for this device and model. Kernels asked for by name run or raise."""
     require_choice("kernels", kernels, ["auto", *BACKENDS])
     needs = Needs(device, _dtype_name(dtype, device.platform), head_dims, mlp_width)
-    problem = None
-    for name in BACKENDS if kernels == "auto" else [kernels]:
-        passed_over, problem, merit = problem, BACKENDS[name].problem(needs), BACKENDS[name].merit
-        if not problem:
-            reason = passed_over or (f"{device.device_kind} {merit}" if merit else "as requested")
-            return Backend(name, needs.dtype, getattr(device, "core_count", Backend.cores), reason)
-    raise ArgumentError(f"the {kernels!r} kernels cannot run: {problem}; choose 'auto'")
+    name, reason = _first_that_runs(needs) if kernels == "auto" else _as_requested(kernels, needs)
+    cores = getattr(device, "core_count", Backend.cores)
+    return Backend(name, needs.dtype, cores, reason, device.platform)
+
+
+def _first_that_runs(needs: Needs) -> tuple[str, str]:
+    platform, passed_over = needs.device.platform, []
+    for name, implementation in BACKENDS.items():
+        if implementation.platforms and platform not in implementation.platforms:
+            continue
+        if platform in implementation.untried:
+            passed_over.append(f"the {name!r} kernels have never run on a {platform.upper()}")
+        elif problem := implementation.problem(needs):
+            passed_over.append(problem)
+        else:
+            return name, "; ".join(passed_over) or f"the first choice on {needs.device.device_kind}"
+    raise ArgumentError(f"no kernels can run: {'; '.join(passed_over)}")
+
+
+def _as_requested(name: str, needs: Needs) -> tuple[str, str]:
+    platforms, device = BACKENDS[name].platforms, needs.device
+    if platforms and device.platform not in platforms:
+        wanted = " or ".join(map(str.upper, platforms))
+        problem = f"they need a {wanted}, and the device is {device.device_kind}"
+    elif not (problem := BACKENDS[name].problem(needs) or ""):
+        return name, "as requested"
+    raise ArgumentError(f"the {name!r} kernels cannot run: {problem}; choose 'auto'")
 
 
 def is_hopper(device: Any) -> bool:

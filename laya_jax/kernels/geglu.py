@@ -1,11 +1,13 @@
 """The encoder MLP's gate and up projections, fused with the GeGLU that joins them."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 
 from laya_jax.kernels.matmul import Finish, project_tokens
 from laya_jax.kernels.tiles import Tiles
-from laya_jax.kernels.weights import Affine, apply_linear
+from laya_jax.kernels.weights import Affine, Product, apply_linear, apply_narrow
 
 # By the least number of tokens. Tuned on an H100 with 1,024 inputs and twice 2,624 outputs.
 # Entries between the sizes that were timed follow from their tile counts.
@@ -23,10 +25,16 @@ TILES = {
 _LOG2_TAIL = (-0.00049162999, 0.00722398982, -0.0522096631, -0.459531636, -1.15102278, -1.0)
 
 
-def reference(x: jax.Array, gate_up: Affine) -> jax.Array:
+def reference(x: jax.Array, gate_up: Affine, *, product: Product = apply_linear) -> jax.Array:
     """`gelu(gate) * up` in x's type, where gate and up are the halves of x's projection."""
-    gate, up = jnp.split(apply_linear(x, gate_up), 2, axis=-1)
-    return (jax.nn.gelu(gate, approximate=False) * up).astype(x.dtype)
+    gate, up = jnp.split(product(x, gate_up), 2, axis=-1)
+    # `jax.nn.gelu` goes through erfc, which takes several times as long as erf.
+    return (0.5 * gate * (1 + jax.lax.erf(gate * math.sqrt(0.5))) * up).astype(x.dtype)
+
+
+def narrow(x: jax.Array, gate_up: Affine) -> jax.Array:
+    gate, up = jnp.split(apply_narrow(x, gate_up), 2, axis=-1)
+    return (gelu(gate) * up).astype(x.dtype)
 
 
 def pallas(x: jax.Array, gate_up: Affine, *, cores: int) -> jax.Array:

@@ -1,8 +1,7 @@
-"""What the Mosaic GPU kernels share: launching, shared-memory tiles and differentiation."""
+"""What the Mosaic GPU kernels share: launching, and tiles in shared memory and registers."""
 
-import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +9,6 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-Result = TypeVar("Result")
 Ref = Any  # Pallas exports no type for references and their transformed views.
 Span = Any  # What `pl.ds` returns.
 
@@ -50,19 +48,3 @@ def load_along(ref: Ref, axis: int) -> jax.Array:
 
 def spread(vector: jax.Array, like: jax.Array, axis: int) -> jax.Array:
     return lax.broadcast_in_dim(vector, like.shape, [axis])
-
-
-def differentiable(
-    pallas: Callable[..., Result], reference: Callable[..., Result]
-) -> Callable[..., Result]:
-    """Run `pallas`, but take derivatives through `reference`, which computes the same function.
-
-    Keyword arguments are static, and go to both.
-    """
-
-    def call(*operands: Any, **static: Any) -> Result:
-        op = jax.custom_jvp(lambda *operands: pallas(*operands, **static))
-        op.defjvp(functools.partial(jax.jvp, functools.partial(reference, **static)))
-        return op(*operands)
-
-    return call

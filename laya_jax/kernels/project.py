@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from laya_jax.kernels.matmul import Finish, project_tokens
 from laya_jax.kernels.tiles import Tiles
-from laya_jax.kernels.weights import Affine, apply_linear
+from laya_jax.kernels.weights import Affine, Product, apply_linear
 
 Activation = Literal["relu"] | None
 
@@ -23,9 +23,11 @@ TILES = {
 }
 
 
-def reference(x: jax.Array, linear: Affine, *, activation: Activation = None) -> jax.Array:
+def reference(
+    x: jax.Array, linear: Affine, *, activation: Activation = None, product: Product = apply_linear
+) -> jax.Array:
     """`activation(x @ kernel.T + bias)` in x's type."""
-    y = apply_linear(x, linear)
+    y = product(x, linear)
     return (jax.nn.relu(y) if activation else y).astype(x.dtype)
 
 

@@ -13,10 +13,11 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from laya_jax.kernels import mosaic
+from laya_jax.kernels.derivatives import differentiable
 from laya_jax.kernels.matmul import Finish, matmul
 from laya_jax.kernels.mosaic import Ref, Span
 from laya_jax.kernels.tiles import Tiles, choose_tiles
-from laya_jax.kernels.weights import Affine, apply_linear, as_array, as_ref
+from laya_jax.kernels.weights import Affine, Product, apply_linear, as_array, as_ref
 
 # By the least number of tokens. Tuned on an H100 with 1,024 outputs.
 # Entries between the sizes that were timed follow from their tile counts.
@@ -43,9 +44,11 @@ class Residual(NamedTuple):
         return self.summed if self.partials is None else self.summed + self.partials.sum(0)
 
 
-def add_reference(stream: Residual, x: jax.Array, linear: Affine) -> Residual:
+def add_reference(
+    stream: Residual, x: jax.Array, linear: Affine, *, product: Product = apply_linear
+) -> Residual:
     """Add x's projection to the stream."""
-    return Residual(_fused_reference(stream.total(), x, linear))
+    return Residual(stream.total() + product(x, linear))
 
 
 def add_pallas(stream: Residual, x: jax.Array, linear: Affine, *, cores: int) -> Residual:
@@ -53,8 +56,8 @@ def add_pallas(stream: Residual, x: jax.Array, linear: Affine, *, cores: int) ->
     tiles = choose_tiles(TILES, x.size // x.shape[-1], *linear.weight.shape)
     if tiles.ping_pong > 1:  # One warpgroup's reads of the stream hide behind the other's products.
         fused = functools.partial(_fused_pallas, tiles=tiles, cores=cores)
-        return Residual(mosaic.differentiable(fused, _fused_reference)(stream.total(), x, linear))
-    parts = mosaic.differentiable(
+        return Residual(differentiable(fused, _fused_reference)(stream.total(), x, linear))
+    parts = differentiable(
         functools.partial(_parts_pallas, tiles=tiles, cores=cores),
         functools.partial(_parts_reference, count=tiles.splits),
     )

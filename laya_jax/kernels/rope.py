@@ -10,7 +10,7 @@ from laya_jax.kernels import mosaic
 from laya_jax.kernels.matmul import Finish, project_tokens
 from laya_jax.kernels.mosaic import Ref, Span
 from laya_jax.kernels.project import TILES
-from laya_jax.kernels.weights import Affine, apply_linear
+from laya_jax.kernels.weights import Affine, Product, apply_linear, apply_narrow, as_array
 
 
 class Rotation(NamedTuple):
@@ -26,12 +26,28 @@ class Rotation(NamedTuple):
         return cls(jnp.cos(angles), jnp.sin(angles))
 
 
-def reference(x: jax.Array, qkv: Affine, rotation: Rotation) -> jax.Array:
+def reference(
+    x: jax.Array, qkv: Affine, rotation: Rotation, *, product: Product = apply_linear
+) -> jax.Array:
     """Project [B, L, D] to [B, L, 3D], and rotate the heads of the first two thirds."""
-    cos, sin = (table[:, :, None, None] for table in rotation)
-    heads = apply_linear(x, qkv).reshape(*x.shape[:2], 3, -1, 2 * cos.shape[-1])
-    rotated = jnp.concatenate([_rotate(heads[:, :, :2], cos, sin), heads[:, :, 2:]], axis=2)
-    return rotated.reshape(*x.shape[:2], -1).astype(x.dtype)
+    return _joined(*jnp.split(product(x, qkv), 3, axis=-1), rotation).astype(x.dtype)
+
+
+def narrow(x: jax.Array, qkv: Affine, rotation: Rotation) -> jax.Array:
+    """Three products, so that the values reach attention without a copy."""
+    q, k, v = (apply_narrow(x, Affine(part)) for part in jnp.split(as_array(qkv.weight), 3))
+    return _joined(q, k, v, rotation).astype(x.dtype)
+
+
+def _joined(q: jax.Array, k: jax.Array, v: jax.Array, rotation: Rotation) -> jax.Array:
+    cos = rotation.cos[:, :, None, None]
+    sin = jnp.stack([-rotation.sin, rotation.sin], axis=2)[:, :, None]
+
+    def rotated(part: jax.Array) -> jax.Array:
+        pairs = part.reshape(*part.shape[:2], -1, 2, cos.shape[-1])
+        return (pairs * cos + jnp.flip(pairs, -2) * sin).reshape(part.shape)
+
+    return jnp.concatenate([rotated(q), rotated(k), v], axis=-1)
 
 
 def pallas(x: jax.Array, qkv: Affine, rotation: Rotation, *, cores: int) -> jax.Array:

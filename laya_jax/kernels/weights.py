@@ -1,6 +1,7 @@
-"""Weights as the ops take them."""
+"""Weights as the ops take them, and their products through XLA."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -8,6 +9,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from laya_jax.kernels.mosaic import Ref
+
+_FEW_TOKENS = 128
+# On a GPU, cuBLAS's own choice of product: as quick as a tuned one, and the same in every process.
+UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 
 class Stacked(NamedTuple):
@@ -32,6 +37,9 @@ class Affine(NamedTuple):
 
     weight: Weight
     bias: Weight | None = None
+
+
+Product = Callable[[jax.Array, Affine], jax.Array]  # `apply_linear`, or one of its other forms.
 
 
 def as_array(weight: Weight) -> jax.Array:
@@ -68,4 +76,23 @@ def _narrow_tangent(spec: str, operands: Any, tangents: Any) -> tuple[jax.Array,
 def apply_linear(x: jax.Array, linear: Affine) -> jax.Array:
     """`x @ kernel.T + bias` through XLA, with operands of x's type and a float32 result."""
     y = multiply("...i,oi->...o", x, as_array(linear.weight).astype(x.dtype))
+    return _biased(y, linear)
+
+
+def apply_narrow(x: jax.Array, linear: Affine) -> jax.Array:
+    """`apply_linear` with the product rounded to x's type, so that half as many bytes are moved."""
+    y = jnp.einsum("...i,oi->...o", x, as_array(linear.weight).astype(x.dtype))
+    return _biased(y.astype(jnp.float32), linear)
+
+
+def apply_on_cpu(x: jax.Array, linear: Affine) -> jax.Array:
+    """`apply_linear`. A CPU repacks a product's right operand, so a few tokens go on that side."""
+    if x.size // x.shape[-1] > _FEW_TOKENS:
+        return apply_linear(x, linear)
+    y = multiply("oi,...i->o...", as_array(linear.weight).astype(x.dtype), x)
+    # Without the barrier, XLA swaps the operands back.
+    return _biased(jnp.moveaxis(lax.optimization_barrier(y), 0, -1), linear)
+
+
+def _biased(y: jax.Array, linear: Affine) -> jax.Array:
     return y if linear.bias is None else y + as_array(linear.bias)

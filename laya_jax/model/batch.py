@@ -19,7 +19,8 @@ class Batch(NamedTuple):
 
     Attributes:
         tokens: [B, L], the token ids.
-        positions: [B, L], counted within the token's own row.
+        positions: [B, L], counted within the token's own row. They rise along it, except where the
+            options of the parallel layout start again.
         segments: [B, L], 1 for a line's first row, 2 for its second, and 0 for padding.
         options: [B, L], 1 within a row's first option, 2 within its second, and otherwise 0.
         types: [B, L], the type of the row's question.

@@ -1,14 +1,13 @@
 """The ModernBERT encoder."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 from flax import nnx
 
-from laya_jax.kernels.attention import AttentionPlan
+from laya_jax.kernels.attention.mask import AttentionMask
 from laya_jax.kernels.backend import Backend
-from laya_jax.kernels.mask import AttentionMask
 from laya_jax.kernels.residual import Residual
 from laya_jax.kernels.rope import Rotation
 from laya_jax.model.batch import Batch
@@ -20,7 +19,7 @@ class LayerInputs(NamedTuple):
     """What all global layers, or all local ones, need to know of a batch."""
 
     rotation: Rotation
-    plan: AttentionPlan
+    plan: Any  # The mask, in the backend's own form.
 
 
 class EncoderLayer(nnx.Module):

@@ -1,12 +1,11 @@
 """What follows the encoder: the head layers, the option scorer and the action head."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from laya_jax.kernels.attention import AttentionPlan
 from laya_jax.kernels.backend import Backend
 from laya_jax.kernels.residual import Residual
 from laya_jax.model.config import ModelConfig
@@ -56,7 +55,7 @@ class HeadLayer(nnx.Module):
     def __call__(
         self,
         stream: Residual,
-        plan: AttentionPlan,
+        plan: Any,
         backend: Backend,
         keep: jax.Array | None = None,
         dropout: Dropout | None = None,

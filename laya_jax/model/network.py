@@ -10,8 +10,8 @@ from flax import nnx
 
 from laya_jax._util.jax_defaults import jax_defaults
 from laya_jax.errors import ArgumentError, require_type
+from laya_jax.kernels.attention.mask import AttentionMask
 from laya_jax.kernels.backend import Backend
-from laya_jax.kernels.mask import AttentionMask
 from laya_jax.kernels.residual import Residual
 from laya_jax.model.batch import Batch
 from laya_jax.model.config import ModelConfig
@@ -131,8 +131,7 @@ class DecisionModel(nnx.Module):
         plan = backend.ops.plan_attention(AttentionMask.of(batch.segments, batch.positions))
         stream = Residual(encoded + self.type_embed(batch.types))
         states: list[jax.Array] = []
-        # Dropping the other tokens early takes kernels of its own, so it must save a good share.
-        drop_early = not every_token and 2 * keep.shape[1] <= batch.tokens.shape[1]
+        drop_early = not every_token and keep.shape[1] <= backend.ops.most_kept * encoded.shape[1]
         for index, layer in enumerate(self.head, start=1):
             own = dropout and dropout.at(index)
             if index == len(self.head) and drop_early:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from laya_jax import Backend
-from laya_jax.kernels.mask import AttentionMask
+from laya_jax.kernels.attention.mask import AttentionMask
 from tests.support.arrays import assert_close, f64, normal
 
 

@@ -1,4 +1,4 @@
-"""Self-attention over packed rows."""
+"""Flash attention in Mosaic GPU, which skips the blocks that the mask hides."""
 
 import dataclasses
 import functools
@@ -14,12 +14,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from laya_jax.errors import ArgumentError
 from laya_jax.kernels import mosaic
-from laya_jax.kernels.mask import AttentionMask, compatible
+from laya_jax.kernels.attention.mask import AttentionMask, compatible
 from laya_jax.kernels.mosaic import Ref, Span, spread
-from laya_jax.kernels.weights import multiply
 
 HEAD_DIM = QUERY_BLOCK = 64
-_REFERENCE_QUERIES = 512
 _CROWDED_TOKENS = 2048
 _SCALE = math.log2(math.e) / math.sqrt(HEAD_DIM)  # The softmax runs in base 2.
 _Softmax = tuple[jax.Array, jax.Array, jax.Array]  # Weighted values, highest score, total weight.
@@ -35,36 +33,12 @@ class AttentionPlan:
     key_block: int = dataclasses.field(metadata={"static": True})
 
 
-def plan_reference(mask: AttentionMask) -> AttentionPlan:
-    return AttentionPlan(mask, None, mask.global_positions.shape[1])
-
-
-def plan_pallas(mask: AttentionMask) -> AttentionPlan:
+def plan_blocks(mask: AttentionMask) -> AttentionPlan:
     length = mask.global_positions.shape[1]
     chex.assert_is_divisible(length, QUERY_BLOCK, exception_type=ArgumentError)
     if length <= 192:
-        return plan_reference(mask)
+        return AttentionPlan(mask, None, length)
     return AttentionPlan(mask, mask.block_ranges(QUERY_BLOCK, 64), 64)
-
-
-def reference(qkv: jax.Array, plan: AttentionPlan, *, heads: int) -> jax.Array:
-    """From queries, keys and values side by side, [B, L, 3D], to [B, L, D] of the same type."""
-    lines, length, _ = qkv.shape
-    q, k, v = qkv.reshape(lines, length, 3, heads, -1).transpose(2, 0, 3, 1, 4)
-    size = max(n for n in range(1, _REFERENCE_QUERIES + 1) if length % n == 0)
-
-    def attend(start: jax.Array | int) -> jax.Array:
-        queries = lax.dynamic_slice_in_dim(q, start, size, axis=2)
-        scores = multiply("bhqd,bhkd->bhqk", queries, k) / math.sqrt(q.shape[-1])
-        scores = jnp.where(plan.mask.dense(start, size)[:, None], scores, -jnp.inf)
-        out = multiply("bhqk,bhkd->bhqd", jax.nn.softmax(scores).astype(v.dtype), v)
-        return out.transpose(0, 2, 1, 3).reshape(lines, size, -1).astype(qkv.dtype)
-
-    if size == length:
-        return attend(0)
-    # A few queries at a time, so that memory grows with L and not with its square.
-    blocks = lax.map(jax.checkpoint(attend), jnp.arange(0, length, size))
-    return blocks.swapaxes(0, 1).reshape(lines, length, -1)
 
 
 class _Scratch(NamedTuple):
@@ -76,8 +50,8 @@ class _Scratch(NamedTuple):
     v_loaded: Ref
 
 
-def pallas(qkv: jax.Array, plan: AttentionPlan, *, heads: int) -> jax.Array:
-    """Flash attention. A block is one warpgroup on one head; several share a core and overlap."""
+def attention(qkv: jax.Array, plan: AttentionPlan, *, heads: int) -> jax.Array:
+    """A block is one warpgroup on one head; several share a core and overlap."""
     lines, length, width = *qkv.shape[:2], qkv.shape[2] // 3
     stages = min(2, length // plan.key_block)
     keys = mosaic.swizzled((stages, plan.key_block, HEAD_DIM), qkv.dtype)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 UNBOUNDED = 8191  # The farthest apart that two positions of one row can be.
 _SEGMENT_STRIDE = 2 * (UNBOUNDED + 1)
+NOWHERE = 0  # A global position that no token sees, since segments count from 1.
 
 
 @jax.tree_util.register_dataclass
@@ -35,16 +36,24 @@ class AttentionMask:
         window = UNBOUNDED if window is None else min(window, UNBOUNDED)
         return cls(own * _SEGMENT_STRIDE + positions, options, window)
 
-    def dense(self, start: jax.Array | int, size: int) -> jax.Array:
-        """bool [B, size, L] for the queries from `start`."""
+    @property
+    def segments(self) -> jax.Array:
+        """int32 [B, L], equal for just the tokens of one row."""
+        return self.global_positions // _SEGMENT_STRIDE
 
-        def pair(values: jax.Array) -> tuple[jax.Array, jax.Array]:
-            queries = jax.lax.dynamic_slice_in_dim(values, start, size, axis=1)
-            return queries[:, :, None], values[:, None, :]
+    def sees(self, keys: "AttentionMask") -> jax.Array:
+        """bool [B, queries, keys], where these tokens are the queries."""
+        distance = self.global_positions[:, :, None] - keys.global_positions[:, None, :]
+        near = jnp.abs(distance) <= self.window
+        if self.options is None or keys.options is None:
+            return near
+        return near & compatible(self.options[:, :, None], keys.options[:, None, :])
 
-        query, key = pair(self.global_positions)
-        visible = jnp.abs(query - key) <= self.window
-        return visible if self.options is None else visible & compatible(*pair(self.options))
+    def reaches_past(self, tokens: int) -> jax.Array:
+        """Whether any token may see one that lies more than so many places from it."""
+        highest_before = jax.lax.cummax(self.global_positions, axis=1)[:, : -tokens - 1]
+        lowest_after = jax.lax.cummin(self.global_positions, axis=1, reverse=True)[:, tokens + 1 :]
+        return (lowest_after - highest_before <= self.window).any()
 
     def block_ranges(self, query_block: int, key_block: int) -> jax.Array:
         """For each block of queries, int32 [B, blocks, 4]: two half-open ranges of key blocks.

@@ -1,0 +1,57 @@
+"""cuDNN's flash attention, for NVIDIA GPUs from Ampere on.
+
+It has no two-sided window, and no packed rows before Hopper, so it is given the mask itself.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_batching import sequential_vmap
+
+from laya_jax._util.jax_defaults import jax_defaults
+from laya_jax.errors import brief
+from laya_jax.kernels.attention.band import Heads, within_band
+from laya_jax.kernels.attention.mask import AttentionMask
+from laya_jax.kernels.attention.xla import reference
+from laya_jax.kernels.weights import UNTUNED
+
+WIDEST_HEAD = 128
+
+
+def attention(qkv: jax.Array, mask: AttentionMask, *, heads: int) -> jax.Array:
+    # On lines of 512, copying the keys into a band costs all that it saves.
+    out = within_band(_attend, Heads.of(qkv, mask, heads), block=128, most_share=0.4)
+    return out.reshape(*qkv.shape[:2], -1)
+
+
+@sequential_vmap  # JAX's own rule takes the mask to have an entry for each head.
+def _attend(operands: Heads) -> jax.Array:
+    q, k, v, queries, keys = operands
+    mask = queries.sees(keys)[:, None]
+    return jax.nn.dot_product_attention(q, k, v, mask=mask, implementation="cudnn")
+
+
+@functools.cache
+@jax_defaults()
+def fault(device: Any, dtype: str, head_dim: int) -> str | None:
+    """What goes wrong in a small trial against the reference on this device, if anything does."""
+    qkv = np.random.default_rng(0).standard_normal((2, 128, 3 * 2 * head_dim)).astype(dtype)
+    place = np.tile(np.arange(128, dtype=np.int32), (2, 1))
+    row_length = np.array([[50], [128]], np.int32)
+
+    def error(qkv: jax.Array, segments: jax.Array, positions: jax.Array) -> jax.Array:
+        mask = AttentionMask.of(segments, positions, window=16)
+        expected = reference(qkv.astype(jnp.float32), mask, heads=2, platform="gpu")
+        return jnp.abs(attention(qkv, mask, heads=2) - expected).max() / jnp.abs(expected).max()
+
+    try:
+        operands = jax.device_put((qkv, 1 + place // row_length, place % row_length), device)
+        found = float(jax.jit(error, compiler_options=UNTUNED)(*operands))
+    except Exception as failure:  # A missing library, or one that does not know this card.
+        return f"cuDNN failed its check ({brief(str(failure))})"
+    if not found <= 4 * jnp.finfo(dtype).eps:
+        return f"cuDNN failed its check (its relative error was {found:.2g})"
+    return None

@@ -1,0 +1,65 @@
+"""The reference: attention in plain XLA, a piece at a time so that it holds no L by L array."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from laya_jax.kernels.attention.band import Heads, within_band
+from laya_jax.kernels.attention.mask import AttentionMask
+from laya_jax.kernels.weights import multiply
+
+_MOST_QUERIES = 512
+_CPU_SCORES = 2**22  # 16 MB of float32, which a last-level cache holds.
+_HIDDEN = -1e30
+
+
+def reference(qkv: jax.Array, mask: AttentionMask, *, heads: int, platform: str) -> jax.Array:
+    attend = functools.partial(_attend, most_scores=_CPU_SCORES if platform == "cpu" else math.inf)
+    out = within_band(attend, Heads.of(qkv, mask, heads), block=64, most_share=0.75)
+    return out.reshape(*qkv.shape[:2], -1)
+
+
+def _attend(operands: Heads, most_scores: float) -> jax.Array:
+    q, k, v = (part.swapaxes(1, 2) for part in operands[:3])
+
+    def some_queries(q: jax.Array, queries: AttentionMask) -> jax.Array:
+        # Added and not selected, which lets a CPU run both products and the softmax as one kernel.
+        bias = jnp.where(queries.sees(operands.keys), 0, _HIDDEN).astype(jnp.float32)[:, None]
+        some_heads = functools.partial(_softmax_average, bias=bias)
+        return _in_pieces(some_heads, (q, k, v), (1, 1, 1), most_scores / bias.size)
+
+    out = _in_pieces(some_queries, (q, operands.queries), (2, 1), _MOST_QUERIES)
+    return out.swapaxes(1, 2)
+
+
+def _softmax_average(q: jax.Array, k: jax.Array, v: jax.Array, bias: jax.Array) -> jax.Array:
+    scores = multiply("bhqd,bhkd->bhqk", q, k) * (1 / math.sqrt(q.shape[-1])) + bias
+    weights = jnp.exp(scores - lax.stop_gradient(scores.max(-1, keepdims=True)))
+    total = multiply("bhqk,bhkd->bhqd", weights.astype(v.dtype), v)
+    return (total / weights.sum(-1, keepdims=True)).astype(v.dtype)
+
+
+def _in_pieces(
+    f: Callable[..., jax.Array], operands: tuple[Any, ...], axes: tuple[int, ...], most: float
+) -> jax.Array:
+    """`f(*operands)` over equal pieces of their `axes`. Its result is shaped like the first."""
+    total = operands[0].shape[axes[0]]
+    size = max(n for n in range(1, total + 1) if total % n == 0 and n <= max(1, most))
+    if size == total:
+        return f(*operands)
+
+    def cut(array: jax.Array, axis: int) -> jax.Array:
+        shape = (*array.shape[:axis], -1, size, *array.shape[axis + 1 :])
+        return jnp.moveaxis(array.reshape(shape), axis, 0)
+
+    pieces = [
+        jax.tree.map(functools.partial(cut, axis=axis), operand)
+        for operand, axis in zip(operands, axes, strict=True)
+    ]
+    out = lax.map(jax.checkpoint(lambda piece: f(*piece)), pieces)
+    return jnp.moveaxis(out, 0, axes[0]).reshape(operands[0].shape)
