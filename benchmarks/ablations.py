@@ -1,6 +1,7 @@
 """What each main optimisation is worth: the runtime with that one taken out."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,37 +13,40 @@ from laya_jax._util.lru import LRU
 from laya_jax.runtime import executables, program, runner
 from laya_jax.runtime.buckets import Bucket
 
+# So that no timed step runs in a borrowed bucket.
+_load = functools.partial(laya_jax.load, deterministic=True)
+
 
 def for_requests(model: Path) -> list[Contender]:
     with (
         mock.patch.object(program, "with_stacked_layers", lambda model: model),
         mock.patch.object(executables, "SHARED", LRU(1)),
     ):
-        unrolled = laya_jax.load(model)
+        unrolled = _load(model)
 
     return [
-        ours(laya_jax.load(model, kernels="xla"), "XLA in place of Pallas"),
+        ours(_load(model, kernels="xla"), "XLA in place of Pallas"),
         ours(unrolled, "layers unrolled, weights not stacked"),
-        ours(laya_jax.load(model, pinned_io=False), "JAX's own upload and readback"),
+        ours(_load(model, pinned_io=False), "JAX's own upload and readback"),
         forgetful(model),
     ]
 
 
 def forgetful(model: Path) -> Contender:
-    agent = laya_jax.load(model)
+    agent = _load(model)
     agent._engine.builder._prompts.capacity = agent._engine.builder._prepared.capacity = 0
     agent._engine.builder.tokenizer._words = None
     return ours(agent, "no cache of questions or words")
 
 
 def for_batches(model: Path) -> list[Contender]:
-    agent = laya_jax.load(model)
+    agent = _load(model)
 
     def one_row_to_512_tokens(self: Bucket, tokens: int, options: int) -> int:
         return max(512, tokens)
 
     return [
-        ours(laya_jax.load(model, kernels="xla"), "XLA in place of Pallas"),
+        ours(_load(model, kernels="xla"), "XLA in place of Pallas"),
         _patched(
             agent, "rows padded to 512, not packed", Bucket, "footprint", one_row_to_512_tokens
         ),

@@ -129,7 +129,7 @@ def _attentions(backends: dict[str, Backend]) -> Iterator[Case]:
         if name == "dense":
             yield op, "cudnn", cudnn, heads
             continue
-        dense_mask = mask.dense(0, LENGTH)[:, None]
+        dense_mask = mask.sees(mask)[:, None]
         yield op, "cudnn", lambda q, k, v, mask: cudnn(q, k, v, mask=mask), (*heads, dense_mask)
         # cuDNN skips work only in forms of its own, so it is also timed on the nearest of those.
         if name == "local":

@@ -29,6 +29,12 @@ def tokens_per_second(comparison: dict[str, Any], name: str) -> float:
     )
 
 
+def spread(values: Any, form: str, unit: str = "") -> str:
+    """The median, with the least and the greatest."""
+    low, middle, high = (format(value, form) for value in np.percentile(values, [0, 50, 100]))
+    return f"{middle}{unit} ({low} to {high})"
+
+
 class Report:
     """One method for each section, returning Markdown."""
 
@@ -109,6 +115,41 @@ class Report:
             for name, run in runs.items()
         ]
         return table(["Disk cache", "`load`, s", "To the first answer, s", "Compiles"], rows)
+
+    def notebook(self, runs: list[dict[str, Any]]) -> str:
+        rows = [
+            [number, *(f"{s:.2f}" for s in (run["load_s"], *run["cells_s"], sum(run["cells_s"])))]
+            for number, run in enumerate(runs, start=1)
+        ]
+        cells = ["One request", "A longer one", "20 texts", "100 texts", "All texts"]
+        return table(["Process", "`load`, s", *cells, "The five cells, s"], rows)
+
+    def baseline(self, jobs: dict[str, Any]) -> str:
+        rows = []
+        for title, job in jobs.items():
+            before, now = (np.median(job[name], axis=1) for name in ("baseline", "this"))
+            medians = (
+                f"{1e3 * np.median(turns):,.{2 if now[0] < 0.1 else 0}f}" for turns in (before, now)
+            )
+            rows.append([title, len(now), *medians, spread(before / now, ".2f")])
+        return table(["", "Turns", "Baseline, ms", "This, ms", "Times as quick (range)"], rows)
+
+    def check(self, values: dict[str, Any]) -> str:
+        def rate(comparison: dict[str, Any], name: str) -> str:
+            seconds = comparison["contenders"][name]["seconds"]
+            rates = np.divide(comparison["tokens"], seconds)
+            return spread(rates / 1e3, ".0f", "k") if rates.min() > 1e4 else spread(rates, ",.0f")
+
+        rows = []
+        for name, errors in values["errors"].items():
+            speeds = ["-"] * 3
+            if passed := values["passed"][name]:
+                speeds = [f"{np.median(values['request'][name]['ms']):.2f}"]
+                speeds += [rate(values[job], name) for job in ("dense", "mixed")]
+            cells = (f"{error:.1e}" for error in errors.values())
+            rows.append([name, "passed" if passed else "FAILED", *cells, *speeds])
+        header = ["Backend", "Check", "Error, sequential", "Error, parallel", "64 tokens, ms"]
+        return table([*header, "Dense, tokens/s (range)", "Mixed, tokens/s (range)"], rows)
 
     def stream(self, marks: list[dict[str, Any]]) -> str:
         sizes = ("host_bytes", "device_peak_bytes")

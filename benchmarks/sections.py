@@ -17,28 +17,49 @@ from typing import Any
 import numpy as np
 
 import laya_jax
-from benchmarks import ablations, contenders, evaluation, kernels, refit, serving, training
+from benchmarks import (
+    ablations,
+    baseline,
+    check,
+    contenders,
+    evaluation,
+    kernels,
+    refit,
+    serving,
+    training,
+)
 from benchmarks.comparisons import compare_batches, compare_requests, timed
 from benchmarks.contenders import UPSTREAM, Contender
 from benchmarks.device_time import kernel_microseconds
 from benchmarks.workloads import LENGTHS, QUESTIONS, Texts, passages
 from laya_jax.agent import engine_of
+from laya_jax.datasets.inputs import read_inputs
 from laya_jax.prompt.states import parse_states
+from laya_jax.runtime import builds
+from laya_jax.runtime.buckets import LENGTHS as LINE_LENGTHS
 
 
+@dataclasses.dataclass
 class Bench:
     """The model, its contenders, and sample sizes that suit the device."""
 
-    def __init__(self, model: Path, scratch: Path, prose: Path | None = None) -> None:
-        self.model, self.scratch, self.prose = model, scratch, prose
-        self.agent = laya_jax.load(model, cache_dir=scratch / "steps")
+    model: Path
+    scratch: Path
+    prose: Path | None = None
+    short_texts: Path | None = None
+    baseline: Path | None = None
+
+    def __post_init__(self) -> None:
+        self.agent = laya_jax.load(self.model, cache_dir=self.scratch / "steps")
         self.on_gpu = self.agent.device.platform == "gpu"
-        self.texts = Texts(model)
+        self.texts = Texts(self.model)
         self.overhead = int((self.agent.encode([""], QUESTIONS).segments > 0).sum())
         self.mixed_states = 4000 if self.on_gpu else 100
+        builds.wait_for_all()
 
     @functools.cached_property
     def field(self) -> list[Contender]:
+        self.agent.warmup()
         field = [contenders.ours(self.agent), *contenders.peers(self.model, self.on_gpu)]
         gc.freeze()  # Or collecting three frameworks' objects lands on whoever is running.
         return field
@@ -48,6 +69,7 @@ class Bench:
 
     def requests(self, field: list[Contender], length: int, turns: int = 8) -> dict[str, Any]:
         warm_ups, block = (20, 100) if self.on_gpu else (2, 1)
+        self.agent.warmup([(1, length)])
         states = self.rows_of(length, warm_ups + turns * block)
         return compare_requests(field, states, warm_ups=warm_ups, block=block)
 
@@ -55,15 +77,16 @@ class Bench:
         batches = [list(self.texts.mixed(self.mixed_states)) for _ in range(1 + turns)]
         return compare_batches(field, batches)
 
-    def in_a_new_process(self, name: str, *numbers: int, cache: str = "steps") -> Any:
-        command = ["-m", "benchmarks.process", name, self.model, self.scratch / cache, *numbers]
+    def in_a_new_process(self, name: str, *numbers: int, path: str = "steps") -> Any:
+        command = ["-m", "benchmarks.process", name, self.model, self.scratch / path, *numbers]
         output = subprocess.check_output([sys.executable, *map(str, command)], text=True)
         return json.loads(output.splitlines()[-1])
 
 
 def compiling(bench: Bench) -> dict[str, Any]:
     """Each bucket is compiled into the disk cache by its own process, several at a time."""
-    buckets = [bucket for bucket in bench.agent.ladder if bench.on_gpu or bucket.length <= 512]
+    usual = [bucket for bucket in bench.agent.ladder if bucket.length in LINE_LENGTHS]
+    buckets = [bucket for bucket in usual if bench.on_gpu or bucket.length <= 512]
     with ThreadPoolExecutor(max(1, len(os.sched_getaffinity(0)) - 2)) as pool:
         seconds = list(
             pool.map(lambda bucket: bench.in_a_new_process("compiled", *bucket), buckets)
@@ -103,6 +126,7 @@ def mixed(bench: Bench) -> dict[str, Any]:
 def dense(bench: Bench) -> dict[str, Any]:
     """Rows of 512 tokens: one step of 32 from ids to logits, and 40 such from texts to answers."""
     agent, engine = bench.agent, engine_of(bench.agent)
+    agent.warmup()
     prompts = engine.builder.prepare(QUESTIONS).prompts
     states = parse_states(bench.rows_of(512, 32))
     rows = list(engine.builder.rows((state, prompts) for state in states))
@@ -138,7 +162,8 @@ def precision(bench: Bench) -> dict[str, Any]:
     exact = traced()
     upstream.agent.amp_enabled = True
     others = (
-        laya_jax.load(bench.model, dtype=name, token_budget=512) for name in ("bfloat16", "float32")
+        laya_jax.load(bench.model, dtype=name, token_budget=512, deterministic=True)
+        for name in ("bfloat16", "float32")
     )
     for agent in (bench.agent, *others):
         logits[f"laya-jax, {agent.backend.kernels}, {agent.backend.dtype}"] = agent.logits(
@@ -149,6 +174,7 @@ def precision(bench: Bench) -> dict[str, Any]:
 
 
 def profile(bench: Bench) -> dict[str, Any]:
+    bench.agent.warmup()
     jobs = {str(length): bench.rows_of(length, 1) for length in LENGTHS[1:]}
     jobs["32 x 512"] = bench.rows_of(512, 32)
     return {
@@ -160,6 +186,7 @@ def profile(bench: Bench) -> dict[str, Any]:
 
 
 def ablated(bench: Bench) -> dict[str, Any]:
+    bench.agent.warmup()
     whole = contenders.ours(bench.agent)
     return {
         "64": bench.requests([whole, *ablations.for_requests(bench.model)], 64, turns=3),
@@ -169,7 +196,34 @@ def ablated(bench: Bench) -> dict[str, Any]:
 
 
 def start(bench: Bench) -> dict[str, Any]:
-    return {name: bench.in_a_new_process("first_answer", cache="new") for name in ("cold", "warm")}
+    return {name: bench.in_a_new_process("first_answer", path="new") for name in ("cold", "warm")}
+
+
+def notebook(bench: Bench) -> list[dict[str, Any]]:
+    if bench.short_texts:
+        texts = [each.state for each in read_inputs(bench.short_texts)]
+    else:
+        texts = [bench.texts.of(5 + index % 20) for index in range(3080)]
+    (bench.scratch / "texts.json").write_text(json.dumps(texts))
+    return [bench.in_a_new_process("notebook", path="texts.json") for _ in range(3)]
+
+
+def against_baseline(bench: Bench) -> dict[str, Any]:
+    if bench.baseline is None:
+        return {}
+
+    def requests(length: int, turns: int, calls: int) -> baseline.Job:
+        states = [[[text] for text in bench.rows_of(length, calls)] for _ in range(turns)]
+        return baseline.Job([(1, length)], states)
+
+    turns, calls = (8, 100) if bench.on_gpu else (9, 1)
+    jobs = {f"{length} tokens": requests(length, turns, calls) for length in LENGTHS}
+    if not bench.on_gpu:
+        jobs["4,096 tokens"] = requests(4096, 3, 1)
+    turns, states = (9, 4000) if bench.on_gpu else (3, 30)
+    batches = [[list(bench.texts.mixed(states))] for _ in range(turns)]
+    jobs[f"Mixed batch of {states:,}"] = baseline.Job(None, batches)
+    return baseline.measure(bench.baseline, bench.model, jobs, QUESTIONS)
 
 
 SECTIONS: dict[str, Callable[[Bench], Any]] = {
@@ -181,15 +235,18 @@ SECTIONS: dict[str, Callable[[Bench], Any]] = {
     "longest": longest,
     "precision": precision,
     "ablations": ablated,
+    "check": lambda bench: check.measure(bench.model, bench.texts),
     "evaluation": lambda bench: evaluation.measure(bench.agent, bench.texts, bench.scratch),
     # The profiler slows later launches, so only other processes' sections follow it.
     "profile": profile,
     "kernels": lambda bench: kernels.measure(bench.agent.backend),
     "start": start,
+    "notebook": notebook,
+    "baseline": against_baseline,
     "stream": lambda bench: bench.in_a_new_process("stream", 100_000),
     "training": lambda bench: training.measure(bench.model),
     "serving": lambda bench: serving.measure(bench.model, bench.texts, bench.scratch / "steps"),
     "refit": lambda bench: refit.measure(),
 }
 ON_A_GPU = tuple(name for name in SECTIONS if name != "refit")
-ON_A_CPU = ("compiling", "latency", "mixed", "start", "refit")
+ON_A_CPU = ("compiling", "latency", "mixed", "start", "baseline", "refit")

@@ -1,6 +1,7 @@
 """`load`, and the agent that it returns."""
 
 import dataclasses
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 from laya_jax._util.compat import absent_attribute, explains_absent
 from laya_jax._util.files import StrPath
+from laya_jax._util.waiting import waiting_for
 from laya_jax.calibration import file as calibration_file, upstream_fits
 from laya_jax.calibration.abstention import MinConfidence, parse_thresholds
 from laya_jax.calibration.fit import CalibrationSource, resolve_calibration
@@ -61,11 +63,13 @@ class Agent:
         lang_temperatures: For each language, `temperature` and `temperature_by_options`.
         calibration: What `load_calibration` takes, in place of the checkpoint's temperatures.
         dtype: The type of matrix operands. "auto" is float32 on a CPU and 16-bit elsewhere.
-        kernels: "pallas", "xla", or "auto" for Pallas where it runs.
+        kernels: "pallas", "cudnn", "xla", or "auto" for the first of those that suits the device.
         devices: Several devices to split batches over: "all", a count, a list or a mesh.
         token_budget: The most tokens in one step on one device, which bounds its memory.
         cache_dir: A folder, writable only by you, that keeps compiled steps across processes.
         pinned_io: Whether ids and logits may go through pinned memory, where that has been tried.
+        deterministic: Whether to wait for each step's own bucket, so that the same call always
+            gives the same bits. By default, only if `LAYA_JAX_DETERMINISTIC` is 1.
 
     Attributes:
         temperature: The temperatures for choice, score and noul questions. It can be edited.
@@ -106,7 +110,10 @@ class Agent:
         token_budget: int | None = None,
         cache_dir: StrPath | None = None,
         pinned_io: bool = True,
+        deterministic: bool | None = None,
     ) -> None:
+        if deterministic is None:
+            deterministic = os.environ.get("LAYA_JAX_DETERMINISTIC", "0") not in ("", "0")
         placement = choose_placement(device, devices)
         if pinned_io and can_pin(placement):
             placement = dataclasses.replace(placement, pinned_io=True)
@@ -118,9 +125,10 @@ class Agent:
             resolved = hub.locate(checkpoint, subfolder=subfolder, revision=revision, token=token)
             hub.verify_digests(resolved.folder, expected_sha256)
             checkpoint = read_checkpoint(resolved.folder, token)
-        self._open_engine: Engine | None = Engine(
-            checkpoint, placement, dtype, kernels, token_budget, cache_dir
-        )
+        with waiting_for(f"loading the weights onto {placement.devices[0]}"):
+            self._open_engine: Engine | None = Engine(
+                checkpoint, placement, dtype, kernels, token_budget, cache_dir, deterministic
+            )
         self.model_id, self.revision = resolved.name, resolved.revision
         self.subfolder = resolved.subfolder
         self.folder, self.cfg = resolved.folder.resolve(), checkpoint.settings
@@ -382,8 +390,8 @@ class Agent:
         """Compile ahead of the first request.
 
         Args:
-            shapes: (rows, tokens) pairs to prepare for. By default, every bucket that the
-                checkpoint's own `max_len` can lead to.
+            shapes: (rows, tokens) pairs to prepare for. By default, enough that no request
+                within the checkpoint's own `max_len` waits for a compile.
 
         Returns:
             The seconds that it took.

@@ -187,6 +187,12 @@ def brief(value: object) -> str:
     return _BRIEF.repr(value)
 
 
+def gist(error: BaseException) -> str:
+    """The kind and first line of another library's error, whose message may fill pages."""
+    first_line, _, _ = str(error).strip().partition("\n")
+    return f"{type(error).__name__}: {first_line[:200]}"
+
+
 def nearest(name: object, known: Iterable[str], cutoff: float = 0.7) -> str | None:
     """The known name that `name` is probably a misspelling of."""
     by_lower = {candidate.lower(): candidate for candidate in known}

@@ -4,6 +4,8 @@ import os
 import shutil
 from importlib.metadata import version
 
+# Or a step's bucket, and with it the rounding, would depend on what has been compiled by then.
+os.environ["LAYA_JAX_DETERMINISTIC"] = "1"
 # Several test processes may share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # The idle threads of XLA, BLAS and PyTorch spin on other workers' cores, so each keeps to its own.

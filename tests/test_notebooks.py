@@ -26,9 +26,10 @@ def test_it_reads_well_unopened(path):
 
 @pytest.mark.notebooks
 @each_notebook
-def test_it_runs(path):
+def test_it_runs(path, monkeypatch):
     import nbclient
     import nbformat
 
+    monkeypatch.delenv("LAYA_JAX_DETERMINISTIC")
     notebook = nbclient.execute(nbformat.read(path, 4), cwd=path.parent, timeout=600)
     assert notebook.cells[1].execution_count == 1

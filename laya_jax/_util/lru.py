@@ -20,6 +20,10 @@ class LRU(Generic[Key, Value]):
         self._values: OrderedDict[Key, Value] = OrderedDict()
         self._lock = threading.Lock()
 
+    def __contains__(self, key: Key) -> bool:
+        """Asking does not count as a use."""
+        return key in self._values
+
     def get(self, key: Key) -> Value | None:
         with self._lock:
             if key not in self._values:

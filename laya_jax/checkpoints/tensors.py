@@ -85,7 +85,7 @@ def build_model(
     """Fill the model's shapes with checked tensors. Nothing is initialised first."""
 
     def place(name: str) -> jax.Array:
-        dtype = jnp.dtype(backend.dtype if _is_operand(slots[name].path) else "float32")
+        dtype = _held_as(slots[name].path, backend)
         return jax.device_put(tensors[name].astype(dtype, copy=False), device)
 
     slots = inventory(config)
@@ -93,6 +93,15 @@ def build_model(
         return assemble_model(
             config, dict(zip(slots, pool.map(place, slots), strict=True)), backend
         )
+
+
+def abstract_model(config: ModelConfig, backend: Backend) -> DecisionModel:
+    """What `build_model` will return, with shapes in place of weights."""
+    shapes = {
+        name: jax.ShapeDtypeStruct(slot.shape, _held_as(slot.path, backend))
+        for name, slot in inventory(config).items()
+    }
+    return assemble_model(config, shapes, backend)
 
 
 def assemble_model(
@@ -113,9 +122,10 @@ def model_tensors(model: DecisionModel) -> dict[str, np.ndarray]:
     return tensors | {UNUSED: np.ones(3, np.float32)}
 
 
-def _is_operand(path: FlaxPath) -> bool:
-    """Whether a parameter is multiplied in the backend's type. The last small steps are not."""
-    return path[-1] == "kernel" and path[0] != "action" and path[:2] != ("scorer", "out")
+def _held_as(path: FlaxPath, backend: Backend) -> np.dtype:
+    """Kernels are multiplied in the backend's type, except in the last small steps."""
+    is_operand = path[-1] == "kernel" and path[0] != "action" and path[:2] != ("scorer", "out")
+    return jnp.dtype(backend.dtype if is_operand else "float32")
 
 
 @functools.lru_cache(maxsize=8)

@@ -1,8 +1,6 @@
 """The entry point, which takes charge of signals before the slow imports begin."""
 
-import contextlib
 import gc
-import os
 import signal
 import sys
 import threading
@@ -21,6 +19,7 @@ def main() -> None:
     for number in _SIGNALS:
         signal.signal(number, signal.SIG_DFL)  # There is nothing to clean up yet.
     from laya_jax.cli import app
+    from laya_jax.runtime import builds
 
     for number in _SIGNALS:
         signal.signal(number, _unwind)
@@ -31,10 +30,13 @@ def main() -> None:
     except _Signalled as signalled:
         # All is tidy by now. Python would still wait for threads that the signal stranded, such
         # as the minute's timer with which JAX starts.
-        for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(OSError, ValueError):
-                stream.flush()
-        os._exit(128 + signalled.number)
+        builds.exit_now(128 + signalled.number)
+    except SystemExit as ended:
+        if builds.any_running() and isinstance(
+            ended.code, int
+        ):  # Nothing needs those compiles now.
+            builds.exit_now(ended.code)
+        raise
 
 
 def _unwind(number: int, _: object) -> NoReturn:

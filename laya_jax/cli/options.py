@@ -49,8 +49,9 @@ class ModelOptions:
         device: Run on cpu, cuda, cuda:1 or tpu, and by default on the fastest that there is.
         devices: Split each batch over this many devices.
         dtype: Multiply in float32, float16 or bfloat16; auto is float32 only on a CPU.
-        kernels: Run the pallas or the xla kernels; auto takes Pallas wherever it can run.
+        kernels: Run the pallas, cudnn or xla kernels; auto takes the first that suits the device.
         pinned_io: On a Hopper GPU, write ids into pinned memory and poll it for the logits.
+        deterministic: Wait for each compile, so that the same command gives the same bits.
         cache: Keep compiled steps and unfinished evaluations on disk.
         cache_dir: Keep the cache in this folder, in place of ~/.cache/laya-jax.
     """
@@ -65,6 +66,7 @@ class ModelOptions:
     dtype: str = "auto"
     kernels: str = "auto"
     pinned_io: bool = True
+    deterministic: Annotated[bool, typer.Option("--deterministic")] = False
     cache: bool = True
     cache_dir: Annotated[Path | None, typer.Option(envvar="LAYA_JAX_CACHE")] = None
 
@@ -84,6 +86,7 @@ class ModelOptions:
         shared: dict[str, Any] = {"dtype": self.dtype, "kernels": self.kernels}
         shared |= {"device": self.device, "devices": self.devices, "revision": self.revision}
         shared |= {"cache_dir": self.cache_folder, "pinned_io": self.pinned_io}
+        shared["deterministic"] = self.deterministic or None
         if self.route or self.model == "auto":
             return Router(self._routes(), agent_kwargs=shared)
         if self.calibration:

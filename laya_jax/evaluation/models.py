@@ -1,5 +1,6 @@
 """An agent and a router, as a run sees either."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -34,19 +35,27 @@ def identity(model: Agent | Router, examples: Sequence[Example]) -> list[object]
 
 
 def outputs(
-    model: Agent | Router, examples: Sequence[Example], budgets: Sequence[Any], chunk_size: int
+    model: Agent | Router,
+    examples: Sequence[Example],
+    budgets: Sequence[Any],
+    chunk_size: int,
+    job_rows: int | None,
 ) -> Iterator[ExampleOutput]:
-    """In order. A router finishes each chunk before it begins the next."""
-    if isinstance(model, Agent):
-        source, engine = model.source, engine_of(model)
-        work = prepare_examples(engine.builder, examples, *budgets)
-        yield from ((source, *output) for output in engine.run(work))
+    """In order. `job_rows` is the size of the whole run, if that can be resumed."""
+    chunks = (examples[start : start + chunk_size] for start in range(0, len(examples), chunk_size))
+    if isinstance(model, Router):  # It finishes each chunk before it begins the next.
+        for chunk in chunks:
+            named = [(str(example.model), example) for example in chunk]
+            yield from by_model(
+                model, named, lambda agent, own: outputs(agent, own, budgets, chunk_size, job_rows)
+            )
         return
-    for start in range(0, len(examples), chunk_size):
-        named = [(str(example.model), example) for example in examples[start : start + chunk_size]]
-        yield from by_model(
-            model, named, lambda agent, own: outputs(agent, own, budgets, chunk_size)
-        )
+    source, engine = model.source, engine_of(model)
+    work = iter(prepare_examples(engine.builder, examples, *budgets))
+    # Where no step spans two chunks, a resumed run has the very steps of an unbroken one.
+    parts = (itertools.islice(work, len(chunk)) for chunk in chunks)
+    for part in parts if engine.runner.deterministic else [work]:
+        yield from ((source, *output) for output in engine.run(part, job_rows=job_rows))
 
 
 def _routed(router: Router, example: Example) -> Example:

@@ -1,5 +1,7 @@
 """A checkpoint on a device: from states and questions to finite logits in declared order."""
 
+import dataclasses
+import functools
 import itertools
 import math
 import time
@@ -12,7 +14,7 @@ from jax.typing import DTypeLike
 
 from laya_jax._util.files import StrPath
 from laya_jax.checkpoints.checkpoint import Checkpoint
-from laya_jax.checkpoints.tensors import build_model
+from laya_jax.checkpoints.tensors import abstract_model, build_model
 from laya_jax.errors import ArgumentError, DeviceMemoryError, NonFiniteError, brief, require_count
 from laya_jax.kernels.backend import choose_backend
 from laya_jax.model.network import DecisionModel
@@ -20,7 +22,7 @@ from laya_jax.prompt.prompts import MAX_LEN
 from laya_jax.prompt.questions import Question
 from laya_jax.prompt.rows import PreparedQuestions, RowBuilder, RowLogits
 from laya_jax.prompt.states import State
-from laya_jax.runtime.buckets import Size, best_bucket, default_ladder
+from laya_jax.runtime.buckets import FINE_LENGTHS, LENGTHS, Size, best_bucket, default_ladder
 from laya_jax.runtime.devices import Placement, when_out_of_memory
 from laya_jax.runtime.runner import Runner
 
@@ -34,6 +36,7 @@ class Engine:
         kernels: str,
         token_budget: int | None,
         cache_dir: StrPath | None,
+        deterministic: bool,
     ) -> None:
         if token_budget is not None:
             token_budget = require_count("token_budget", token_budget)
@@ -50,20 +53,26 @@ class Engine:
             token_budget,
             len(placement.devices),
         )
+        if device.platform == "cpu" and not deterministic:  # Which would wait for each of them.
+            ladder = dataclasses.replace(ladder, lengths=FINE_LENGTHS)
+        build = functools.partial(build_model, config, checkpoint.weights.tensors, backend, device)
         no_room = f"{device} has no memory for the weights; free some, or pass device='cpu'"
         with ThreadPoolExecutor(1) as pool, when_out_of_memory(lambda: DeviceMemoryError(no_room)):
             digest = pool.submit(checkpoint.digest)  # Beside the upload, so that it adds no wait.
-            model = build_model(config, checkpoint.weights.tensors, backend, device)
-            self.runner = Runner(model, placement, ladder, cache_dir)
+            abstract = abstract_model(config, backend)
+            self.runner = Runner(abstract, build, placement, ladder, cache_dir, deterministic)
         self.digest = digest.result()
 
     def run(
-        self, work: Iterable[tuple[State, PreparedQuestions]], max_rows: int | None = None
+        self,
+        work: Iterable[tuple[State, PreparedQuestions]],
+        max_rows: int | None = None,
+        job_rows: int | None = None,
     ) -> Iterator[tuple[State, PreparedQuestions, list[RowLogits]]]:
         """The work again, in order and with its rows. It is drawn a few steps ahead."""
         ahead, behind = itertools.tee(work)
         rows = self.builder.rows((state, prepared.prompts) for state, prepared in ahead)
-        outputs = self.runner.run(rows, max_rows)
+        outputs = self.runner.run(rows, max_rows, job_rows)
         for index, (state, prepared) in enumerate(behind):
             own = [self._rerun_unless_finite(next(outputs), index, it) for it in prepared.questions]
             yield state, prepared, own
@@ -72,7 +81,10 @@ class Engine:
         start, ladder = time.perf_counter(), self.runner.ladder
         if shapes is None:
             longest = best_bucket([Size(self.builder.budget.max_len, 1)], ladder)
-            buckets = [b for b in ladder.buckets if b in ladder.batched or b <= longest]
+            # A CPU's lengths between these are never waited for, so they can come later.
+            lengths = {*LENGTHS, longest.length, ladder.batched[-1].length}
+            usual = (b for b in ladder.buckets if b in ladder.batched or b <= longest)
+            buckets = [bucket for bucket in usual if bucket.length in lengths]
         else:
             listed = shapes if isinstance(shapes, Iterable) else [shapes]
             buckets = list({best_bucket(_rows_of(shape), ladder) for shape in listed})

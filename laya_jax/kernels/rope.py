@@ -30,7 +30,8 @@ def reference(
     x: jax.Array, qkv: Affine, rotation: Rotation, *, product: Product = apply_linear
 ) -> jax.Array:
     """Project [B, L, D] to [B, L, 3D], and rotate the heads of the first two thirds."""
-    return _joined(*jnp.split(product(x, qkv), 3, axis=-1), rotation).astype(x.dtype)
+    q, k, v = jnp.split(product(x, qkv), 3, axis=-1)
+    return _joined(q, k, v, rotation).astype(x.dtype)
 
 
 def narrow(x: jax.Array, qkv: Affine, rotation: Rotation) -> jax.Array:

@@ -8,6 +8,9 @@ from typing import NamedTuple
 from laya_jax.model.batch import buffer_width
 
 LENGTHS = (64, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096, 8192)
+# Four to each doubling, for a CPU, which pays for padding in full.
+FINE_LENGTHS = (32, 48, *(n << shift for shift in range(7) for n in (64, 80, 96, 112)), 8192)
+_GENERAL_LENGTHS = (512, 1024, 2048, 4096, 8192)
 _OPTIONS_PER_ROW = 4  # A row with fewer still uses up this many of its line's option slots.
 
 
@@ -34,9 +37,19 @@ class Bucket(NamedTuple):
     def buffer_shape(self) -> tuple[int, int]:
         return self.lines, buffer_width(self.length, self.option_slots, self.rows)
 
+    def __str__(self) -> str:
+        return f"{self.lines} x {self.length:,}"
+
     def footprint(self, tokens: int, options: int) -> int:
         """The share of a line, in tokens, that a row uses up."""
         return max(tokens, max(options, _OPTIONS_PER_ROW) * (self.length // self.option_slots))
+
+
+class Size(NamedTuple):
+    """All that packing needs to know of a row."""
+
+    tokens: int
+    option_count: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,12 +59,14 @@ class Ladder:
     longest_line: int  # Rows are packed into lines no longer than this, unless one is longer.
     token_budget: int  # For one step on one device. A single longer row still runs.
     devices: int = 1
+    lengths: tuple[int, ...] = LENGTHS
+    is_cramped: bool = False  # The device has run out of memory, so long rows get no spare room.
 
     @functools.cached_property
     def batched(self) -> tuple[Bucket, ...]:
         """The buckets for rows of ordinary length, smallest first. A long job runs in the last."""
-        most = max(min(self.longest_line, self.token_budget), LENGTHS[0])
-        buckets = [Bucket(self.devices, length) for length in LENGTHS if length <= most]
+        most = max(min(self.longest_line, self.token_budget), self.lengths[0])
+        buckets = [Bucket(self.devices, length) for length in self.lengths if length <= most]
         while 2 * buckets[-1].tokens <= self.token_budget * self.devices:
             buckets.append(buckets[-1]._replace(lines=2 * buckets[-1].lines))
         return tuple(buckets)
@@ -59,11 +74,23 @@ class Ladder:
     @functools.cached_property
     def long(self) -> tuple[Bucket, ...]:
         """The buckets for rows too long for those."""
-        return tuple(Bucket(self.devices, n) for n in LENGTHS if n > self.batched[-1].length)
+        return tuple(Bucket(self.devices, n) for n in self.lengths if n > self.batched[-1].length)
 
     @property
     def buckets(self) -> tuple[Bucket, ...]:
         return self.batched + self.long
+
+    def usable_for(self, size: Size) -> list[Bucket]:
+        """The buckets that hold a row, and go past the token budget only if it must."""
+        if holds(self.batched[-1], size):
+            return [bucket for bucket in self.batched if holds(bucket, size)]
+        return [bucket for bucket in self.long if holds(bucket, size)][: self.is_cramped or None]
+
+    def general_for(self, size: Size) -> Bucket:
+        """A bucket that holds the row and serves most other work tolerably."""
+        usable = self.usable_for(size)
+        roomy = (bucket for bucket in usable if bucket.length in _GENERAL_LENGTHS)
+        return next(roomy, max(usable, key=lambda bucket: bucket.length))
 
 
 def default_ladder(
@@ -75,13 +102,6 @@ def default_ladder(
     # A CPU's matrix products are at full speed on one line, where a GPU needs many.
     budget = token_budget or (usual if platform == "cpu" else 16_384)
     return Ladder(LENGTHS[-1] if skips_masked_blocks else usual, budget, devices)
-
-
-class Size(NamedTuple):
-    """All that packing needs to know of a row."""
-
-    tokens: int
-    option_count: int
 
 
 def pack(sizes: Sequence[Size], bucket: Bucket) -> list[list[int]]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -54,18 +55,29 @@ class Program:
         return jitted.trace(self.weight_types, transfers.input_type(bucket))
 
     @jax_defaults()
-    def compile(self, bucket: Bucket) -> jax.stages.Compiled:
-        return self._trace(bucket).lower().compile(self.backend.ops.compiler_options)
+    def compile(self, bucket: Bucket, between_stages: Callable[[], None]) -> jax.stages.Compiled:
+        traced = self._trace(bucket)
+        between_stages()
+        lowered = traced.lower()
+        between_stages()
+        return lowered.compile(self.backend.ops.compiler_options)
 
 
-def split_model(model: DecisionModel, placement: Placement) -> tuple[Program, FlatWeights]:
-    """Split a model into its program and the weights that the program's steps take."""
+def program_of(model: DecisionModel, placement: Placement) -> Program:
+    """The model's weights may be shapes alone."""
+    is_stacked = model.backend.ops.reads_stacked_weights
+    leaves, structure = jax.tree.flatten(
+        jax.eval_shape(with_stacked_layers, model) if is_stacked else model
+    )
+    types = (jax.ShapeDtypeStruct(w.shape, w.dtype, sharding=placement.weights) for w in leaves)
+    return _shared_program(structure, tuple(types), placement, model.backend)
+
+
+def weights_of(model: DecisionModel, placement: Placement) -> FlatWeights:
+    """The weights as the steps of the model's program take them."""
     if model.backend.ops.reads_stacked_weights:
         model = with_stacked_layers(model)
-    leaves, structure = jax.tree.flatten(model)
-    weights = tuple(jax.device_put(leaves, placement.weights))
-    types = tuple(jax.ShapeDtypeStruct(w.shape, w.dtype, sharding=w.sharding) for w in weights)
-    return _shared_program(structure, types, placement, model.backend), weights
+    return tuple(jax.device_put(jax.tree.leaves(model), placement.weights))
 
 
 _shared_program = functools.lru_cache(maxsize=64)(Program)

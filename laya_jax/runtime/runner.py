@@ -9,7 +9,6 @@ import secrets
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
@@ -22,16 +21,19 @@ from laya_jax.model import batch
 from laya_jax.model.network import DecisionModel
 from laya_jax.prompt.rows import Row, RowLogits
 from laya_jax.runtime import executables
-from laya_jax.runtime.buckets import Bucket, Ladder, Size, best_bucket, holds, pack
+from laya_jax.runtime.buckets import Bucket, Ladder, Size, best_bucket, pack
+from laya_jax.runtime.costs import Costs
 from laya_jax.runtime.devices import Placement, when_out_of_memory
 from laya_jax.runtime.disk_cache import DiskCache
 from laya_jax.runtime.executables import Executables
-from laya_jax.runtime.program import FlatWeights, split_model
+from laya_jax.runtime.program import FlatWeights, Program, program_of, weights_of
+from laya_jax.runtime.scheduler import Scheduler, choice_for_job, repeatable_choice
 from laya_jax.runtime.stats import Counters
 from laya_jax.runtime.transfers import StagedInput, transfers_for
 
 _is_abandoned = contextvars.ContextVar[Callable[[], bool] | None]("is_abandoned", default=None)
 _STEPS_IN_FLIGHT = 3
+_COMPILES_AT_ONCE = 4
 _SPARE_TOKENS = 8192  # Waiting rows beyond a step's worth, from which to fill its gaps.
 
 
@@ -67,6 +69,7 @@ class _Loaded(NamedTuple):
     values: list[jax.Array]
     weights: FlatWeights
     executables: Executables
+    scheduler: Scheduler
     id: str
 
 
@@ -90,30 +93,48 @@ class Runner:
     """Safe to call from many threads: each call has its own queue, and they share executables."""
 
     def __init__(
-        self, model: DecisionModel, placement: Placement, ladder: Ladder, cache_dir: StrPath | None
+        self,
+        abstract: DecisionModel,
+        build: Callable[[], DecisionModel],
+        placement: Placement,
+        ladder: Ladder,
+        cache_dir: StrPath | None,
+        deterministic: bool,
     ) -> None:
-        self.placement, self.ladder = placement, ladder
+        """`build` makes the model of which `abstract` has the shapes."""
+        self.placement, self.ladder, self.deterministic = placement, ladder, deterministic
         self.counters = Counters()
         self._transfers = transfers_for(placement)
         self._lock = threading.Lock()
-        self._disk: DiskCache | None = None
         self._may_be_edited = False
-        self.set_model(model, cache_dir)
+        platform, program = placement.devices[0].platform, program_of(abstract, placement)
+        self._costs = Costs.of(abstract.config, platform)
+        self._disk: DiskCache | None = None
+        if cache_dir is not None:  # Only for this program, which its config describes fully.
+            description = repr((abstract.config, dataclasses.replace(abstract.backend, reason="")))
+            self._disk = DiskCache(cache_dir, program, description, self.counters)
+        self._steps = self._steps_of(program)
+        if platform != "cpu" and not deterministic:  # A CPU's first bucket depends on the work.
+            self._steps[0].start(ladder.general_for(Size(1, 1)))
+        self.set_model(build())
         self._original = [weakref.ref(value) for value in self._loaded.values]
         self._original_structure = self._loaded.executables.program.structure
 
-    def set_model(self, model: DecisionModel, cache_dir: StrPath | None = None) -> None:
-        """`cache_dir` is for a model that its config describes fully, so not for an edited one."""
-        program, weights = split_model(model, self.placement)
-        if cache_dir is not None:
-            description = repr((model.config, dataclasses.replace(model.backend, reason="")))
-            self._disk = DiskCache(cache_dir, program, description, self.counters)
-        disk = self._disk if self._disk and self._disk.program is program else None
+    def set_model(self, model: DecisionModel) -> None:
+        program, weights = program_of(model, self.placement), weights_of(model, self.placement)
+        if program is not self._steps[0].program:
+            self._steps = self._steps_of(program)
         variables = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, nnx.Variable))
         variables = [variable for variable in variables if isinstance(variable, nnx.Variable)]
-        steps = Executables(program, self.counters, disk, executables.SHARED)
         self.model = model
-        self._loaded = _Loaded(variables, _values(variables), weights, steps, secrets.token_hex(4))
+        self._loaded = _Loaded(
+            variables, _values(variables), weights, *self._steps, secrets.token_hex(4)
+        )
+
+    def _steps_of(self, program: Program) -> tuple[Executables, Scheduler]:
+        disk = self._disk if self._disk and self._disk.program is program else None
+        steps = Executables(program, self.counters, disk, executables.SHARED)
+        return steps, Scheduler(steps, self._costs)
 
     def acquire_model(self) -> DecisionModel:
         """The model, for code that may edit it. From now on each call looks for edits."""
@@ -131,21 +152,26 @@ class Runner:
 
     def warm_up(self, buckets: Sequence[Bucket]) -> None:
         """Compile the buckets side by side, and run each once, until one proves too large."""
-        loaded = self._current()
-        with ThreadPoolExecutor(4) as pool:
-            builds = {bucket: pool.submit(loaded.executables.get, bucket) for bucket in buckets}
+        loaded, buckets = self._current(), sorted(buckets, key=operator.attrgetter("tokens"))
         try:
-            for bucket in sorted(builds, key=operator.attrgetter("tokens")):
+            for index, bucket in enumerate(buckets):
+                for coming in buckets[index + 1 : index + _COMPILES_AT_ONCE]:
+                    loaded.executables.start(coming)
                 with _noticing_memory(bucket, []):
                     staged = self._transfers.take(bucket)
                     batch.fill(staged.ids, [], bucket.length, bucket.option_slots)
-                    output = builds[bucket].result()(loaded.weights, staged.argument)
+                    output = loaded.executables.get(bucket)(loaded.weights, staged.argument)
                     self._transfers.read(staged, output)
         except _OutOfMemoryError as failure:
             self._shrink(failure.bucket, Size(1, 1))
 
-    def run(self, rows: Iterable[Row], max_rows: int | None = None) -> Iterator[RowLogits]:
-        """Each row's logits, in order. Rows are drawn only as they are needed."""
+    def run(
+        self, rows: Iterable[Row], max_rows: int | None = None, job_rows: int | None = None
+    ) -> Iterator[RowLogits]:
+        """Each row's logits, in order. Rows are drawn only as they are needed.
+
+        `job_rows` is the size of a job that may be resumed, of which these rows are a part.
+        """
         loaded = self._current()
         source = (
             _QueuedRow(number, row, Size(len(row), len(row.prompt.markers)))
@@ -154,12 +180,14 @@ class Runner:
         waiting: list[_QueuedRow] = []
         pending: collections.deque[_PendingStep] = collections.deque()
         finished: dict[int, RowLogits] = {}
-        due = 0
+        due, bucket = 0, None
         while self._top_up(waiting, source) or pending:
             stop_if_abandoned()
             try:
                 if waiting and len(pending) < _STEPS_IN_FLIGHT:
-                    pending.append(self._dispatch(loaded, waiting, max_rows))
+                    sizes = [queued.size for queued in waiting[:max_rows]]
+                    bucket = self._choose(loaded, sizes, bucket, job_rows)
+                    pending.append(self._dispatch(loaded, waiting, sizes, bucket))
                 else:
                     finished.update(self._collect(pending.popleft()))
             except _OutOfMemoryError as failure:
@@ -190,20 +218,27 @@ class Runner:
             missing -= queued.size.tokens
         return bool(waiting)
 
+    def _choose(
+        self, loaded: _Loaded, sizes: list[Size], previous: Bucket | None, job_rows: int | None
+    ) -> Bucket:
+        ladder = self.ladder
+        wanted = best_bucket(sizes, ladder)
+        if self.deterministic:
+            chosen = repeatable_choice(sizes[0], ladder, wanted, previous)
+        elif job_rows is not None:
+            chosen = choice_for_job(sizes[0], ladder, self._costs, job_rows)
+        else:
+            chosen = loaded.scheduler.choose(sizes, ladder, wanted)
+        if chosen != wanted:
+            self.counters.add(borrowed=1)
+        return chosen
+
     def _dispatch(
-        self, loaded: _Loaded, waiting: list[_QueuedRow], max_rows: int | None
+        self, loaded: _Loaded, waiting: list[_QueuedRow], sizes: list[Size], bucket: Bucket
     ) -> _PendingStep:
         """Start a step on some of the waiting rows, and strike them from the list."""
-        ladder, sizes = self.ladder, [queued.size for queued in waiting[:max_rows]]
-        wanted = best_bucket(sizes, ladder)
-
-        def fits(other: Bucket) -> bool:
-            within_budget = other in ladder.batched or not self.counters.snapshot().out_of_memory
-            return other.length >= wanted.length and holds(other, sizes[0]) and within_budget
-
-        with _noticing_memory(wanted, []):
-            bucket, executable = loaded.executables.for_step(wanted, ladder, fits)
         with _noticing_memory(bucket, []):
+            executable = loaded.executables.for_step(bucket)
             lines = [[waiting[index] for index in line] for line in pack(sizes, bucket)]
             staged = self._transfers.take(bucket)
             rows = [[queued.row for queued in line] for line in lines]
@@ -237,7 +272,7 @@ class Runner:
         """Halve the token budget for good, after the device could not hold a bucket."""
         ladder = self.ladder
         halved = min(ladder.token_budget, failed.tokens // ladder.devices // 2)
-        smaller = dataclasses.replace(ladder, token_budget=halved)
+        smaller = dataclasses.replace(ladder, token_budget=halved, is_cramped=True)
         if best_bucket([oldest], smaller).tokens >= failed.tokens:
             raise DeviceMemoryError(
                 f"the device has no memory for a row of {oldest.tokens} tokens; lower max_len, "

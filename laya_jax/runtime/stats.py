@@ -15,13 +15,14 @@ class Stats:
         padded_tokens: The tokens in the buckets that ran them, padding included.
         steps: The calls of a compiled step.
         hits: The steps whose executable was in memory.
-        borrowed: The hits that used a larger bucket to avoid a compile.
+        borrowed: The steps that ran in another bucket than their own, to avoid a compile.
         compiles: The buckets that were compiled.
-        compile_seconds: The time that took.
+        compile_seconds: The time that took, in the background or not.
         disk_hits: The executables that were read from `cache_dir`.
         disk_errors: The cache files that could not be read or written.
         evictions: The executables that were dropped to make room for others.
         out_of_memory: The times that the token budget was halved.
+        wait_seconds: The time that calls waited for a bucket to be compiled or read from disk.
     """
 
     rows: int = 0
@@ -36,6 +37,7 @@ class Stats:
     disk_errors: int = 0
     evictions: int = 0
     out_of_memory: int = 0
+    wait_seconds: float = 0.0
 
     @property
     def padding_share(self) -> float:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from laya_jax._util.jax_defaults import jax_defaults
 from laya_jax._util.lru import LRU
+from laya_jax._util.waiting import waiting_for
 from laya_jax.errors import ArgumentError, InputTypeError, require_count
 from laya_jax.model.batch import Batch
 from laya_jax.model.network import DecisionModel
@@ -25,6 +26,7 @@ _STEP_TOKENS = 1024
 
 
 @jax_defaults()
+@waiting_for("embedding texts, which compiles at first")
 def embed(
     model: DecisionModel, tokenizer: Tokenizer, texts: Sequence[str], max_length: int
 ) -> NDArray[np.float32]:

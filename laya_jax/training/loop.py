@@ -5,6 +5,7 @@ import dataclasses
 import math
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import jax
@@ -12,6 +13,7 @@ import numpy as np
 
 from laya_jax._util.atomic import remove_folder
 from laya_jax._util.jax_defaults import jax_defaults
+from laya_jax._util.waiting import waiting_for
 from laya_jax.checkpoints.checkpoint import Checkpoint
 from laya_jax.checkpoints.formats import Weights
 from laya_jax.errors import DeviceMemoryError, NonFiniteError, argument, brief, warn
@@ -87,7 +89,8 @@ class Loop:
         pending: collections.deque[jax.Array] = collections.deque()
         saved, done = time.monotonic(), first
         for number in range(first, total):
-            pending.append(self._update(number, self.batches.micro_batches(number, bucket)))
+            with waiting_for("compiling the training step") if number == first else nullcontext():
+                pending.append(self._update(number, self.batches.micro_batches(number, bucket)))
             while len(pending) > (_UPDATES_IN_FLIGHT if number < total - 1 else 0):
                 if not math.isfinite(loss := float(pending.popleft())):
                     return

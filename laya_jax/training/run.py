@@ -246,7 +246,7 @@ def _measure_start(
 ) -> Report | None:
     if start.kind != "checkpoint" or not held_out:
         return None
-    with Agent(start.checkpoint, placement.devices[0]) as agent:
+    with Agent(start.checkpoint, placement.devices[0], deterministic=True) as agent:
         return evaluate(agent, held_out, max_len=config.max_len, head_max_len=config.head_max_len)
 
 
@@ -264,7 +264,7 @@ def _write(
     """The figures are of the weights as they are stored."""
     report = fit = None
     if held_out:
-        with Agent(trained, placement.devices[0]) as agent:
+        with Agent(trained, placement.devices[0], deterministic=True) as agent:
             logits = evaluate(agent, held_out, draws=0).logits
         is_enough = logits.states.max() + 1 >= MIN_STATES and logits.buckets.groups(MIN_ROWS)
         fit = calibrate(logits, "temperature" if is_enough else "none", seed=seed)

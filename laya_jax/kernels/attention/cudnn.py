@@ -12,7 +12,7 @@ import numpy as np
 from jax.custom_batching import sequential_vmap
 
 from laya_jax._util.jax_defaults import jax_defaults
-from laya_jax.errors import brief
+from laya_jax.errors import gist
 from laya_jax.kernels.attention.band import Heads, within_band
 from laya_jax.kernels.attention.mask import AttentionMask
 from laya_jax.kernels.attention.xla import reference
@@ -51,7 +51,7 @@ def fault(device: Any, dtype: str, head_dim: int) -> str | None:
         operands = jax.device_put((qkv, 1 + place // row_length, place % row_length), device)
         found = float(jax.jit(error, compiler_options=UNTUNED)(*operands))
     except Exception as failure:  # A missing library, or one that does not know this card.
-        return f"cuDNN failed its check ({brief(str(failure))})"
+        return f"cuDNN failed its check ({gist(failure)})"
     if not found <= 4 * jnp.finfo(dtype).eps:
         return f"cuDNN failed its check (its relative error was {found:.2g})"
     return None

@@ -1,0 +1,40 @@
+"""Telling a person at a terminal or a notebook what a long wait is for."""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+PATIENCE_SECONDS = 2.0
+
+
+@contextlib.contextmanager
+def waiting_for(activity: str) -> Iterator[None]:
+    """Name the activity if the block outlasts a person's patience. Logs and pipes get nothing."""
+    ipython = sys.modules.get("IPython")
+    in_notebook = hasattr(ipython and ipython.get_ipython(), "kernel")
+    # A progress bar replaces `sys.stderr` with a proxy that writes above it.
+    stream = getattr(sys.stderr, "rich_proxied_file", sys.stderr)
+    if not in_notebook and not (stream and stream.isatty()):
+        yield
+        return
+    message, displays = f"laya-jax: {activity}...", list[Any]()
+
+    def show() -> None:
+        if in_notebook:
+            display = sys.modules["IPython.display"].display
+            displays.append(display({"text/plain": message}, raw=True, display_id=True))
+        else:
+            print(message, file=sys.stderr, flush=True)
+
+    timer = threading.Timer(PATIENCE_SECONDS, show)
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        timer.join()
+        for display in displays:
+            display.update({}, raw=True)  # Saved notebooks should hold results alone.
