@@ -37,6 +37,7 @@ def _race(
             laya_jax.evaluate, agent, scratch / "rows.csv", questions, work_dir=scratch / "runs"
         ),
     }
+    agent.warmup()
     agent.predict_batch(states[:2000], questions)
     seconds: dict[str, list[float]] = {name: [] for name in calls}
     for turn in range(turns):

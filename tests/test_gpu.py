@@ -1,4 +1,4 @@
-"""The whole runtime on a Hopper GPU. The other tests also run there when there is one."""
+"""The whole runtime on a Hopper GPU, which runs every GPU backend. Other tests run there too."""
 
 import dataclasses
 import functools
@@ -13,6 +13,8 @@ import numpy as np
 import pytest
 
 import laya_jax
+from laya_jax._util.lru import LRU
+from laya_jax.runtime import builds, executables
 from laya_jax.runtime.buckets import default_ladder
 from tests.support.pallas import needs_hopper
 from tests.support.requests import NOUL, QUESTIONS, text_of
@@ -23,8 +25,7 @@ pytestmark = [pytest.mark.gpu, needs_hopper]
 LARGE = dataclasses.replace(FULL_SIZE, vocab_size=1280, global_layers=FULL_SIZE.global_layers[:7])
 BASE = dataclasses.replace(LARGE, width=768, heads=12, mlp_width=1152, option_layout="parallel")
 FLOAT16_ERROR = 5e-3  # Rounding moves these logits by about 1e-3.
-
-
+each_kernels = pytest.mark.parametrize("kernels", ["pallas", "cudnn"])
 TEXTS = [text_of(count) for count in (2, 15, 60, 130, 300)]
 
 
@@ -54,17 +55,24 @@ def picks_filling(agent, tokens):
     return picks
 
 
+PALLAS_BUCKETS = default_ladder("gpu", True, 512, None, 1).buckets
+CUDNN_BUCKETS = default_ladder("gpu", False, 512, None, 1).batched
+
+
 @pytest.mark.parametrize(
-    ("config", "bucket"),
-    [(LARGE, bucket) for bucket in default_ladder("gpu", True, 512, None, 1).buckets]
-    + [(BASE, bucket) for bucket in default_ladder("gpu", True, 512, None, 1).buckets[2::4]],
+    ("kernels", "config", "bucket"),
+    [("pallas", LARGE, bucket) for bucket in PALLAS_BUCKETS]
+    + [("pallas", BASE, bucket) for bucket in PALLAS_BUCKETS[2::4]]
+    + [("cudnn", LARGE, bucket) for bucket in CUDNN_BUCKETS]
+    + [("cudnn", BASE, bucket) for bucket in CUDNN_BUCKETS[2::4]],
     ids=lambda value: getattr(value, "width", str(value)),
 )
-def test_each_bucket_agrees_with_float32(wide, config, bucket, empty_cache):
+def test_each_bucket_agrees_with_float32(wide, kernels, config, bucket, empty_cache):
     folder, expected = wide(config)
-    agent = laya_jax.load(folder)
-    assert (agent.backend.kernels, agent.backend.dtype) == ("pallas", "float16")
-    picks = picks_filling(agent, bucket.tokens - 300 * (bucket.lines - 1))
+    agent = laya_jax.load(folder, kernels=kernels)
+    assert (agent.backend.kernels, agent.backend.dtype) == (kernels, "float16")
+    spare = 0 if bucket.lines == 1 else 300 if kernels == "pallas" else bucket.tokens // 4
+    picks = picks_filling(agent, bucket.tokens - spare)
     states = [TEXTS[pick] for pick in picks]
     actual = agent.logits(states, NOUL)
     assert agent.stats.padded_tokens == bucket.tokens
@@ -76,10 +84,11 @@ def test_each_bucket_agrees_with_float32(wide, config, bucket, empty_cache):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float16", FLOAT16_ERROR), ("bfloat16", 4e-2)])
-def test_the_longest_row(new_agent, dtype, tolerance):
+@each_kernels
+def test_the_longest_row(new_agent, kernels, dtype, tolerance):
     actual, expected = (
-        new_agent(dtype=name).logits([text_of(9000)], NOUL, max_len=8192)
-        for name in (dtype, "float32")
+        new_agent(**options).logits([text_of(9000)], NOUL, max_len=8192)
+        for options in ({"kernels": kernels, "dtype": dtype}, {})
     )
     np.testing.assert_allclose(actual.values, expected.values, atol=tolerance)
 
@@ -100,10 +109,21 @@ def test_threads_never_share_a_pinned_buffer(new_agent):
 
 
 @pytest.fixture
-def one_layer(tmp_path):
+def small_gpu_agent(checkpoints, monkeypatch, tmp_path):
+    def as_a_new_process_has_it(kernels):
+        monkeypatch.setattr(executables, "SHARED", LRU(8))
+        return laya_jax.load(
+            checkpoints(), kernels=kernels, cache_dir=tmp_path, deterministic=False
+        )
+
+    return as_a_new_process_has_it
+
+
+@pytest.fixture(params=["pallas", "cudnn"])
+def one_layer(tmp_path, request):
     """A model on the GPU and on the CPU, and a batch. Small, since XLA tunes each product."""
     folder = write_variant(tmp_path / "model", global_layers=(False,), head_layers=0)
-    on_gpu, on_cpu = laya_jax.load(folder), laya_jax.load(folder, "cpu")
+    on_gpu, on_cpu = laya_jax.load(folder, kernels=request.param), laya_jax.load(folder, "cpu")
     return (on_gpu.model, on_cpu.model), on_gpu.encode(["the chain slips"], QUESTIONS)
 
 
@@ -120,6 +140,17 @@ def test_vmap_through_the_kernels(one_layer):
     models, batch = one_layer
     mapped = jax.jit(jax.vmap(lambda model, line: model(line).logits, (None, 0)))
     np.testing.assert_allclose(*(mapped(model, batch) for model in models), atol=FLOAT16_ERROR)
+
+
+@each_kernels
+def test_the_first_bucket_compiles_during_load_and_returns_from_disk(small_gpu_agent, kernels):
+    first = small_gpu_agent(kernels)
+    builds.wait_for_all()
+    expected = first.logits(TEXTS[:1], NOUL).values
+    assert (first.stats.compiles, first.stats.wait_seconds) == (1, 0)
+    second = small_gpu_agent(kernels)
+    np.testing.assert_array_equal(second.logits(TEXTS[:1], NOUL).values, expected)
+    assert (second.stats.compiles, second.stats.disk_hits) == (0, 1)
 
 
 def test_the_demo_and_its_embeddings():

@@ -58,7 +58,7 @@ def test_what_the_scripts_borrow_from_the_tests_needs_no_pytest(borrowed):
 
 
 def test_the_tests_mirror_the_package():
-    folders = {file.parent.name for file in SOURCES} - {"laya_jax"}
+    folders = {part_of(file) for file in SOURCES if file.parent.name != "laya_jax"}
     assert folders <= {file.parent.name for file in ROOT.glob("tests/*/test_*.py")}
 
 

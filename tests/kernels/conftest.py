@@ -1,17 +1,20 @@
 import pytest
 
-from laya_jax import Backend
-from tests.support.pallas import pallas_running
+from tests.support.backends import running
+
+BACKENDS = ["xla-float32", "xla-float16", "pallas-float16", "pallas-bfloat16"]
+BACKENDS += ["cudnn-float16", "cudnn-bfloat16"]
 
 
-@pytest.fixture(
-    params=["xla-float32", "xla-float16", "pallas-float16", "pallas-bfloat16"],
-)
+@pytest.fixture(params=BACKENDS)
 def backend(request):
     """Every op's tests run once for each implementation."""
-    kernels, dtype = request.param.split("-")
-    if kernels == "xla":
-        yield Backend(kernels, dtype)
-        return
-    with pallas_running():
-        yield Backend(kernels, dtype)
+    with running(request.param) as chosen:
+        yield chosen
+
+
+@pytest.fixture(params=[*BACKENDS, "splash-float32", "splash-bfloat16"])
+def attending(request):
+    """Likewise for attention, the one op that has a kernel for TPUs."""
+    with running(request.param) as chosen:
+        yield chosen

@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 from laya_jax import Backend
+from laya_jax.kernels.attention import xla
 from laya_jax.kernels.attention.mask import AttentionMask
-from tests.support.arrays import assert_close, f64, normal
+from tests.support.arrays import TOLERANCE, assert_close, f64, normal
+from tests.support.backends import running
 
 
 def line(length, *rows):
@@ -36,10 +38,17 @@ BATCHES = {
 }
 
 
-@pytest.mark.parametrize("window", [None, 64])
-@pytest.mark.parametrize("name", BATCHES)
-def test_attention(backend, name, window):
-    segments, positions, options = np.stack(BATCHES[name], axis=1)
+# Long enough for every backend's band: options that fit its spare room, and options that do not.
+LONG_BATCHES = {
+    "uneven": [line(720, 500, 150)],
+    "long": [line(768, 700, 60), line(768, 1, 767)],
+    "few-options": [line(2048, (70, [49] * 5, 900), (9, [3, 4], 700))],
+    "many-options": [line(2048, (70, [20] * 40, 900))],
+}
+
+
+def assert_attends(backend, lines, window):
+    segments, positions, options = np.stack(lines, axis=1)
     qkv = normal(*segments.shape, 3 * 128, dtype=backend.dtype, scale=1.5)
     q, k, v = f64(qkv).reshape(*segments.shape, 3, 2, 64).transpose(2, 0, 3, 1, 4)
     weights = (
@@ -56,7 +65,77 @@ def test_attention(backend, name, window):
     )
 
 
-def test_the_window_ends_at_exactly_64(backend):
+@pytest.mark.parametrize("window", [None, 64])
+@pytest.mark.parametrize("name", BATCHES)
+def test_attention(attending, name, window):
+    assert_attends(attending, BATCHES[name], window)
+
+
+@pytest.mark.parametrize("kernels", ["xla-float32", "cudnn-float16"])
+@pytest.mark.parametrize(
+    ("name", "window"),
+    [*((name, 64) for name in LONG_BATCHES), ("uneven", 7), ("long", 100), ("few-options", None)],
+)
+def test_long_lines(kernels, name, window):
+    with running(kernels) as backend:
+        assert_attends(backend, LONG_BATCHES[name], window)
+
+
+@pytest.mark.parametrize(("name", "expected"), [("few-options", False), ("many-options", True)])
+def test_only_options_past_the_bands_room_take_the_whole_line(name, expected):
+    mask = AttentionMask.of(*np.stack(LONG_BATCHES[name], axis=1), window=64)
+    assert mask.reaches_past(64 + 256) == expected
+
+
+def test_a_local_layers_work_grows_linearly():
+    def flops(length):
+        segments, positions, _ = line(length, length)[:, None]
+        mask = AttentionMask.of(segments, positions, window=64)
+        qkv = jax.ShapeDtypeStruct((1, length, 192), "float32")
+        attention = Backend(
+            platform="gpu"
+        ).ops.attention  # Where no loop hides work from the count.
+        return (
+            attention.trace(qkv, mask, heads=1)
+            .lower(lowering_platforms=("cpu",))
+            .cost_analysis()["flops"]
+        )
+
+    assert flops(512) == pytest.approx(2 * flops(256), rel=0.02)
+
+
+def test_heads_taken_a_few_at_a_time_give_the_same(monkeypatch):
+    monkeypatch.setattr(xla, "_CPU_SCORES", 1)
+    assert_attends(Backend(cores=1, platform="cpu"), BATCHES["packed"], 64)  # Not traced before.
+
+
+def test_gradients_and_vmap_through_the_band(attending):
+    segments, positions, options = np.stack([line(256, 200, 30)], axis=1)
+    qkv, visible = (
+        normal(1, 256, 192, dtype=attending.dtype),
+        allowed(segments, positions, options, 64),
+    )
+    plan = attending.ops.plan_attention(AttentionMask.of(segments, positions, window=64))
+
+    def ours(qkv):
+        return attending.ops.attention(qkv, plan, heads=1)[:, :230].astype("float32")
+
+    def plain(qkv):
+        q, k, v = jnp.split(qkv.astype("float32"), 3, axis=-1)
+        return (jax.nn.softmax(jnp.where(visible, q @ k.mT / 8, -1e9)) @ v)[:, :230]
+
+    def transformed(attend):
+        gradient = jax.jit(jax.grad(lambda qkv: attend(qkv)[..., ::3].sum()))(qkv)
+        return f64(gradient), f64(jax.jit(jax.vmap(attend))(jnp.stack([qkv, -qkv])))
+
+    with jax.default_matmul_precision("highest"):
+        expected = transformed(plain)
+    for actual, exact in zip(transformed(ours), expected, strict=True):
+        assert np.linalg.norm(actual - exact) < TOLERANCE[attending.dtype] * np.linalg.norm(exact)
+
+
+def test_the_window_ends_at_exactly_64(attending):
+    backend = attending
     segments, positions, _ = line(256, 256)[:, None]
     qkv = jnp.zeros((1, 256, 192), backend.dtype).at[0, 128, 128:].set(1)
     plan = backend.ops.plan_attention(AttentionMask.of(segments, positions, window=64))

@@ -13,7 +13,7 @@ from laya_jax.prompt.prompts import Budget
 from laya_jax.prompt.questions import parse_questions
 from laya_jax.prompt.rows import RowBuilder
 from laya_jax.prompt.states import parse_states
-from tests.support.pallas import pallas_running
+from tests.support.backends import running
 from tests.support.requests import NOUL, QUESTIONS, choice, text_of
 from tests.support.standins import write_variant
 
@@ -126,7 +126,13 @@ def test_stacking_layers_changes_nothing(tmp_path, batch):
     )
 
 
-def test_the_whole_model_on_pallas_kernels(tmp_path):
+each_kernels = pytest.mark.parametrize(
+    "kernels", ["pallas-float16", "cudnn-float16", "splash-float32"]
+)
+
+
+@each_kernels
+def test_the_whole_model_on_other_kernels(tmp_path, kernels):
     layout = "parallel"
     sizes = {"global_layers": (True, False, False), "mlp_width": 64, "head_layers": 1}
     checkpoint = read_checkpoint(write_variant(tmp_path / "model", f"english-{layout}", **sizes))
@@ -139,13 +145,14 @@ def test_the_whole_model_on_pallas_kernels(tmp_path):
         return build_model(checkpoint.config, checkpoint.weights.tensors, backend)
 
     expected = forward(built(laya_jax.Backend()), batch)
-    with pallas_running():
-        actual = forward(with_stacked_layers(built(laya_jax.Backend("pallas", "float16"))), batch)
+    with running(kernels) as backend:
+        actual = forward(with_stacked_layers(built(backend)), batch)
     np.testing.assert_allclose(actual.logits, expected.logits, atol=5e-3)
     np.testing.assert_allclose(actual.action_logits, expected.action_logits, atol=5e-3)
 
 
-def test_grad_and_vmap_on_pallas_kernels(tmp_path):
+@each_kernels
+def test_grad_and_vmap_on_other_kernels(tmp_path, kernels):
     folder = write_variant(tmp_path / "model", global_layers=(False,), mlp_width=64, head_layers=0)
     agent = laya_jax.load(folder, dtype="float32")
     model, batch = agent.model, agent.encode(["the chain", "slips"], NOUL)
@@ -156,8 +163,7 @@ def test_grad_and_vmap_on_pallas_kernels(tmp_path):
         return gradient.encoder.layers[0].qkv.kernel[...], np.array(mapped(model, batch))
 
     exact_gradient, exact_logits = transformed()
-    with pallas_running():
-        model.backend = laya_jax.Backend("pallas", "float16")
+    with running(kernels) as model.backend:
         gradient, logits = transformed()
     assert np.linalg.norm(gradient - exact_gradient) < 0.02 * np.linalg.norm(exact_gradient)
     np.testing.assert_allclose(logits, exact_logits, atol=5e-3)

@@ -65,8 +65,8 @@ states = [text_of(20), text_of(15)]
 expected = laya_jax.load(folder).logits(states, NOUL)
 laya_jax.inference.engine.choose_backend = lambda *_, **__: laya_jax.Backend("pallas", "float16")
 agent = laya_jax.load(folder, devices=2)
-with plgpu.force_gpu_interpret_mode():
-    np.testing.assert_allclose(agent.logits(states, NOUL).values, expected.values, atol=5e-3)
+plgpu.set_gpu_interpret_mode()  # For every thread, since another compiles.
+np.testing.assert_allclose(agent.logits(states, NOUL).values, expected.values, atol=5e-3)
 assert agent.backend.is_pallas and agent.stats.padded_tokens == 2 * 64, agent.stats
 """
     on_four_devices(program, tmp_path)

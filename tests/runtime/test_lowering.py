@@ -1,4 +1,4 @@
-"""Lowering for CUDA finds layout and shared-memory faults without a GPU."""
+"""Lowering finds faults of layout and memory without the hardware."""
 
 import dataclasses
 
@@ -13,11 +13,11 @@ from laya_jax.runtime.buckets import Bucket, default_ladder
 from tests.support.pallas import CAN_LOWER
 from tests.support.standins import FULL_SIZE
 
-pytestmark = pytest.mark.skipif(not CAN_LOWER, reason="the kernels need JAX 0.11.2")
 LARGE = dataclasses.replace(FULL_SIZE, global_layers=FULL_SIZE.global_layers[:7])
 BASE = dataclasses.replace(LARGE, width=768, heads=12, mlp_width=1152, option_layout="parallel")
 
 
+@pytest.mark.skipif(not CAN_LOWER, reason="the kernels need JAX 0.11.2")
 @pytest.mark.parametrize(
     ("config", "bucket"),
     [(LARGE, bucket) for bucket in default_ladder("gpu", True, 512, None, 1).buckets]
@@ -35,3 +35,16 @@ def test_every_bucket_lowers_to_pallas_kernels(config, bucket):
         traced = jax.jit(step).trace(model, jax.ShapeDtypeStruct(bucket.buffer_shape, "int32"))
         text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert text.count("custom_call @mosaic_gpu") >= 7  # An encoder layer's worth, at the least.
+
+
+@pytest.mark.parametrize("bucket", [Bucket(1, 64), Bucket(32, 512), Bucket(1, 8192)], ids=str)
+@pytest.mark.parametrize("config", [LARGE, BASE], ids=lambda config: config.option_layout)
+def test_splash_attention_lowers_for_a_tpu(config, bucket):
+    backend = Backend(
+        "pallas", "bfloat16", cores=0, platform="tpu"
+    )  # Not one that was interpreted.
+    model = nnx.eval_shape(lambda: DecisionModel(config, backend, rngs=nnx.Rngs(0)))
+    step = jax.jit(lambda model, buffer: model(view(buffer, bucket.length, bucket.option_slots)))
+    traced = step.trace(model, jax.ShapeDtypeStruct(bucket.buffer_shape, "int32"))
+    text = traced.lower(lowering_platforms=("tpu",)).as_text()
+    assert text.count("custom_call @tpu_custom_call") >= 2  # A local layer's and a global one's.

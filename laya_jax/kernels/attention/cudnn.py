@@ -42,16 +42,17 @@ def fault(device: Any, dtype: str, head_dim: int) -> str | None:
     place = np.tile(np.arange(128, dtype=np.int32), (2, 1))
     row_length = np.array([[50], [128]], np.int32)
 
-    def error(qkv: jax.Array, segments: jax.Array, positions: jax.Array) -> jax.Array:
+    def both(qkv: jax.Array, segments: jax.Array, positions: jax.Array) -> list[jax.Array]:
         mask = AttentionMask.of(segments, positions, window=16)
         expected = reference(qkv.astype(jnp.float32), mask, heads=2, platform="gpu")
-        return jnp.abs(attention(qkv, mask, heads=2) - expected).max() / jnp.abs(expected).max()
+        return [attention(qkv, mask, heads=2).astype(jnp.float32), expected]
 
     try:
         operands = jax.device_put((qkv, 1 + place // row_length, place % row_length), device)
-        found = float(jax.jit(error, compiler_options=UNTUNED)(*operands))
+        actual, expected = jax.device_get(jax.jit(both, compiler_options=UNTUNED)(*operands))
     except Exception as failure:  # A missing library, or one that does not know this card.
         return f"cuDNN failed its check ({gist(failure)})"
-    if not found <= 4 * jnp.finfo(dtype).eps:
-        return f"cuDNN failed its check (its relative error was {found:.2g})"
+    error = np.abs(actual - expected).max() / np.abs(expected).max()
+    if not error <= 4 * jnp.finfo(dtype).eps:
+        return f"cuDNN failed its check (its relative error was {error:.2g})"
     return None

@@ -38,7 +38,10 @@ def _by_mask(q: jax.Array, k: jax.Array, v: jax.Array, mask: AttentionMask) -> j
     def one_line(line: tuple[Any, ...]) -> jax.Array:
         *operands, ids = line
         ids = jax.tree.map(lambda values: values[None], ids)
-        return _kernel(ids.sees(ids))(*operands)
+        kernel = _kernel(ids.sees(ids))
+        # Splash makes an array of this flag, and then cannot read it under `jit`.
+        kernel.fwd_mask_info = kernel.fwd_mask_info._replace(is_dynamic_mask=True)
+        return kernel(*operands)
 
     return lax.map(one_line, (q, k, v, mask))
 
