@@ -15,9 +15,11 @@ from benchmarks.comparisons import compare_batches, compare_requests
 from benchmarks.workloads import QUESTIONS, Texts
 from laya_jax.checkpoints.checkpoint import Checkpoint, read_checkpoint
 from laya_jax.kernels.backend import BACKENDS
+from laya_jax.prompt.prompts import OptionLayout
 
 # The largest logit error that rounding explains.
 TOLERANCE = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 5e-2}
+_LAYOUTS: tuple[OptionLayout, ...] = ("sequential", "parallel")
 _LONG_ROW = 1800  # Words: enough that every backend's local layers use their band.
 
 
@@ -25,15 +27,33 @@ def measure(model: Path, texts: Texts) -> dict[str, Any]:
     checkpoint = read_checkpoint(model)
     agents = dict(_runnable(checkpoint))
     states = [*texts.mixed(12), texts.of(_LONG_ROW)]
-    errors: dict[str, dict[str, float]] = {name: {} for name in agents}
-    for layout in ("sequential", "parallel"):
+
+    def logits(layout: OptionLayout, states: list[str], **options: Any) -> Any:
         config = dataclasses.replace(checkpoint.config, option_layout=layout)
-        for name, error in _errors(dataclasses.replace(checkpoint, config=config), agents, states):
-            errors[name][layout] = error
+        laid_out = dataclasses.replace(checkpoint, config=config)
+        with laya_jax.load(laid_out, deterministic=True, **options) as agent:
+            return agent.logits(states, QUESTIONS, max_len=2048).values
+
+    def errors_in(layout: OptionLayout) -> dict[str, float]:
+        kernels = {name: agent.backend.kernels for name, agent in agents.items()}
+        found = {
+            name: pool.submit(logits, layout, states, kernels=kernels[name]) for name in agents
+        }
+        # In the opposite order, so that each row has other neighbours.
+        exact = logits(layout, states[::-1], device="cpu")[::-1]
+        return {name: float(np.abs(it.result() - exact).max()) for name, it in found.items()}
+
+    with ThreadPoolExecutor(16) as pool:  # Nearly all of the time is compiling.
+        warming = [pool.submit(it.warmup, [(1, 64), (1280, 512)]) for it in agents.values()]
+        by_layout = dict(zip(_LAYOUTS, pool.map(errors_in, _LAYOUTS), strict=True))
+    for warmed in warming:
+        warmed.result()
+    errors = {name: {layout: by_layout[layout][name] for layout in _LAYOUTS} for name in agents}
     passed = {
         name: all(error <= TOLERANCE[agent.backend.dtype] for error in errors[name].values())
         for name, agent in agents.items()
     }
+    print(f"errors: {errors}", file=sys.stderr, flush=True)
     sound = {name: agent for name, agent in agents.items() if passed[name]}
     return {"errors": errors, "passed": passed} | (_speeds(sound, texts) if sound else {})
 
@@ -48,28 +68,10 @@ def _runnable(checkpoint: Checkpoint) -> Iterator[tuple[str, laya_jax.Agent]]:
             yield f"{kernels}, {agent.backend.dtype}", agent
 
 
-def _errors(
-    checkpoint: Checkpoint, agents: dict[str, laya_jax.Agent], states: list[str]
-) -> Iterator[tuple[str, float]]:
-    """Of packed rows, from each row alone in float32 on the CPU."""
-
-    def packed(agent: laya_jax.Agent) -> Any:
-        with laya_jax.load(checkpoint, kernels=agent.backend.kernels, deterministic=True) as twin:
-            return twin.logits(states, QUESTIONS, max_len=2048).values
-
-    with ThreadPoolExecutor() as pool, laya_jax.load(checkpoint, "cpu") as exact:
-        found = pool.map(packed, agents.values())
-        alone = [exact.logits([state], QUESTIONS, max_len=2048).values[0] for state in states]
-    for name, values in zip(agents, found, strict=True):
-        yield name, float(np.abs(values - alone).max())
-
-
 def _speeds(agents: dict[str, laya_jax.Agent], texts: Texts) -> dict[str, Any]:
     first = next(iter(agents.values()))
     on_cpu = first.device.platform == "cpu"
     overhead = int((first.encode([""], QUESTIONS).segments > 0).sum())
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda agent: agent.warmup([(1, 64), (1280, 512)]), agents.values()))
     field = [contenders.ours(agent, name) for name, agent in agents.items()]
     requests, dense, mixed = (5, 1, 8) if on_cpu else (200, 1280, 4000)
     short = [texts.of(64 - overhead) for _ in range(2 + requests)]

@@ -220,9 +220,10 @@ def against_baseline(bench: Bench) -> dict[str, Any]:
     jobs = {f"{length} tokens": requests(length, turns, calls) for length in LENGTHS}
     if not bench.on_gpu:
         jobs["4,096 tokens"] = requests(4096, 3, 1)
-    turns, states = (9, 4000) if bench.on_gpu else (3, 30)
+    turns, states = (9, 4000) if bench.on_gpu else (3, 20)
     batches = [[list(bench.texts.mixed(states))] for _ in range(turns)]
-    jobs[f"Mixed batch of {states:,}"] = baseline.Job(None, batches)
+    shapes = None if bench.on_gpu else [(1, length) for length in range(32, 513, 16)]
+    jobs[f"Mixed batch of {states:,}"] = baseline.Job(shapes, batches)
     return baseline.measure(bench.baseline, bench.model, jobs, QUESTIONS)
 
 

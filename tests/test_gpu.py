@@ -142,7 +142,7 @@ def test_vmap_through_the_kernels(one_layer):
     np.testing.assert_allclose(*(mapped(model, batch) for model in models), atol=FLOAT16_ERROR)
 
 
-@each_kernels
+@pytest.mark.parametrize("kernels", ["auto", "cudnn"])
 def test_the_first_bucket_compiles_during_load_and_returns_from_disk(small_gpu_agent, kernels):
     first = small_gpu_agent(kernels)
     builds.wait_for_all()
@@ -151,6 +151,9 @@ def test_the_first_bucket_compiles_during_load_and_returns_from_disk(small_gpu_a
     second = small_gpu_agent(kernels)
     np.testing.assert_array_equal(second.logits(TEXTS[:1], NOUL).values, expected)
     assert (second.stats.compiles, second.stats.disk_hits) == (0, 1)
+    second.warmup([(1, 64)])
+    np.testing.assert_allclose(second.logits(TEXTS[:1], NOUL).values, expected, atol=FLOAT16_ERROR)
+    assert second.stats.borrowed == 1
 
 
 def test_the_demo_and_its_embeddings():

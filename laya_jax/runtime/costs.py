@@ -17,7 +17,8 @@ class Costs(NamedTuple):
     token: float  # For each token on one device, padding included.
     step: float  # For each step, however small.
     compile: float  # For one bucket, while a caller waits.
-    background: float  # What callers lose to one compile that runs beside them.
+    beside_a_call: float  # What a running call loses to a compile in the background.
+    between_calls: float  # The same for one that begins as a call ends, and may meet a pause.
 
     @classmethod
     def of(cls, config: ModelConfig, platform: str) -> "Costs":
@@ -25,10 +26,16 @@ class Costs(NamedTuple):
         weights = width * (layers * (4 * width + 3 * config.mlp_width))
         flops = 2 * (weights + config.head_layers * 12 * width**2)
         if platform != "cpu":
-            return cls(flops / _ACCELERATOR_FLOPS, step=1e-3, compile=6.0, background=0.02)
+            return cls(
+                flops / _ACCELERATOR_FLOPS,
+                step=1e-3,
+                compile=6.0,
+                beside_a_call=1.0,
+                between_calls=0.03,
+            )
         token = flops / (_CORE_FLOPS * min(os.cpu_count() or 1, _MOST_USEFUL_CORES))
         # Reading the weights takes as long as a few tokens do, and compiling takes a core away.
-        return cls(token, step=2e-4 + 12 * token, compile=2.0, background=0.5)
+        return cls(token, step=2e-4 + 12 * token, compile=2.0, beside_a_call=1.0, between_calls=0.5)
 
     def run(self, bucket: Bucket, tokens: int, devices: int) -> float:
         """The time that so many tokens take, in steps of this bucket."""

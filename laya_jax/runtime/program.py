@@ -31,6 +31,10 @@ class Program:
     placement: Placement
     backend: Backend
 
+    def is_like(self, other: "Program") -> bool:
+        """Equality, which is too slow for the keys of a cache that every step reads."""
+        return vars(self) == vars(other)
+
     def step(self, bucket: Bucket, weights: FlatWeights, buffer: jax.Array) -> jax.Array:
         """Each line's option logits, followed by the action logits of each of its rows."""
         model = jax.tree.unflatten(self.structure, weights)
@@ -71,6 +75,14 @@ def program_of(model: DecisionModel, placement: Placement) -> Program:
     )
     types = (jax.ShapeDtypeStruct(w.shape, w.dtype, sharding=placement.weights) for w in leaves)
     return _shared_program(structure, tuple(types), placement, model.backend)
+
+
+def on_backend(program: Program, backend: Backend) -> Program:
+    """A program that takes the same weights, and runs other kernels."""
+    model = jax.tree.unflatten(program.structure, program.weight_types)
+    model.backend = backend
+    structure = jax.tree.structure(model)
+    return _shared_program(structure, program.weight_types, program.placement, backend)
 
 
 def weights_of(model: DecisionModel, placement: Placement) -> FlatWeights:

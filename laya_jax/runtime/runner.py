@@ -26,8 +26,8 @@ from laya_jax.runtime.costs import Costs
 from laya_jax.runtime.devices import Placement, when_out_of_memory
 from laya_jax.runtime.disk_cache import DiskCache
 from laya_jax.runtime.executables import Executables
-from laya_jax.runtime.program import FlatWeights, Program, program_of, weights_of
-from laya_jax.runtime.scheduler import Scheduler, choice_for_job, repeatable_choice
+from laya_jax.runtime.program import FlatWeights, Program, on_backend, program_of, weights_of
+from laya_jax.runtime.scheduler import Choice, Scheduler
 from laya_jax.runtime.stats import Counters
 from laya_jax.runtime.transfers import StagedInput, transfers_for
 
@@ -68,7 +68,6 @@ class _Loaded(NamedTuple):
     variables: list[nnx.Variable]
     values: list[jax.Array]
     weights: FlatWeights
-    executables: Executables
     scheduler: Scheduler
     id: str
 
@@ -109,32 +108,43 @@ class Runner:
         self._may_be_edited = False
         platform, program = placement.devices[0].platform, program_of(abstract, placement)
         self._costs = Costs.of(abstract.config, platform)
-        self._disk: DiskCache | None = None
-        if cache_dir is not None:  # Only for this program, which its config describes fully.
-            description = repr((abstract.config, dataclasses.replace(abstract.backend, reason="")))
-            self._disk = DiskCache(cache_dir, program, description, self.counters)
-        self._steps = self._steps_of(program)
+        self._scheduler = self._new_scheduler(program, abstract, cache_dir)
+        self._original_scheduler = self._scheduler
         if platform != "cpu" and not deterministic:  # A CPU's first bucket depends on the work.
-            self._steps[0].start(ladder.general_for(Size(1, 1)))
+            self._scheduler.anticipate(ladder)
         self.set_model(build())
         self._original = [weakref.ref(value) for value in self._loaded.values]
-        self._original_structure = self._loaded.executables.program.structure
 
     def set_model(self, model: DecisionModel) -> None:
         program, weights = program_of(model, self.placement), weights_of(model, self.placement)
-        if program is not self._steps[0].program:
-            self._steps = self._steps_of(program)
+        for scheduler in (self._scheduler, self._original_scheduler):
+            if scheduler.own.program.is_like(program):
+                break
+        else:  # The disk is for a model that its config describes fully, so not for an edited one.
+            scheduler = self._new_scheduler(program, model, None)
+        self._scheduler = scheduler
         variables = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, nnx.Variable))
         variables = [variable for variable in variables if isinstance(variable, nnx.Variable)]
         self.model = model
         self._loaded = _Loaded(
-            variables, _values(variables), weights, *self._steps, secrets.token_hex(4)
+            variables, _values(variables), weights, scheduler, secrets.token_hex(4)
         )
 
-    def _steps_of(self, program: Program) -> tuple[Executables, Scheduler]:
-        disk = self._disk if self._disk and self._disk.program is program else None
-        steps = Executables(program, self.counters, disk, executables.SHARED)
-        return steps, Scheduler(steps, self._costs)
+    def _new_scheduler(
+        self, program: Program, model: DecisionModel, cache_dir: StrPath | None
+    ) -> Scheduler:
+        def steps_of(program: Program) -> Executables:
+            disk = None
+            if cache_dir is not None:
+                backend = dataclasses.replace(program.backend, reason="", stopgap=None)
+                disk = DiskCache(cache_dir, program, repr((model.config, backend)), self.counters)
+            return Executables(program, self.counters, disk, executables.SHARED)
+
+        stopgap = None
+        if kernels := model.backend.stopgap:
+            backend = dataclasses.replace(model.backend, kernels=kernels)
+            stopgap = steps_of(on_backend(program, backend))
+        return Scheduler(steps_of(program), stopgap, self._costs)
 
     def acquire_model(self) -> DecisionModel:
         """The model, for code that may edit it. From now on each call looks for edits."""
@@ -145,9 +155,9 @@ class Runner:
     def edit_id(self) -> str | None:
         """None for the model that it started with; otherwise a name that each edit changes."""
         loaded = self._current()
-        is_same = loaded.executables.program.structure == self._original_structure and list(
-            map(id, loaded.values)
-        ) == [id(original()) for original in self._original]
+        is_same = loaded.scheduler is self._original_scheduler and list(map(id, loaded.values)) == [
+            id(original()) for original in self._original
+        ]
         return None if is_same else loaded.id
 
     def warm_up(self, buckets: Sequence[Bucket]) -> None:
@@ -156,11 +166,11 @@ class Runner:
         try:
             for index, bucket in enumerate(buckets):
                 for coming in buckets[index + 1 : index + _COMPILES_AT_ONCE]:
-                    loaded.executables.start(coming)
+                    loaded.scheduler.own.start(coming)
                 with _noticing_memory(bucket, []):
                     staged = self._transfers.take(bucket)
                     batch.fill(staged.ids, [], bucket.length, bucket.option_slots)
-                    output = loaded.executables.get(bucket)(loaded.weights, staged.argument)
+                    output = loaded.scheduler.own.get(bucket)(loaded.weights, staged.argument)
                     self._transfers.read(staged, output)
         except _OutOfMemoryError as failure:
             self._shrink(failure.bucket, Size(1, 1))
@@ -180,14 +190,15 @@ class Runner:
         waiting: list[_QueuedRow] = []
         pending: collections.deque[_PendingStep] = collections.deque()
         finished: dict[int, RowLogits] = {}
-        due, bucket = 0, None
+        due, previous = 0, None
         while self._top_up(waiting, source) or pending:
             stop_if_abandoned()
             try:
                 if waiting and len(pending) < _STEPS_IN_FLIGHT:
                     sizes = [queued.size for queued in waiting[:max_rows]]
-                    bucket = self._choose(loaded, sizes, bucket, job_rows)
-                    pending.append(self._dispatch(loaded, waiting, sizes, bucket))
+                    choice = self._choose(loaded.scheduler, sizes, previous, job_rows)
+                    pending.append(self._dispatch(loaded.weights, waiting, sizes, choice))
+                    previous = choice.bucket
                 else:
                     finished.update(self._collect(pending.popleft()))
             except _OutOfMemoryError as failure:
@@ -219,31 +230,32 @@ class Runner:
         return bool(waiting)
 
     def _choose(
-        self, loaded: _Loaded, sizes: list[Size], previous: Bucket | None, job_rows: int | None
-    ) -> Bucket:
+        self, scheduler: Scheduler, sizes: list[Size], previous: Bucket | None, job_rows: int | None
+    ) -> Choice:
         ladder = self.ladder
         wanted = best_bucket(sizes, ladder)
         if self.deterministic:
-            chosen = repeatable_choice(sizes[0], ladder, wanted, previous)
+            choice = scheduler.repeatable(sizes[0], ladder, wanted, previous)
         elif job_rows is not None:
-            chosen = choice_for_job(sizes[0], ladder, self._costs, job_rows)
+            choice = scheduler.for_job(sizes[0], ladder, job_rows)
         else:
-            chosen = loaded.scheduler.choose(sizes, ladder, wanted)
-        if chosen != wanted:
+            choice = scheduler.soonest(sizes, ladder, wanted)
+        if choice != (scheduler.own, wanted):
             self.counters.add(borrowed=1)
-        return chosen
+        return choice
 
     def _dispatch(
-        self, loaded: _Loaded, waiting: list[_QueuedRow], sizes: list[Size], bucket: Bucket
+        self, weights: FlatWeights, waiting: list[_QueuedRow], sizes: list[Size], choice: Choice
     ) -> _PendingStep:
         """Start a step on some of the waiting rows, and strike them from the list."""
+        bucket = choice.bucket
         with _noticing_memory(bucket, []):
-            executable = loaded.executables.for_step(bucket)
+            executable = choice.executables.for_step(bucket)
             lines = [[waiting[index] for index in line] for line in pack(sizes, bucket)]
             staged = self._transfers.take(bucket)
             rows = [[queued.row for queued in line] for line in lines]
             batch.fill(staged.ids, rows, bucket.length, bucket.option_slots)
-            output = executable(loaded.weights, staged.argument)
+            output = executable(weights, staged.argument)
         dispatched = {queued.number for line in lines for queued in line}
         waiting[:] = [queued for queued in waiting if queued.number not in dispatched]
         return _PendingStep(lines, staged, output)

@@ -1,10 +1,10 @@
-"""Which bucket a step runs in, and which are compiled meanwhile."""
+"""Which executable a step runs in, and which are compiled meanwhile."""
 
 import collections
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, NamedTuple
 
 from laya_jax.errors import gist, warn
 from laya_jax.runtime import builds
@@ -13,80 +13,105 @@ from laya_jax.runtime.costs import Costs
 from laya_jax.runtime.executables import Executables
 
 _TYPICAL_ROW = 100  # Tokens, for a job of which only the number of rows is known.
+_STOPGAP_SLOWNESS = 2
+
+
+class Choice(NamedTuple):
+    executables: Executables
+    bucket: Bucket
 
 
 class Scheduler:
     """Sends work through the buckets that are ready, while better ones compile in the background.
 
     A missing bucket is charged the time that is lost for want of it. It is compiled when that
-    passes the price of compiling, so one that is rarely wanted never is.
+    passes the price of compiling, so one that is rarely wanted never is. `stopgap` is the same
+    model on kernels that compile sooner and run slower.
     """
 
-    def __init__(self, executables: Executables, costs: Costs) -> None:
-        self._executables, self._costs = executables, costs
+    def __init__(self, own: Executables, stopgap: Executables | None, costs: Costs) -> None:
+        self.own, self._soonest, self._costs = own, stopgap or own, costs
         self._lock = threading.Lock()
         self._lost: collections.defaultdict[Bucket, float] = collections.defaultdict(float)
         self._background: tuple[Bucket, Future[Any]] | None = None
         self._failed: set[Bucket] = set()
 
-    def choose(self, sizes: Sequence[Size], ladder: Ladder, wanted: Bucket) -> Bucket:
-        """The bucket for the next step. One that is not ready is worth waiting for."""
-        self._notice_failure()
-        if self._executables.is_ready(wanted):
-            return wanted
+    def anticipate(self, ladder: Ladder) -> None:
+        """Begin on the executable that most first calls need."""
+        bucket = ladder.general_for(Size(1, 1))
+        (self.own if self.own.is_ready(bucket) else self._soonest).start(bucket)
+
+    def soonest(self, sizes: Sequence[Size], ladder: Ladder, wanted: Bucket) -> Choice:
+        """The choice that answers soonest. If it is not ready, it is worth waiting for."""
+        self._settle_background()
+        ideal = Choice(self.own, wanted)
+        if self.own.is_ready(wanted):
+            return ideal
         tokens = sum(size.tokens for size in sizes)
 
-        def loss(bucket: Bucket) -> float:
-            took, best = (self._costs.run(it, tokens, ladder.devices) for it in (bucket, wanted))
-            return took - best
+        def loss(choice: Choice) -> float:
+            return self._seconds(choice, tokens, ladder) - self._seconds(ideal, tokens, ladder)
 
         usable = ladder.usable_for(sizes[0])
-        chosen = min(filter(self._executables.is_ready, usable), key=loss, default=None)
+        choices = (
+            Choice(kind, it) for kind in dict.fromkeys([self.own, self._soonest]) for it in usable
+        )
+        ready = (choice for choice in choices if choice.executables.is_ready(choice.bucket))
+        chosen = min(ready, key=loss, default=None)
         if chosen is None:
             # So that one compile serves this call's longest row, and most of the calls to come.
-            general = ladder.general_for(max(sizes))
-            is_cheap = general in usable and loss(general) <= self._costs.compile / 4
-            return general if is_cheap else wanted
+            general = Choice(self._soonest, ladder.general_for(max(sizes)))
+            is_cheap = general.bucket in usable and loss(general) <= self._costs.compile / 4
+            return general if is_cheap else Choice(self._soonest, wanted)
         if loss(chosen) > self._costs.compile and wanted not in self._failed:
-            return wanted
-        self._charge(wanted, loss(chosen) * min(1, chosen.tokens / tokens))
+            return ideal
+        share = min(1, chosen.bucket.tokens / tokens)
+        self._charge(wanted, share * loss(chosen), ends_call=share == 1)
         return chosen
 
-    def _charge(self, bucket: Bucket, seconds: float) -> None:
-        # Another bucket would be evicted, and may have to be compiled again.
-        price = self._costs.compile if self._executables.is_full else self._costs.background
-        with self._lock:
-            self._lost[bucket] += max(0, seconds)
-            is_earned = self._lost[bucket] >= price and bucket not in self._failed
-            if is_earned and not self._background and not builds.any_running():
-                self._lost[bucket] = 0
-                self._background = bucket, self._executables.start(bucket)
+    def repeatable(
+        self, oldest: Size, ladder: Ladder, wanted: Bucket, previous: Bucket | None
+    ) -> Choice:
+        """A choice that the call's rows alone decide. A long job ends in the bucket it ran in."""
+        full = ladder.batched[-1]
+        return Choice(self.own, full if previous == full and holds(full, oldest) else wanted)
 
-    def _notice_failure(self) -> None:
+    def for_job(self, oldest: Size, ladder: Ladder, job_rows: int) -> Choice:
+        """A choice that is the same wherever in a job a run begins, and takes few compiles."""
+        small = Choice(self._soonest, ladder.general_for(oldest))
+        large = Choice(self.own, ladder.batched[-1])
+        if not holds(large.bucket, oldest):
+            return Choice(self.own, best_bucket([oldest], ladder))
+        slow, quick = (self._seconds(it, job_rows * _TYPICAL_ROW, ladder) for it in (small, large))
+        return large if slow - quick > self._costs.compile else small
+
+    def _seconds(self, choice: Choice, tokens: int, ladder: Ladder) -> float:
+        slowness = 1 if choice.executables is self.own else _STOPGAP_SLOWNESS
+        return slowness * self._costs.run(choice.bucket, tokens, ladder.devices)
+
+    def _charge(self, bucket: Bucket, seconds: float, *, ends_call: bool) -> None:
+        # Tracing holds the GIL, which slows the rest of a call far more than the next pause.
+        price = self._costs.between_calls if ends_call else self._costs.beside_a_call
+        if self.own.is_full:  # Another bucket would be evicted, and may be wanted again.
+            price = self._costs.compile
+        with self._lock:
+            if bucket not in self._failed:
+                self._lost[bucket] += max(0, seconds)
+            if not self._lost or self._background or builds.any_running():
+                return
+            dearest = max(self._lost, key=self._lost.__getitem__)
+            if self._lost[dearest] >= price:
+                self._background = dearest, self.own.start(dearest)
+
+    def _settle_background(self) -> None:
         if not self._background:
             return
         with self._lock:
             if not self._background or not self._background[1].done():
                 return
             (bucket, build), self._background = self._background, None
+            del self._lost[bucket]
             if error := build.exception():
                 self._failed.add(bucket)
         if error:
             warn(f"the step for {bucket} tokens did not compile, so others serve ({gist(error)})")
-
-
-def repeatable_choice(
-    oldest: Size, ladder: Ladder, wanted: Bucket, previous: Bucket | None
-) -> Bucket:
-    """A choice that the call's rows alone decide. A long job ends in the bucket that it ran in."""
-    full = ladder.batched[-1]
-    return full if previous == full and holds(full, oldest) else wanted
-
-
-def choice_for_job(oldest: Size, ladder: Ladder, costs: Costs, job_rows: int) -> Bucket:
-    """A choice that is the same wherever in a job a run begins, and that takes few compiles."""
-    general, full = ladder.general_for(oldest), ladder.batched[-1]
-    if general not in ladder.batched:
-        return best_bucket([oldest], ladder)
-    slow, quick = (costs.run(it, job_rows * _TYPICAL_ROW, ladder.devices) for it in (general, full))
-    return full if slow - quick > costs.compile / 2 else general

@@ -15,7 +15,7 @@ class Stats:
         padded_tokens: The tokens in the buckets that ran them, padding included.
         steps: The calls of a compiled step.
         hits: The steps whose executable was in memory.
-        borrowed: The steps that ran in another bucket than their own, to avoid a compile.
+        borrowed: The steps that ran in another bucket, or on stopgap kernels, to avoid a compile.
         compiles: The buckets that were compiled.
         compile_seconds: The time that took, in the background or not.
         disk_hits: The executables that were read from `cache_dir`.

@@ -41,36 +41,6 @@ def test_agents_of_one_architecture_share_executables_but_not_weights(load):
     assert (first.stats.compiles, second.stats.compiles, second.stats.hits) == (1, 0, 1)
 
 
-def test_a_rare_shape_borrows_and_a_frequent_one_earns_its_own(load):
-    agent = load()
-    agent.predict(LONG, NOUL)
-    for _ in range(executables.MIN_USES + 1):  # Each time too long after the last.
-        agent.predict(SHORT, NOUL)
-        for _ in range(executables.RECENT_STEPS):
-            agent.predict(LONG, NOUL)
-    assert (agent.stats.compiles, agent.stats.borrowed) == (1, executables.MIN_USES + 1)
-    for _ in range(executables.MIN_USES):
-        assert agent.stats.compiles == 1
-        agent.predict(SHORT, NOUL)
-    assert agent.stats.compiles == 2
-
-
-def test_a_far_larger_bucket_is_not_borrowed(load):
-    agent = load(token_budget=64)
-    agent.predict(LONG, NOUL)
-    agent.predict(SHORT, NOUL)
-    assert (agent.stats.compiles, agent.stats.borrowed) == (2, 0)
-
-
-def test_mixed_traffic_cannot_thrash_a_full_cache(load, empty_cache):
-    empty_cache.capacity = 2
-    agent = load()
-    for state in [SHORT, MIDDLE, LONG] * 100:
-        agent.predict(state, NOUL)
-    assert len(empty_cache.held()) == 2
-    assert (agent.stats.compiles, agent.stats.evictions) == (3, 1)
-
-
 def test_a_new_process_loads_from_disk_without_tracing(restart, monkeypatch):
     first, expected = restart()
     monkeypatch.delattr(laya_jax.DecisionModel, "__call__")

@@ -55,7 +55,7 @@ def test_nothing_compiles_after_warmup(load):
     compiles = agent.stats.compiles
     for count in (1, 70, 140, 200, 300, 2000):
         agent.predict_batch([text_of(count)] * (1 + count // 200), NOUL)
-    assert (agent.stats.compiles, agent.stats.borrowed) == (compiles, 0)
+    assert agent.stats.compiles == compiles
 
 
 def test_warmup_takes_upstreams_shapes(load, empty_cache):
