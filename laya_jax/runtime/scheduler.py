@@ -47,7 +47,9 @@ class Scheduler:
         ideal = Choice(self.own, wanted)
         if self.own.is_ready(wanted):
             return ideal
-        tokens = sum(size.tokens for size in sizes)
+        waiting = sum(size.tokens for size in sizes)
+        # More rows usually follow those that overflow a step, so they are not priced as a tail.
+        tokens = waiting if waiting <= wanted.tokens else waiting - waiting % wanted.tokens
 
         def loss(choice: Choice) -> float:
             return self._seconds(choice, tokens, ladder) - self._seconds(ideal, tokens, ladder)
@@ -66,7 +68,7 @@ class Scheduler:
         if loss(chosen) > self._costs.compile and wanted not in self._failed:
             return ideal
         share = min(1, chosen.bucket.tokens / tokens)
-        self._charge(wanted, share * loss(chosen), ends_call=share == 1)
+        self._charge(wanted, share * loss(chosen), ends_call=waiting <= chosen.bucket.tokens)
         return chosen
 
     def repeatable(

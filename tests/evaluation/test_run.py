@@ -98,6 +98,7 @@ def test_an_interrupted_run_loses_one_chunk(agent, new_agent, tmp_path):
     resumed = evaluate(second, ROWS, work_dir=tmp_path, chunk_size=8)
     assert second.stats.rows == 3 * 16
     assert_same_table(resumed.logits, evaluate(second, ROWS).logits, 1e-5)
+    assert_same_table(resumed.logits, evaluate(second, ROWS, chunk_size=8).logits, 0)
     assert len(list(tmp_path.iterdir())) == 1  # That of `agent`, which serves other temperatures.
 
 

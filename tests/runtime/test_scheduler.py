@@ -24,8 +24,10 @@ def load(small_folder, empty_cache, monkeypatch):
     monkeypatch.setattr("os.cpu_count", lambda: 2)
     costs = {platform: Costs.of(FULL_SIZE, platform) for platform in ("cpu", "gpu")}
 
-    def agent(platform="gpu", **options):
-        monkeypatch.setattr(runner.Costs, "of", lambda *_: costs[platform])
+    def agent(platform="gpu", price=1.0, **options):
+        monkeypatch.setattr(
+            runner.Costs, "of", lambda *_: costs[platform]._replace(beside_a_call=price)
+        )
         return laya_jax.load(small_folder, "cpu", **{"deterministic": False} | options)
 
     yield agent
@@ -74,12 +76,14 @@ def test_work_goes_on_while_a_better_bucket_compiles(load, compiled, before_comp
     assert agent.stats.borrowed == 101
 
 
-@pytest.mark.parametrize(("rows", "began_within"), [(100, range(96, 100)), (1200, range(1100))])
-def test_only_a_long_job_compiles_before_its_last_step(load, monkeypatch, rows, began_within):
-    agent, began, start = load(token_budget=4096), [], builds.start
+@pytest.mark.parametrize(("price", "began_within"), [(1.0, range(96, 101)), (0.02, range(5, 50))])
+def test_a_job_compiles_before_its_last_step_only_once_it_has_lost_the_price(
+    load, monkeypatch, price, began_within
+):
+    agent, began, start = load(price=price, token_budget=4096), [], builds.start
     agent.predict(SHORT, NOUL)
     monkeypatch.setattr(builds, "start", lambda *it: began.append(agent.stats.steps) or start(*it))
-    agent.predict_batch([text_of(400)] * rows, NOUL)
+    agent.predict_batch([text_of(400)] * 100, NOUL)
     assert began[0] in began_within
 
 
