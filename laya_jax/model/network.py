@@ -131,7 +131,9 @@ class DecisionModel(nnx.Module):
         plan = backend.ops.plan_attention(AttentionMask.of(batch.segments, batch.positions))
         stream = Residual(encoded + self.type_embed(batch.types))
         states: list[jax.Array] = []
-        drop_early = not every_token and keep.shape[1] <= backend.ops.most_kept * encoded.shape[1]
+        # Dropout's draws follow the shapes, so under it every backend drops at the same share.
+        most_kept = 0.5 if dropout else backend.ops.most_kept
+        drop_early = not every_token and keep.shape[1] <= most_kept * encoded.shape[1]
         for index, layer in enumerate(self.head, start=1):
             own = dropout and dropout.at(index)
             if index == len(self.head) and drop_early:
