@@ -1,1 +1,1 @@
-"""The model's ops. Each file holds an XLA reference beside its Pallas kernel for Hopper GPUs."""
+"""The model's ops. Each has an XLA reference beside its kernels."""
