@@ -37,4 +37,4 @@ def waiting_for(activity: str) -> Iterator[None]:
         timer.cancel()
         timer.join()
         for display in displays:
-            display.update({}, raw=True)  # Saved notebooks should hold results alone.
+            display.update({"text/plain": ""}, raw=True)  # A saved notebook should not keep it.

@@ -43,4 +43,4 @@ with waiting.waiting_for("compiling"):
     client.process_message = lambda it, *rest: seen.append(it["content"]) or process(it, *rest)
     (output,) = client.execute().cells[0].outputs
     assert {"text/plain": "laya-jax: compiling..."} in [content.get("data") for content in seen]
-    assert output.data == {}
+    assert output.data == {"text/plain": ""}
