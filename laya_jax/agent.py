@@ -113,7 +113,7 @@ class Agent:
         deterministic: bool | None = None,
     ) -> None:
         if deterministic is None:
-            deterministic = os.environ.get("LAYA_JAX_DETERMINISTIC", "0") not in ("", "0")
+            deterministic = os.environ.get("LAYA_JAX_DETERMINISTIC", "").lower() in ("1", "true")
         placement = choose_placement(device, devices)
         if pinned_io and can_pin(placement):
             placement = dataclasses.replace(placement, pinned_io=True)

@@ -14,19 +14,17 @@ def waiting_for(activity: str) -> Iterator[None]:
     """Name the activity if the block outlasts a person's patience. Logs and pipes get nothing."""
     ipython = sys.modules.get("IPython")
     in_notebook = hasattr(ipython and ipython.get_ipython(), "kernel")
-    # A progress bar replaces `sys.stderr` with a proxy that writes above it.
-    stream = getattr(sys.stderr, "rich_proxied_file", sys.stderr)
-    if not in_notebook and not (stream and stream.isatty()):
+    if not in_notebook and not _at_a_terminal():
         yield
         return
-    message, displays = f"laya-jax: {activity}...", list[Any]()
+    displays: list[Any] = []
 
     def show() -> None:
         if in_notebook:
             display = sys.modules["IPython.display"].display
-            displays.append(display({"text/plain": message}, raw=True, display_id=True))
+            displays.append(display({"text/plain": _notice(activity)}, raw=True, display_id=True))
         else:
-            print(message, file=sys.stderr, flush=True)
+            tell_terminal(activity)
 
     timer = threading.Timer(PATIENCE_SECONDS, show)
     timer.daemon = True
@@ -38,3 +36,21 @@ def waiting_for(activity: str) -> Iterator[None]:
         timer.join()
         for display in displays:
             display.update({"text/plain": ""}, raw=True)  # A saved notebook should not keep it.
+
+
+def tell_terminal(activity: str) -> None:
+    if _at_a_terminal():
+        print(_notice(activity), file=sys.stderr, flush=True)
+
+
+def _notice(activity: str) -> str:
+    return f"laya-jax: {activity}..."
+
+
+def _at_a_terminal() -> bool:
+    # A progress bar replaces `sys.stderr` with a proxy that writes above it.
+    stream: Any = getattr(sys.stderr, "rich_proxied_file", sys.stderr)
+    try:
+        return stream.isatty()
+    except (AttributeError, ValueError):  # It is a logger's stand-in, or closed.
+        return False

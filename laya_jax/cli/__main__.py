@@ -18,6 +18,8 @@ class _Signalled(SystemExit):
 def main() -> None:
     for number in _SIGNALS:
         signal.signal(number, signal.SIG_DFL)  # There is nothing to clean up yet.
+    import jax
+
     from laya_jax.cli import app
     from laya_jax.runtime import builds
 
@@ -32,9 +34,9 @@ def main() -> None:
         # as the minute's timer with which JAX starts.
         builds.exit_now(128 + signalled.number)
     except SystemExit as ended:
-        if builds.any_running() and isinstance(
-            ended.code, int
-        ):  # Nothing needs those compiles now.
+        # Nothing needs the compiles now, but other processes need this one's farewell.
+        is_alone = not jax.distributed.is_initialized()
+        if builds.any_running() and is_alone and isinstance(ended.code, int):
             builds.exit_now(ended.code)
         raise
 

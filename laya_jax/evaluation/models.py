@@ -34,20 +34,31 @@ def identity(model: Agent | Router, examples: Sequence[Example]) -> list[object]
     return [__version__, *models]
 
 
+def rough_tokens(examples: Sequence[Example], max_len: int | None) -> int:
+    """From the texts' lengths, at four characters to a token."""
+    return sum(
+        min(max_len or 512, len(example.state.text) // 4 + 15 + 4 * len(question.options))
+        for example in examples
+        for question in example.questions
+    )
+
+
 def outputs(
     model: Agent | Router,
     examples: Sequence[Example],
     budgets: Sequence[Any],
     chunk_size: int,
-    job_rows: int | None,
+    job_tokens: int | None,
 ) -> Iterator[ExampleOutput]:
-    """In order. `job_rows` is the size of the whole run, if that can be resumed."""
+    """In order. `job_tokens` is the rough size of the whole run, if that can be resumed."""
     chunks = (examples[start : start + chunk_size] for start in range(0, len(examples), chunk_size))
     if isinstance(model, Router):  # It finishes each chunk before it begins the next.
         for chunk in chunks:
             named = [(str(example.model), example) for example in chunk]
             yield from by_model(
-                model, named, lambda agent, own: outputs(agent, own, budgets, chunk_size, job_rows)
+                model,
+                named,
+                lambda agent, own: outputs(agent, own, budgets, chunk_size, job_tokens),
             )
         return
     source, engine = model.source, engine_of(model)
@@ -55,7 +66,7 @@ def outputs(
     # Where no step spans two chunks, a resumed run has the very steps of an unbroken one.
     parts = (itertools.islice(work, len(chunk)) for chunk in chunks)
     for part in parts if engine.runner.deterministic else [work]:
-        yield from ((source, *output) for output in engine.run(part, job_rows=job_rows))
+        yield from ((source, *output) for output in engine.run(part, job_tokens=job_tokens))
 
 
 def _routed(router: Router, example: Example) -> Example:

@@ -177,10 +177,12 @@ class _Evaluation:
 
         asked = self._reordered([index for number in waiting for index in self.chunks[number]])
         budgets = self.max_len, self.head_max_len
-        rows = sum(len(example.questions) for example in self.examples) * (1 + self.option_orders)
-        outputs = counted(
-            models.outputs(self.model, asked, budgets, self.chunk_size, rows if store else None)
+        size = (
+            models.rough_tokens(self.examples, self.max_len) * (1 + self.option_orders)
+            if store
+            else None
         )
+        outputs = counted(models.outputs(self.model, asked, budgets, self.chunk_size, size))
         writes = []
         with ThreadPoolExecutor(1) as writer:  # So that the device never waits for the disk.
             for number in waiting:

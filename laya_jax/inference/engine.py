@@ -1,6 +1,5 @@
 """A checkpoint on a device: from states and questions to finite logits in declared order."""
 
-import dataclasses
 import functools
 import itertools
 import math
@@ -22,7 +21,7 @@ from laya_jax.prompt.prompts import MAX_LEN
 from laya_jax.prompt.questions import Question
 from laya_jax.prompt.rows import PreparedQuestions, RowBuilder, RowLogits
 from laya_jax.prompt.states import State
-from laya_jax.runtime.buckets import FINE_LENGTHS, LENGTHS, Size, best_bucket, default_ladder
+from laya_jax.runtime.buckets import LENGTHS, Size, best_bucket, default_ladder
 from laya_jax.runtime.devices import Placement, when_out_of_memory
 from laya_jax.runtime.runner import Runner
 
@@ -52,9 +51,8 @@ class Engine:
             checkpoint.budget.max_len,
             token_budget,
             len(placement.devices),
+            waits=deterministic,
         )
-        if device.platform == "cpu" and not deterministic:  # Which would wait for each of them.
-            ladder = dataclasses.replace(ladder, lengths=FINE_LENGTHS)
         build = functools.partial(build_model, config, checkpoint.weights.tensors, backend, device)
         no_room = f"{device} has no memory for the weights; free some, or pass device='cpu'"
         with ThreadPoolExecutor(1) as pool, when_out_of_memory(lambda: DeviceMemoryError(no_room)):
@@ -67,12 +65,12 @@ class Engine:
         self,
         work: Iterable[tuple[State, PreparedQuestions]],
         max_rows: int | None = None,
-        job_rows: int | None = None,
+        job_tokens: int | None = None,
     ) -> Iterator[tuple[State, PreparedQuestions, list[RowLogits]]]:
         """The work again, in order and with its rows. It is drawn a few steps ahead."""
         ahead, behind = itertools.tee(work)
         rows = self.builder.rows((state, prepared.prompts) for state, prepared in ahead)
-        outputs = self.runner.run(rows, max_rows, job_rows)
+        outputs = self.runner.run(rows, max_rows, job_tokens)
         for index, (state, prepared) in enumerate(behind):
             own = [self._rerun_unless_finite(next(outputs), index, it) for it in prepared.questions]
             yield state, prepared, own
@@ -81,10 +79,12 @@ class Engine:
         start, ladder = time.perf_counter(), self.runner.ladder
         if shapes is None:
             longest = best_bucket([Size(self.builder.budget.max_len, 1)], ladder)
-            # A CPU's lengths between these are never waited for, so they can come later.
+            # Up to 1,024 tokens, a CPU's finer lengths save too little to be waited for.
             lengths = {*LENGTHS, longest.length, ladder.batched[-1].length}
             usual = (b for b in ladder.buckets if b in ladder.batched or b <= longest)
-            buckets = [bucket for bucket in usual if bucket.length in lengths]
+            buckets = [
+                bucket for bucket in usual if bucket.length in lengths or bucket.length > 1024
+            ]
         else:
             listed = shapes if isinstance(shapes, Iterable) else [shapes]
             buckets = list({best_bucket(_rows_of(shape), ladder) for shape in listed})

@@ -84,7 +84,8 @@ class Ladder:
         """The buckets that hold a row, and go past the token budget only if it must."""
         if holds(self.batched[-1], size):
             return [bucket for bucket in self.batched if holds(bucket, size)]
-        return [bucket for bucket in self.long if holds(bucket, size)][: self.is_cramped or None]
+        long = [bucket for bucket in self.long if holds(bucket, size)]
+        return long[:1] if self.is_cramped else long
 
     def general_for(self, size: Size) -> Bucket:
         """A bucket that holds the row and serves most other work tolerably."""
@@ -94,14 +95,21 @@ class Ladder:
 
 
 def default_ladder(
-    platform: str, skips_masked_blocks: bool, max_len: int, token_budget: int | None, devices: int
+    platform: str,
+    skips_masked_blocks: bool,
+    max_len: int,
+    token_budget: int | None,
+    devices: int,
+    waits: bool = True,
 ) -> Ladder:
+    """`waits` says that each bucket is waited for, so that few are better."""
     # Where attention skips other rows' blocks, long lines cost nothing and pack tightly.
     # Otherwise it pays for the whole line, so a line is just long enough for any row.
     usual = next(length for length in LENGTHS if length >= max(512, max_len))
     # A CPU's matrix products are at full speed on one line, where a GPU needs many.
     budget = token_budget or (usual if platform == "cpu" else 16_384)
-    return Ladder(LENGTHS[-1] if skips_masked_blocks else usual, budget, devices)
+    lengths = FINE_LENGTHS if platform == "cpu" and not waits else LENGTHS
+    return Ladder(LENGTHS[-1] if skips_masked_blocks else usual, budget, devices, lengths)
 
 
 def pack(sizes: Sequence[Size], bucket: Bucket) -> list[list[int]]:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import CancelledError, Future
 from typing import Any
 
-from laya_jax._util.waiting import waiting_for
+from laya_jax._util.waiting import PATIENCE_SECONDS, tell_terminal
 
 _lock = threading.Lock()
 _running: dict[Hashable, tuple[threading.Thread, Future[Any]]] = {}
@@ -22,6 +22,8 @@ def start(key: Hashable, build: Callable[[], Any]) -> Future[Any]:
     """Begin `build` in a thread of its own, unless one with this key is under way."""
 
     def run() -> None:
+        if not future.set_running_or_notify_cancel():
+            return
         try:
             settle = functools.partial(future.set_result, build())
         except BaseException as error:
@@ -35,8 +37,13 @@ def start(key: Hashable, build: Callable[[], Any]) -> Future[Any]:
             _finish_before_exit()
             future = Future[Any]()
             thread = threading.Thread(target=run, name="laya-jax compile", daemon=True)
-            thread.start()
-            _running[key] = thread, future
+            try:
+                _running[key] = thread, future
+                thread.start()
+            except BaseException:  # After Ctrl-C here, the thread may or may not have begun.
+                if future.cancel():
+                    _running.pop(key, None)
+                raise
         return _running[key][1]
 
 
@@ -45,11 +52,12 @@ def any_running() -> bool:
         return bool(_running)
 
 
-def wait_for_all() -> None:
+def wait_for_all(seconds: float | None = None) -> None:
+    """`seconds` limits the wait for each."""
     with _lock:
         threads = [thread for thread, _ in _running.values()]
     for thread in threads:
-        thread.join()
+        thread.join(seconds)
 
 
 def stop_if_exiting() -> None:
@@ -73,8 +81,10 @@ def _finish_before_exit() -> None:
         # A thread that is inside XLA while the interpreter is torn down crashes the process.
         _exiting.set()
         try:
-            with waiting_for("ending a compile before exit; Ctrl-C skips this"):
-                wait_for_all()
+            wait_for_all(PATIENCE_SECONDS)  # No timer, since no thread can be started by now.
+            if any_running():
+                tell_terminal("ending a compile before exit; Ctrl-C skips this")
+            wait_for_all()
         except KeyboardInterrupt:
             exit_now(128 + signal.SIGINT)
         _exiting.clear()  # A later exit handler may still want an answer.

@@ -176,11 +176,11 @@ class Runner:
             self._shrink(failure.bucket, Size(1, 1))
 
     def run(
-        self, rows: Iterable[Row], max_rows: int | None = None, job_rows: int | None = None
+        self, rows: Iterable[Row], max_rows: int | None = None, job_tokens: int | None = None
     ) -> Iterator[RowLogits]:
         """Each row's logits, in order. Rows are drawn only as they are needed.
 
-        `job_rows` is the size of a job that may be resumed, of which these rows are a part.
+        `job_tokens` is the rough size of a job that may be resumed, of which these rows are a part.
         """
         loaded = self._current()
         source = (
@@ -196,7 +196,7 @@ class Runner:
             try:
                 if waiting and len(pending) < _STEPS_IN_FLIGHT:
                     sizes = [queued.size for queued in waiting[:max_rows]]
-                    choice = self._choose(loaded.scheduler, sizes, previous, job_rows)
+                    choice = self._choose(loaded.scheduler, sizes, previous, job_tokens)
                     pending.append(self._dispatch(loaded.weights, waiting, sizes, choice))
                     previous = choice.bucket
                 else:
@@ -230,14 +230,18 @@ class Runner:
         return bool(waiting)
 
     def _choose(
-        self, scheduler: Scheduler, sizes: list[Size], previous: Bucket | None, job_rows: int | None
+        self,
+        scheduler: Scheduler,
+        sizes: list[Size],
+        previous: Bucket | None,
+        job_tokens: int | None,
     ) -> Choice:
         ladder = self.ladder
         wanted = best_bucket(sizes, ladder)
         if self.deterministic:
             choice = scheduler.repeatable(sizes[0], ladder, wanted, previous)
-        elif job_rows is not None:
-            choice = scheduler.for_job(sizes[0], ladder, job_rows)
+        elif job_tokens is not None:
+            choice = scheduler.for_job(sizes[0], ladder, job_tokens)
         else:
             choice = scheduler.soonest(sizes, ladder, wanted)
         if choice != (scheduler.own, wanted):

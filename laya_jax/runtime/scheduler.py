@@ -2,17 +2,16 @@
 
 import collections
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from laya_jax.errors import gist, warn
 from laya_jax.runtime import builds
-from laya_jax.runtime.buckets import Bucket, Ladder, Size, best_bucket, holds
+from laya_jax.runtime.buckets import LENGTHS, Bucket, Ladder, Size, holds
 from laya_jax.runtime.costs import Costs
 from laya_jax.runtime.executables import Executables
 
-_TYPICAL_ROW = 100  # Tokens, for a job of which only the number of rows is known.
 _STOPGAP_SLOWNESS = 2
 
 
@@ -30,7 +29,7 @@ class Scheduler:
     """
 
     def __init__(self, own: Executables, stopgap: Executables | None, costs: Costs) -> None:
-        self.own, self._soonest, self._costs = own, stopgap or own, costs
+        self.own, self._quick_to_compile, self._costs = own, stopgap or own, costs
         self._lock = threading.Lock()
         self._lost: collections.defaultdict[Bucket, float] = collections.defaultdict(float)
         self._background: tuple[Bucket, Future[Any]] | None = None
@@ -39,7 +38,7 @@ class Scheduler:
     def anticipate(self, ladder: Ladder) -> None:
         """Begin on the executable that most first calls need."""
         bucket = ladder.general_for(Size(1, 1))
-        (self.own if self.own.is_ready(bucket) else self._soonest).start(bucket)
+        (self.own if self.own.is_ready(bucket) else self._quick_to_compile).start(bucket)
 
     def soonest(self, sizes: Sequence[Size], ladder: Ladder, wanted: Bucket) -> Choice:
         """The choice that answers soonest. If it is not ready, it is worth waiting for."""
@@ -56,15 +55,14 @@ class Scheduler:
 
         usable = ladder.usable_for(sizes[0])
         choices = (
-            Choice(kind, it) for kind in dict.fromkeys([self.own, self._soonest]) for it in usable
+            Choice(kind, it)
+            for kind in dict.fromkeys([self.own, self._quick_to_compile])
+            for it in usable
         )
         ready = (choice for choice in choices if choice.executables.is_ready(choice.bucket))
         chosen = min(ready, key=loss, default=None)
         if chosen is None:
-            # So that one compile serves this call's longest row, and most of the calls to come.
-            general = Choice(self._soonest, ladder.general_for(max(sizes)))
-            is_cheap = general.bucket in usable and loss(general) <= self._costs.compile / 4
-            return general if is_cheap else Choice(self._soonest, wanted)
+            return self._first(sizes, ladder, wanted, loss)
         if loss(chosen) > self._costs.compile and wanted not in self._failed:
             return ideal
         share = min(1, chosen.bucket.tokens / tokens)
@@ -78,14 +76,24 @@ class Scheduler:
         full = ladder.batched[-1]
         return Choice(self.own, full if previous == full and holds(full, oldest) else wanted)
 
-    def for_job(self, oldest: Size, ladder: Ladder, job_rows: int) -> Choice:
+    def for_job(self, oldest: Size, ladder: Ladder, job_tokens: int) -> Choice:
         """A choice that is the same wherever in a job a run begins, and takes few compiles."""
-        small = Choice(self._soonest, ladder.general_for(oldest))
+        small = Choice(self._quick_to_compile, ladder.general_for(oldest))
         large = Choice(self.own, ladder.batched[-1])
         if not holds(large.bucket, oldest):
-            return Choice(self.own, best_bucket([oldest], ladder))
-        slow, quick = (self._seconds(it, job_rows * _TYPICAL_ROW, ladder) for it in (small, large))
-        return large if slow - quick > self._costs.compile else small
+            usable = ladder.usable_for(oldest)
+            return Choice(self.own, next((it for it in usable if it.length in LENGTHS), usable[0]))
+        slow, quick = (self._seconds(it, job_tokens, ladder) for it in (small, large))
+        return large if slow - quick > self._costs.compile / 2 else small
+
+    def _first(
+        self, sizes: Sequence[Size], ladder: Ladder, wanted: Bucket, loss: Callable[[Choice], float]
+    ) -> Choice:
+        """One compile that serves this call's longest row, and most of the calls to come."""
+        general = Choice(self._quick_to_compile, ladder.general_for(max(sizes)))
+        is_usable = general.bucket in ladder.usable_for(sizes[0])
+        is_cheap = is_usable and loss(general) <= self._costs.compile / 4
+        return general if is_cheap else general._replace(bucket=wanted)
 
     def _seconds(self, choice: Choice, tokens: int, ladder: Ladder) -> float:
         slowness = 1 if choice.executables is self.own else _STOPGAP_SLOWNESS

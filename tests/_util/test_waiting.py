@@ -1,6 +1,7 @@
 import io
 import sys
 import threading
+import types
 
 import pytest
 
@@ -24,6 +25,14 @@ def test_only_a_long_wait_at_a_terminal_is_named(monkeypatch, is_terminal, patie
     with waiting.waiting_for("compiling"):
         stream.flushed.wait(60 if shown else 0.05)
     assert stream.getvalue() == shown
+
+
+def test_a_loggers_stand_in_for_stderr_is_no_terminal(monkeypatch):
+    written = []
+    monkeypatch.setattr(sys, "stderr", types.SimpleNamespace(write=written.append))
+    with waiting.waiting_for("compiling"):
+        waiting.tell_terminal("compiling")
+    assert written == []
 
 
 @pytest.mark.notebooks

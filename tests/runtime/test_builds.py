@@ -3,9 +3,11 @@
 import signal
 import subprocess
 import sys
+import threading
 
 import pytest
 
+from laya_jax.runtime import builds
 from tests.support.standins import ROOT
 
 PRELUDE = """
@@ -27,6 +29,20 @@ def started(program, folder):
     return subprocess.Popen(command, cwd=ROOT, text=True, **pipes)
 
 
+@pytest.mark.parametrize("has_begun", [False, True])
+def test_ctrl_c_as_a_thread_starts_leaves_the_next_call_working(monkeypatch, has_begun):
+    def interrupted(thread, start=threading.Thread.start):
+        if has_begun:
+            start(thread)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            builds.start("key", lambda: 7)
+    assert builds.start("key", lambda: 7).result(60) == 7
+
+
 def test_exit_drops_a_compile_that_has_just_begun_and_outlasts_one_that_is_in_xla(small_folder):
     program = """
 import atexit, threading, jax
@@ -46,7 +62,7 @@ def test_ctrl_c_ends_a_wait_at_once_and_again_skips_the_compile_at_exit(small_fo
     program = """
 Program.compile = forever
 wait = builds.wait_for_all
-builds.wait_for_all = lambda: print("exiting", flush=True) or wait()
+builds.wait_for_all = lambda *limit: print("exiting", flush=True) or wait(*limit)
 try:
     agent.warmup([(1, 64)])
 except KeyboardInterrupt:

@@ -183,3 +183,20 @@ def test_the_same_bits_whatever_has_been_compiled(load, tmp_path, deterministic)
         laya_jax.evaluate(second, rows, **options).logits.values, expected
     )
     assert first.stats.padded_tokens == second.stats.padded_tokens
+
+
+def test_a_resumable_run_takes_few_buckets_and_the_full_one_if_its_rows_are_long(
+    load, compiled, tmp_path
+):
+    def run(agent, counts, **options):
+        rows = [{"state": text_of(n), "questions": NOUL, "expected": {"q": True}} for n in counts]
+        laya_jax.evaluate(agent, rows, work_dir=tmp_path, draws=0, **options)
+
+    run(load("cpu"), [520, 650, 800, 900], max_len=1024)
+    assert compiled() == [(1, 768), (1, 1024)]
+    agent = load(token_budget=1024)
+    agent._engine.runner._scheduler._costs = Costs(0, 1, 8, 1, 1)
+    run(agent, [2] * 20)
+    assert (2, 512) not in compiled()
+    run(agent, [450] * 20)
+    assert (2, 512) in compiled()
