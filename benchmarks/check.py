@@ -3,7 +3,6 @@
 import dataclasses
 import sys
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +12,13 @@ import laya_jax
 from benchmarks import contenders
 from benchmarks.comparisons import compare_batches, compare_requests
 from benchmarks.workloads import QUESTIONS, Texts
+from laya_jax.agent import engine_of
 from laya_jax.checkpoints.checkpoint import Checkpoint, read_checkpoint
 from laya_jax.kernels.backend import BACKENDS
-from laya_jax.prompt.prompts import OptionLayout
+from laya_jax.runtime.buckets import Size, best_bucket
 
 # The largest logit error that rounding explains.
 TOLERANCE = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 5e-2}
-_LAYOUTS: tuple[OptionLayout, ...] = ("sequential", "parallel")
 _LONG_ROW = 1800  # Words: enough that every backend's local layers use their band.
 
 
@@ -28,27 +27,24 @@ def measure(model: Path, texts: Texts) -> dict[str, Any]:
     agents = dict(_runnable(checkpoint))
     states = [*texts.mixed(12), texts.of(_LONG_ROW)]
 
-    def logits(layout: OptionLayout, states: list[str], **options: Any) -> Any:
-        config = dataclasses.replace(checkpoint.config, option_layout=layout)
-        laid_out = dataclasses.replace(checkpoint, config=config)
-        with laya_jax.load(laid_out, deterministic=True, **options) as agent:
-            return agent.logits(states, QUESTIONS, max_len=2048).values
-
-    def errors_in(layout: OptionLayout) -> dict[str, float]:
-        kernels = {name: agent.backend.kernels for name, agent in agents.items()}
-        found = {
-            name: pool.submit(logits, layout, states, kernels=kernels[name]) for name in agents
-        }
-        # In the opposite order, so that each row has other neighbours.
-        exact = logits(layout, states[::-1], device="cpu")[::-1]
-        return {name: float(np.abs(it.result() - exact).max()) for name, it in found.items()}
-
-    with ThreadPoolExecutor(16) as pool:  # Nearly all of the time is compiling.
-        warming = [pool.submit(it.warmup, [(1, 64), (1280, 512)]) for it in agents.values()]
-        by_layout = dict(zip(_LAYOUTS, pool.map(errors_in, _LAYOUTS), strict=True))
-    for warmed in warming:
-        warmed.result()
-    errors = {name: {layout: by_layout[layout][name] for layout in _LAYOUTS} for name in agents}
+    errors: dict[str, dict[str, float]] = {name: {} for name in agents}
+    config = dataclasses.replace(checkpoint.config, option_layout="parallel")
+    parallel = dataclasses.replace(checkpoint, config=config)
+    layouts = {
+        "sequential": (checkpoint, agents),
+        "parallel": (parallel, dict(_runnable(parallel))),
+    }
+    for layout, (_, own) in layouts.items():
+        for agent in own.values():
+            _start_compiles(agent, states, for_speed=layout == "sequential")
+    for layout, (source, own) in layouts.items():
+        with laya_jax.load(source, "cpu", deterministic=True) as on_cpu:
+            # In the opposite order, so that each row has other neighbours.
+            exact = on_cpu.logits(states[::-1], QUESTIONS, max_len=2048).values[::-1]
+        for name, agent in own.items():
+            print(f"checking {name}, {layout}", file=sys.stderr, flush=True)
+            found = agent.logits(states, QUESTIONS, max_len=2048).values
+            errors[name][layout] = float(np.abs(found - exact).max())
     passed = {
         name: all(error <= TOLERANCE[agent.backend.dtype] for error in errors[name].values())
         for name, agent in agents.items()
@@ -66,6 +62,16 @@ def _runnable(checkpoint: Checkpoint) -> Iterator[tuple[str, laya_jax.Agent]]:
             print(refusal, file=sys.stderr)
         else:
             yield f"{kernels}, {agent.backend.dtype}", agent
+
+
+def _start_compiles(agent: laya_jax.Agent, states: list[str], *, for_speed: bool) -> None:
+    """Side by side, since they are most of the check's time."""
+    runner = engine_of(agent).runner
+    lengths = (agent.encode(states, QUESTIONS, max_len=2048).segments > 0).sum(1)
+    sizes = [Size(int(length), 3) for length in lengths]
+    jobs = [sizes, *([[Size(64, 3)], [Size(512, 3)] * 64] if for_speed else [])]
+    for job in jobs:
+        runner._scheduler.own.start(best_bucket(job, runner.ladder))
 
 
 def _speeds(agents: dict[str, laya_jax.Agent], texts: Texts) -> dict[str, Any]:

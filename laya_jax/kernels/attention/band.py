@@ -32,12 +32,17 @@ class Heads(NamedTuple):
 Attend = Callable[[Heads], jax.Array]  # To an array like `q`.
 
 
-def within_band(attend: Attend, whole: Heads, *, block: int, most_share: float) -> jax.Array:
-    """`attend(whole)`, through the band if that holds at most `most_share` of the keys."""
+def within_band(
+    attend: Attend, whole: Heads, *, block: int, most_share: float, may_branch: bool
+) -> jax.Array:
+    """`attend(whole)`, through the band if that holds at most `most_share` of the keys.
+
+    Only the ids tell whether the parallel layout's band is wide enough, which takes a branch.
+    """
     mask, length = whole.keys, whole.k.shape[1]
     reach = mask.window if mask.options is None else mask.window + _OPTION_TOKENS
     reach += -reach % (block // 2)
-    if block + 2 * reach > most_share * length:
+    if block + 2 * reach > most_share * length or not (may_branch or mask.options is None):
         return attend(whole)
 
     def banded(whole: Heads) -> jax.Array:

@@ -23,7 +23,9 @@ WIDEST_HEAD = 128
 
 def attention(qkv: jax.Array, mask: AttentionMask, *, heads: int) -> jax.Array:
     # On lines of 512, copying the keys into a band costs all that it saves.
-    out = within_band(_attend, Heads.of(qkv, mask, heads), block=128, most_share=0.4)
+    out = within_band(
+        _attend, Heads.of(qkv, mask, heads), block=128, most_share=0.4, may_branch=False
+    )
     return out.reshape(*qkv.shape[:2], -1)
 
 

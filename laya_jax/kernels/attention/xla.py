@@ -20,7 +20,9 @@ _HIDDEN = -1e30
 
 def reference(qkv: jax.Array, mask: AttentionMask, *, heads: int, platform: str) -> jax.Array:
     attend = functools.partial(_attend, most_scores=_CPU_SCORES if platform == "cpu" else math.inf)
-    out = within_band(attend, Heads.of(qkv, mask, heads), block=64, most_share=0.75)
+    out = within_band(
+        attend, Heads.of(qkv, mask, heads), block=64, most_share=0.75, may_branch=platform == "cpu"
+    )
     return out.reshape(*qkv.shape[:2], -1)
 
 
