@@ -25,7 +25,6 @@ def for_requests(model: Path) -> list[Contender]:
         unrolled = _load(model)
 
     return [
-        ours(_load(model, kernels="xla"), "XLA in place of Pallas"),
         ours(unrolled, "layers unrolled, weights not stacked"),
         ours(_load(model, pinned_io=False), "JAX's own upload and readback"),
         forgetful(model),
@@ -46,7 +45,6 @@ def for_batches(model: Path) -> list[Contender]:
         return max(512, tokens)
 
     return [
-        ours(_load(model, kernels="xla"), "XLA in place of Pallas"),
         _patched(
             agent, "rows padded to 512, not packed", Bucket, "footprint", one_row_to_512_tokens
         ),

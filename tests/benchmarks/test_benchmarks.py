@@ -2,9 +2,10 @@ import json
 
 import pytest
 
-from benchmarks import comparisons, intervals, report
+from benchmarks import check, comparisons, intervals, report
 from benchmarks.contenders import Contender, ours
 from benchmarks.workloads import Texts, passages
+from laya_jax.kernels.backend import BACKENDS, Implementation
 from tests.support.requests import NOUL, text_of
 from tests.support.standins import ROOT
 
@@ -58,3 +59,19 @@ def test_the_documented_figures_are_those_of_the_saved_samples(name):
     rows = [line for line in markdown(samples).splitlines() if line.startswith("|")]
     assert rows
     assert [row for row in rows if row not in documented] == []
+
+
+@pytest.mark.slow
+def test_the_check_fails_a_backend_that_is_wrong(small_folder, monkeypatch):
+    def ops(backend):
+        xla = BACKENDS["xla"].ops(backend)
+        return xla._replace(attention=lambda *it, heads: 1.1 * xla.attention(*it, heads=heads))
+
+    monkeypatch.setitem(BACKENDS, "wrong", Implementation(ops))
+    monkeypatch.setattr(check, "_LONG_ROW", 100)
+    monkeypatch.setattr(check, "_speeds", lambda agents, _: {"timed": list(agents)})
+    found = check.measure(small_folder, Texts(small_folder))
+    assert {name.split(",")[0] for name, passed in found["passed"].items() if not passed} == {
+        "wrong"
+    }
+    assert found["timed"] == [name for name, passed in found["passed"].items() if passed]
