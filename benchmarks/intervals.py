@@ -15,6 +15,7 @@ from typing import Any
 from benchmarks import report, simulation
 from benchmarks.simulation import ECES, Model, Tally, Task
 from laya_jax._util.atomic import atomic_file
+from laya_jax.metrics.registry import METRICS
 
 DRAWS = 300
 # Classes, rows, and rows to a state.
@@ -80,14 +81,18 @@ def markdown(samples: list[dict[str, Any]]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--out", type=Path, required=True, help="where the counts go, as JSON")
-    out, samples = parser.parse_args().out, []
-    for study, setting, tally in itertools.chain(reports(), comparisons(), fits_and_curves()):
+    parser.add_argument("--metrics", nargs="+", choices=METRICS, help="study just these")
+    args, samples = parser.parse_args(), []
+    for name in set(METRICS) - set(args.metrics or METRICS):
+        del METRICS[name]
+    others = () if args.metrics else fits_and_curves()
+    for study, setting, tally in itertools.chain(reports(), comparisons(), others):
         counts = {
             field.name: dict(getattr(tally, field.name)) for field in dataclasses.fields(tally)
         }
         samples.append({"study": study, "setting": setting, **counts})
         print(study, setting, tally.missed.most_common(2), file=sys.stderr, flush=True)
-    with atomic_file(out) as file:
+    with atomic_file(args.out) as file:
         file.write(json.dumps(samples) + "\n")
     print(markdown(samples))
 

@@ -205,7 +205,9 @@ class Report:
             ]
             for it in cases
         ]
-        return table(["", "Rows", "Options", "First call, s", "Again, s", "Added MB", "T"], rows)
+        return table(
+            ["", "Rows", "Options", "First call, s", "A new size, s", "Added MB", "T"], rows
+        )
 
     def ablations(self, values: dict[str, Any]) -> str:
         mixed = values["mixed"]

@@ -15,7 +15,7 @@ from laya_jax.metrics.bootstrap import Estimate, Resampling
 from laya_jax.metrics.registry import compute_metrics
 from laya_jax.metrics.sample import PseudoStates, Sample
 
-ECES = ("ece", "ece_equal_mass", "ece_smooth")
+ECES = ("ece", "ece_equal_mass", "ece_smooth", "ece_classwise")
 _POPULATION_ROWS, _POPULATION_SEED = 200_000, 10**9
 _FRESH_ROWS = 30_000
 

@@ -2,11 +2,18 @@
 from . import plots as plots
 from ._util.version import __version__ as __version__
 from .agent import Agent as Agent, load as load
+from .calibration.conformity import SetRule as SetRule
 from .calibration.file import load_calibration as load_calibration
 from .calibration.fit import Fit as Fit
+from .calibration.priors import correct_prior as correct_prior, estimate_prior as estimate_prior
 from .calibration.refit import calibrate as calibrate
-from .calibration.rules import Calibration as Calibration, Scaling as Scaling
+from .calibration.rules import Calibration as Calibration
 from .calibration.temperatures import Temperatures as Temperatures
+from .calibration.transforms import (
+    MatrixScaling as MatrixScaling,
+    OneVsRest as OneVsRest,
+    Scaling as Scaling,
+)
 from .calibration.upstream_fits import (
     fit_abstention_thresholds as fit_abstention_thresholds,
     fit_binning_map as fit_binning_map,
@@ -31,9 +38,16 @@ from .errors import (
     StateError as StateError,
     UnsupportedError as UnsupportedError,
 )
-from .evaluation.comparison import Comparison as Comparison, compare as compare
+from .evaluation.comparison import (
+    Comparison as Comparison,
+    Comparisons as Comparisons,
+    compare as compare,
+)
+from .evaluation.learning import LearningCurve as LearningCurve, learning_curve as learning_curve
 from .evaluation.report import Report as Report
 from .evaluation.run import evaluate as evaluate
+from .evaluation.tables import ResultTable as ResultTable, table as table
+from .evaluation.variants import Variants as Variants
 from .inference.results import (
     Answer as Answer,
     ChoiceAnswer as ChoiceAnswer,
@@ -47,7 +61,7 @@ from .logits.origin import QuestionKey as QuestionKey
 from .logits.reading import read_logits as read_logits
 from .logits.table import Logits as Logits
 from .metrics.classes import Confusion as Confusion
-from .metrics.diagrams import Curve as Curve
+from .metrics.diagrams import Curve as Curve, SmoothedReliability as SmoothedReliability
 from .metrics.summary import Figure as Figure
 from .model.batch import Batch as Batch
 from .model.config import ModelConfig as ModelConfig

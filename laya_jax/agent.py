@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from laya_jax._util.compat import absent_attribute, explains_absent
 from laya_jax._util.files import StrPath
+from laya_jax._util.progress import tracked
 from laya_jax._util.waiting import waiting_for
 from laya_jax.calibration import file as calibration_file, upstream_fits
 from laya_jax.calibration.abstention import MinConfidence, parse_thresholds
@@ -218,7 +219,8 @@ class Agent:
         """
         checked = list(parse_states(given_states(states, text_column, questions)))
         prepared = self._prepare(questions, lang, max_len, head_max_len, min_confidence)
-        return list(self._answer(((it, prepared) for it in checked), batch_size, len(questions)))
+        results = self._answer(((it, prepared) for it in checked), batch_size, len(questions))
+        return list(tracked(results, "answering", "texts", len(checked)))
 
     def predict_stream(
         self,
@@ -359,7 +361,9 @@ class Agent:
         prepared = self._engine.builder.prepare(questions, max_len, head_max_len)
         states = given_states(states, text_column, questions)
         work = [(state, prepared) for state in parse_states(states)]
-        return tabulate(self._engine.run(work), self.source)
+        return tabulate(
+            tracked(self._engine.run(work), "answering", "texts", len(work)), self.source
+        )
 
     def encode(
         self,

@@ -12,18 +12,19 @@ from laya_jax.display.blocks import Chart, reliability_chart, risk_chart
 from laya_jax.display.text import printable
 from laya_jax.errors import require_extra, require_type
 from laya_jax.metrics.classes import Confusion
-from laya_jax.metrics.diagrams import Curve
+from laya_jax.metrics.diagrams import Curve, SmoothedReliability
 from laya_jax.metrics.summary import Figure
 
 Axes = Any
 _MAX_COUNTED_CLASSES, _MAX_NAMED_CLASSES = 16, 40
 
 
-def reliability(curves: Curve | Mapping[str, Curve], ax: Axes = None) -> Axes:
+def reliability(curves: SmoothedReliability | Curve | Mapping[str, Curve], ax: Axes = None) -> Axes:
     """Draw accuracy against confidence.
 
     Args:
-        curves: `report.reliability`, or curves by name, such as `fit.reliability`.
+        curves: `report.smoothed`, which is drawn over a histogram of confidence; or
+            `report.reliability`; or curves by name, such as `fit.reliability`.
         ax: Matplotlib axes to draw on. By default, new ones.
 
     Returns:
@@ -32,6 +33,8 @@ def reliability(curves: Curve | Mapping[str, Curve], ax: Axes = None) -> Axes:
     Raises:
         InputTypeError: If it is given something other than curves.
     """
+    if isinstance(curves, SmoothedReliability):
+        return _draw(reliability_chart({"": curves.curve}, curves.histogram), _axes(ax))
     return _draw(reliability_chart(_named(curves)), _axes(ax))
 
 
@@ -107,14 +110,43 @@ def intervals(figures: Mapping[str, Figure], ax: Axes = None) -> Axes:
     return ax
 
 
+def learning_curve(curves: Mapping[str, Curve], ax: Axes = None) -> Axes:
+    """Draw a held-out metric against the number of texts fitted on, with a band for each method.
+
+    Args:
+        curves: One metric's curves from `laya_jax.learning_curve`, as in `result.curves["nll"]`.
+        ax: Matplotlib axes to draw on. By default, new ones.
+
+    Returns:
+        The axes.
+
+    Raises:
+        InputTypeError: If it is given something other than curves.
+    """
+    ax = _draw_curves(curves := _named(curves), _axes(ax), "o-")
+    ax.set(xscale="log", xlabel="labelled texts")
+    sizes = sorted({size for curve in curves.values() for size in curve.x})
+    ax.set_xticks(sizes, list(map("{:,}".format, sizes)))
+    ax.minorticks_off()
+    return ax
+
+
+def _draw_curves(curves: Mapping[str, Curve], ax: Axes, style: str) -> Axes:
+    for name, curve in curves.items():
+        (line,) = ax.plot(curve.x, curve.y, style, markersize=3, label=_literal(name))
+        ax.fill_between(curve.x, curve.low, curve.high, color=line.get_color(), alpha=0.2, lw=0)
+    if any(curves):
+        ax.legend()
+    return ax
+
+
 def _draw(chart: Chart, ax: Axes) -> Axes:
+    if bars := len(chart.histogram):
+        heights = 0.3 * np.divide(chart.histogram, max(chart.histogram))
+        ax.bar(np.arange(bars) / bars, heights, 0.95 / bars, align="edge", color="lightgrey")
     if chart.has_diagonal:
         ax.plot([0, 1], [0, 1], "--", color="grey", linewidth=1)
-    for name, curve in chart.curves.items():
-        (line,) = ax.plot(curve.x, curve.y, "o-", markersize=3, label=_literal(name))
-        ax.fill_between(curve.x, curve.low, curve.high, color=line.get_color(), alpha=0.2, lw=0)
-    if any(chart.curves):
-        ax.legend()
+    _draw_curves(chart.curves, ax, "-" if chart.histogram else "o-")
     ax.set(xlabel=chart.x_label, ylabel=chart.y_label, xlim=(0, 1.01))
     ax.set_ylim(0, 1.01 if chart.has_diagonal else None)
     return ax

@@ -4,12 +4,10 @@ import re
 import shlex
 import shutil
 from pathlib import Path
-from unittest import mock
 
 import pytest
 from typer.testing import CliRunner
 
-from laya_jax.calibration.methods import METHODS
 from laya_jax.checkpoints import hub
 from laya_jax.cli.app import app
 from tests.support.standins import ROOT
@@ -21,6 +19,7 @@ MANUAL = (
     "data",
     "evaluation",
     "calibration",
+    "experiments",
     "training",
     "strategies",
     "checkpoints",
@@ -57,7 +56,6 @@ def clone(small_folder, monkeypatch, tmp_path):
 
 
 @pytest.mark.notebooks
-@mock.patch.dict(METHODS)  # An example adds to it.
 def test_the_python_examples_run(clone):
     names = {"state": "a text"}
     for example in examples("python"):

@@ -76,13 +76,35 @@ def test_files_with_the_short_digest_are_still_their_models(small_folder):
 
 def test_report_version_1():
     path = FORMATS / "report_v1.json"
-    assert Report.load(path).to_json() == json.loads(path.read_text())
+    saved, opened = json.loads(path.read_text()), Report.load(path).to_json()
+    assert {key: opened[key] for key in saved} == saved | {"version": 2}
     assert "flip_rate" in str(Report.load(path))
+
+
+def test_version_3_of_logits_and_calibration_and_2_of_reports():
+    logits = Logits.load(FORMATS / "logits_v3.npz")
+    assert (logits.texts[0][0], list(logits.columns), len(logits.each_order())) == (
+        "0",
+        ["shop"],
+        3,
+    )
+    calibration = laya_jax.load_calibration(FORMATS / "calibration_v3.json")
+    assert all([calibration.mixtures, calibration.priors, calibration.set_rules])
+    assert {type(it).__name__ for it in calibration.questions.values()} == {
+        "MatrixScaling",
+        "OneVsRest",
+    }
+    assert calibration.temperatures.by_type[1] == 9
+    saved = Report.load(FORMATS / "report_v2.json")
+    assert saved.to_json() == json.loads((FORMATS / "report_v2.json").read_text())
+    assert all([saved.class_figures, saved.set_sizes, saved.smoothed, saved.worst])
+    assert "oos_auroc" in saved.overall
+    assert_holds(Report.of(logits, calibration, draws=0).overall, saved.overall)
 
 
 def test_calibration_version_1():
     calibration = laya_jax.load_calibration(FORMATS / "calibration_v1.json")
-    assert all(vars(calibration).values())  # The fixture uses every part of the format.
+    assert all(list(vars(calibration).values())[:8])  # The fixture uses every part of the format.
     report = Report.of(FORMATS / "logits_v1.npz", calibration, draws=0)
     assert_holds(report.overall, json.loads((FORMATS / "calibrated.json").read_text()))
 
@@ -106,8 +128,8 @@ def test_training_state(small_folder, unfinished, tmp_path, version):
 
 
 def test_newer_versions_are_refused(small_folder, unfinished, tmp_path):
-    (tmp_path / "r.json").write_text('{"format": "laya-jax-report", "version": 2}')
-    with pytest.raises(DataError, match=r"version 2.*upgrade"):
+    (tmp_path / "r.json").write_text('{"format": "laya-jax-report", "version": 3}')
+    with pytest.raises(DataError, match=r"version 3.*upgrade"):
         Report.load(tmp_path / "r.json")
     header = json.dumps({"format": "laya-jax-training-state", "version": 3})
     save_file(load_file(unfinished), unfinished, {"laya_jax": header})

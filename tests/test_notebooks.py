@@ -1,12 +1,14 @@
 """The notebooks run, and are committed with their outputs.
 
 To refresh those: jupyter execute --inplace notebooks/*.ipynb
+The study fetches its data, unless STUDY_DATA names a folder that holds them.
 """
 
 import json
 
 import pytest
 
+from tests.support.shared import SHARED
 from tests.support.standins import ROOT
 
 each_notebook = pytest.mark.parametrize(
@@ -26,10 +28,16 @@ def test_it_reads_well_unopened(path):
 
 @pytest.mark.notebooks
 @each_notebook
-def test_it_runs(path, monkeypatch):
+def test_it_runs(path, monkeypatch, small_folder):
     import nbclient
     import nbformat
 
     monkeypatch.delenv("LAYA_JAX_DETERMINISTIC")
-    notebook = nbclient.execute(nbformat.read(path, 4), cwd=path.parent, timeout=600)
+    notebook = nbformat.read(path, 4)
+    if "study" in path.stem:  # The demo model takes minutes over rows of so many options.
+        if not SHARED.is_dir():
+            pytest.skip("needs the ../shared folder")
+        monkeypatch.setenv("STUDY_DATA", str(SHARED / "data"))
+        notebook.cells[1].source += f"\nMODEL = {str(small_folder)!r}"
+    nbclient.execute(notebook, cwd=path.parent, timeout=600)
     assert notebook.cells[1].execution_count == 1

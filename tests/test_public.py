@@ -13,14 +13,15 @@ import typer
 import laya_jax
 from laya_jax import plots
 from laya_jax.calibration.fit import Scores
-from laya_jax.calibration.guarantees import Abstention, PredictionSets
+from laya_jax.calibration.guarantees import Abstention
+from laya_jax.calibration.sets import PredictionSets
 from laya_jax.calibration.temperatures import Temperatures
 from laya_jax.cli.app import app
 from laya_jax.evaluation.comparison import Difference
 from laya_jax.logits.origin import QuestionKey, Source
+from laya_jax.logits.predictions import Predictions
 from laya_jax.metrics.classes import Confusion
 from laya_jax.metrics.diagrams import Curve
-from laya_jax.metrics.outcomes import Predictions
 from laya_jax.model.network import HiddenStates, Output
 from laya_jax.routing.language import Detection
 from laya_jax.runtime.buckets import Bucket
@@ -92,7 +93,8 @@ def is_extended(old, new):
     if (rest := re.search(r", \*\*\w+\)$", old)) and new.endswith(rest[0]):
         old, new = (it.removesuffix(rest[0]) + ")" for it in (old, new))
     added = new.removeprefix(old.removesuffix(")") + ", ")
-    is_optional = all(it == "*" or "=" in it for it in added.removesuffix(")").split(", "))
+    arguments = re.sub(r"\([^()]*\)", "", added.removesuffix(")")).split(", ")
+    is_optional = all(it.startswith("*") or "=" in it for it in arguments)
     return old.endswith(")") and added != new and is_optional
 
 

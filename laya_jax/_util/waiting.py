@@ -9,20 +9,36 @@ from typing import Any
 PATIENCE_SECONDS = 2.0
 
 
+class NotebookLine:
+    """A line of a cell's output that each write replaces. It needs no widget."""
+
+    encoding = "utf-8"
+
+    def __init__(self) -> None:
+        self._handle: Any = None
+
+    def write(self, text: str) -> None:
+        shown = {"text/plain": text.strip()}
+        if self._handle:
+            self._handle.update(shown, raw=True)
+        elif text.strip():
+            self._handle = sys.modules["IPython.display"].display(shown, raw=True, display_id=True)
+
+    def flush(self) -> None:
+        pass
+
+
 @contextlib.contextmanager
 def waiting_for(activity: str) -> Iterator[None]:
     """Name the activity if the block outlasts a person's patience. Logs and pipes get nothing."""
-    ipython = sys.modules.get("IPython")
-    in_notebook = hasattr(ipython and ipython.get_ipython(), "kernel")
-    if not in_notebook and not _at_a_terminal():
+    in_notebook, line = in_a_notebook(), NotebookLine()
+    if not in_notebook and not at_a_terminal():
         yield
         return
-    displays: list[Any] = []
 
     def show() -> None:
         if in_notebook:
-            display = sys.modules["IPython.display"].display
-            displays.append(display({"text/plain": _notice(activity)}, raw=True, display_id=True))
+            line.write(_notice(activity))
         else:
             tell_terminal(activity)
 
@@ -34,12 +50,11 @@ def waiting_for(activity: str) -> Iterator[None]:
     finally:
         timer.cancel()
         timer.join()
-        for display in displays:
-            display.update({"text/plain": ""}, raw=True)  # A saved notebook should not keep it.
+        line.write("")  # A saved notebook should not keep it.
 
 
 def tell_terminal(activity: str) -> None:
-    if _at_a_terminal():
+    if at_a_terminal():
         print(_notice(activity), file=sys.stderr, flush=True)
 
 
@@ -47,7 +62,12 @@ def _notice(activity: str) -> str:
     return f"laya-jax: {activity}..."
 
 
-def _at_a_terminal() -> bool:
+def in_a_notebook() -> bool:
+    ipython = sys.modules.get("IPython")
+    return hasattr(ipython and ipython.get_ipython(), "kernel")
+
+
+def at_a_terminal() -> bool:
     # A progress bar replaces `sys.stderr` with a proxy that writes above it.
     stream: Any = getattr(sys.stderr, "rich_proxied_file", sys.stderr)
     try:

@@ -2,21 +2,31 @@
 
 import dataclasses
 import math
+import sys
 from collections.abc import Mapping
 from typing import Any
 
 from laya_jax._util.atomic import write_json
 from laya_jax._util.files import StrPath, read_json, require_format, require_version
 from laya_jax.calibration.abstention import parse_thresholds
+from laya_jax.calibration.conformity import SCORES, Group, SetRule
 from laya_jax.calibration.provenance import OWN_KEY, Provenance, Wordings
-from laya_jax.calibration.rules import Bins, Calibration, Scaling, require_servable
-from laya_jax.calibration.temperatures import parse_languages, parse_temperatures
+from laya_jax.calibration.rules import Bins, Calibration, require_servable
+from laya_jax.calibration.temperatures import (
+    CLAMP,
+    parse_languages,
+    parse_temperatures,
+    passes_clamp,
+)
+from laya_jax.calibration.transforms import MatrixScaling, OneVsRest, Scaling, Transform
 from laya_jax.errors import DataError, brief
-from laya_jax.logits.origin import QuestionKey, Source, Wording
+from laya_jax.logits.origin import QuestionKey, Source, Wording, same_weights
 from laya_jax.logits.sketch import Sketch
+from laya_jax.logits.table import Logits
 
 UPSTREAM_VERSION = 2
-FORMAT, VERSION = "laya-jax-calibration", 2
+FORMAT, VERSION = "laya-jax-calibration", 3
+_TRANSFORMS = {"scale": Scaling, "matrix": MatrixScaling, "slope": OneVsRest}  # By first field.
 
 
 def save_calibration(path: StrPath, calibration: Calibration, source: Source) -> None:
@@ -54,6 +64,13 @@ def to_json(calibration: Calibration) -> dict[str, Any]:
             key._asdict() | scaling._asdict() | _wordings_to_json(provenance.scaled.get(key))
             for key, scaling in calibration.questions.items()
         ],
+        "is_clamped": not passes_clamp(calibration.temperatures, *calibration.languages.values()),
+        "mixtures": dict(calibration.mixtures),
+        "priors": [key._asdict() | {"weights": it} for key, it in calibration.priors.items()],
+        "set_rules": [
+            ({"bucket": group} if isinstance(group, str) else group._asdict()) | rule._asdict()
+            for group, rule in calibration.set_rules.items()
+        ],
         "min_confidence": dict(calibration.min_confidence),
         "set_floors": dict(calibration.set_floors),
         "promised_for": sorted(calibration.promised_for, key=str),
@@ -80,19 +97,22 @@ def from_json(document: Any, name: str) -> Calibration:
         require_version(document["version"], UPSTREAM_VERSION, name)
     own = document.get(OWN_KEY, {"format": FORMAT, "version": VERSION})
     require_format(own, FORMAT, VERSION, name)
-    temperatures = parse_temperatures(document, name)
+    clamp = CLAMP if own.get("is_clamped", True) else (sys.float_info.min, math.inf)
+    temperatures = parse_temperatures(document, name, clamp=clamp)
     try:
         thresholds = {
             key: parse_thresholds(own[key]).by_bucket if own.get(key) else {}
-            for key in ("min_confidence", "set_floors")
+            for key in ("min_confidence", "set_floors", "mixtures")
         }
         return Calibration(
             temperatures,
             parse_binning(document.get("binning_map")),
-            parse_languages(own.get("lang_temperatures"), temperatures),
+            parse_languages(own.get("lang_temperatures"), temperatures, clamp),
             dict(map(_scaling, own.get("questions", ()))),
             promised_for=frozenset(own.get("promised_for", ())),
             provenance=_provenance(document, own),
+            priors=dict(map(_prior, own.get("priors", ()))),
+            set_rules=dict(map(_set_rule, own.get("set_rules", ()))),
             **thresholds,
         )
     except (ValueError, TypeError, KeyError, AttributeError) as error:
@@ -117,12 +137,50 @@ def served_by(source: Source) -> Calibration:
     return from_json(source.calibration, "the logits") if source.calibration else Calibration()
 
 
-def _scaling(entry: Mapping[str, Any]) -> tuple[QuestionKey, Scaling]:
-    key = _key(entry)
-    scaling = Scaling(tuple(entry["scale"]), tuple(entry["bias"]))
-    if not all(_are_finite(part) and len(part) == len(key.options) for part in scaling):
-        raise ValueError(f"question {brief(key.id)} needs a scale and a bias for each option")
-    return key, scaling
+def only_source(table: Logits) -> Source:
+    sources = table.sources.values
+    first = max(sources, key=lambda source: len(source.weights or ""))
+    if not all(
+        same_weights(first.weights, source.weights)
+        and (first.config, served_by(first)) == (source.config, served_by(source))
+        for source in sources
+    ):
+        raise DataError(
+            f"these logits come from several checkpoints, {[source.name for source in sources]}; "
+            "calibrate one at a time, with logits.where(model=...)"
+        )
+    return first
+
+
+def _scaling(entry: Mapping[str, Any]) -> tuple[QuestionKey, Transform]:
+    key, first = _key(entry), next((name for name in _TRANSFORMS if name in entry), "scale")
+    rows = entry[first] if first == "matrix" else [entry[first]]
+    is_square = first != "matrix" or len(rows) == len(key.options)
+    if not (is_square and all(_is_one_each(it, key) for it in (*rows, entry["bias"]))):
+        raise ValueError(f"question {brief(key.id)} needs a {first} and a bias for each option")
+    factors: Any = tuple(map(tuple, rows)) if first == "matrix" else tuple(rows[0])
+    return key, _TRANSFORMS[first](factors, tuple(entry["bias"]))
+
+
+def _prior(entry: Mapping[str, Any]) -> tuple[QuestionKey, tuple[float, ...]]:
+    key, weights = _key(entry), entry["weights"]
+    if not (_is_one_each(weights, key) and min(weights) > 0):
+        raise ValueError(f"question {brief(key.id)} needs a positive weight for each option")
+    return key, tuple(weights)
+
+
+def _set_rule(entry: Mapping[str, Any]) -> tuple[Group, SetRule]:
+    group = entry.get("bucket") or _key(entry)
+    rule = SetRule(tuple(entry["floors"]), *(entry[name] for name in SetRule._fields[1:]))
+    counts = (1,) if isinstance(group, str) else (1, len(group.options))
+    is_sound = len(rule.floors) in counts and _are_finite((*rule.floors, *rule[2:]))
+    if not (is_sound and rule.score in SCORES):
+        raise ValueError(f"{brief(rule)} is no rule for the prediction sets of {brief(group)}")
+    return group, rule
+
+
+def _is_one_each(values: Any, key: QuestionKey) -> bool:
+    return _are_finite(values) and len(values) == len(key.options)
 
 
 def _are_finite(values: Any) -> bool:

@@ -1,20 +1,24 @@
 """What `calibrate` returns."""
 
 import dataclasses
+import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from laya_jax._util.files import StrPath, as_dicts
 from laya_jax.calibration import file
 from laya_jax.calibration.abstention import ABSTAIN_ALWAYS
-from laya_jax.calibration.guarantees import Abstention, PredictionSets
+from laya_jax.calibration.guarantees import Abstention
 from laya_jax.calibration.rules import Calibration
+from laya_jax.calibration.sets import PredictionSets
 from laya_jax.display import blocks
 from laya_jax.display.blocks import Document, Notes, Table, interval, number
 from laya_jax.display.displayable import Displayable
-from laya_jax.errors import ArgumentError, brief
+from laya_jax.errors import ArgumentError, DataError, brief, warn
 from laya_jax.logits.origin import Source
+from laya_jax.logits.predictions import Predictions
+from laya_jax.logits.table import Logits
 from laya_jax.metrics.diagrams import Curve
 from laya_jax.metrics.summary import Figure
 
@@ -47,7 +51,7 @@ class Fit(Displayable):
         temperatures: Each fitted temperature, with its interval.
         reliability: The curves "before" and "after".
         abstention: For each option bucket, the threshold and what it accepts.
-        prediction_sets: For each option bucket, the sets' least probability and mean size.
+        prediction_sets: For each option bucket or question, the sets' `floor` and `mean_size`.
         notes: What limits the fit, in words.
     """
 
@@ -64,6 +68,20 @@ class Fit(Displayable):
     abstention: dict[str, Abstention]
     prediction_sets: dict[str, PredictionSets]
     notes: tuple[str, ...]
+    _folds: tuple[Logits, Callable[[], Predictions]] | None = dataclasses.field(
+        default=None, compare=False
+    )
+
+    @functools.cached_property
+    def held_out(self) -> Logits:
+        """The cross-validated rows, each with the probabilities of a fit that never saw it."""
+        if self._folds is None:
+            raise DataError("only a fit from `calibrate` has held-out predictions")
+        table, predict = self._folds
+        predictions = predict()
+        if (predictions.confidence != predictions.probabilities.max(1)).any():
+            warn("held_out has the probabilities alone, without the fit's map of the confidence")
+        return table.with_probabilities(predictions.probabilities)
 
     @property
     def min_confidence(self) -> dict[str, float]:
@@ -144,7 +162,7 @@ class Fit(Displayable):
                 [name, f"{it.n:,}", f"{it.floor:.3g}", f"{it.mean_size:.2f}"]
                 for name, it in self.prediction_sets.items()
             ]
-            yield Table("Prediction sets", ["bucket", "n", "least probability", "mean size"], rows)
+            yield Table("Prediction sets", ["group", "n", "floor", "mean size"], rows)
 
 
 CalibrationSource = Fit | Calibration | StrPath

@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from laya_jax._util.languages import primary_language
+from laya_jax.calibration.mixture import fit_mixtures
 from laya_jax.calibration.provenance import wordings_by
-from laya_jax.calibration.rules import Calibration, Scaling, changed_buckets, without_fits_on
+from laya_jax.calibration.rules import Calibration, changed_buckets, refitting
 from laya_jax.calibration.scaling import fit_groups, tabulate_slopes
-from laya_jax.calibration.temperatures import CLAMP, Temperatures
-from laya_jax.calibration.vector import fit_vectors
+from laya_jax.calibration.temperatures import Clamp, Temperatures
+from laya_jax.calibration.transforms import Scaling, Transform
+from laya_jax.calibration.vector import OptionFit, fit_each_question
 from laya_jax.logits.column import Column, Indices
 from laya_jax.logits.origin import QuestionKey
 from laya_jax.logits.table import Logits
@@ -30,18 +32,32 @@ class TemperatureGroups(NamedTuple):
 
     groups: Mapping[Any, Indices]
     unclamped: Mapping[Any, Floats]
+    clamp: Clamp
 
     def of(self, name: Hashable) -> Floats:
-        return self.unclamped[name].clip(*CLAMP).round(4)
+        return self.unclamped[name].clip(*self.clamp).round(4)
 
 
 class Fitter:
     """Temperatures form a tree: types, then option buckets, then languages or questions."""
 
-    def __init__(self, logits: Logits, served: Calibration, resampling: Resampling) -> None:
+    def __init__(
+        self,
+        logits: Logits,
+        served: Calibration,
+        resampling: Resampling,
+        clamp: Clamp,
+        slopes: np.ndarray | None = None,
+    ) -> None:
+        self.clamp = clamp
         self.logits, self.served, self.resampling = logits, served, resampling
-        self.slopes, self.states = tabulate_slopes(logits), int(logits.states.max()) + 1
+        self.slopes = tabulate_slopes(logits) if slopes is None else slopes
+        self.states = int(logits.states.max()) + 1
         self._resamples = range(len(resampling.weights))
+
+    def for_resample(self, index: int) -> "Fitter":
+        one = self.resampling._replace(weights=self.resampling.weights[[index]])
+        return Fitter(self.logits, self.served, one, self.clamp, self.slopes)
 
     @functools.cached_property
     def types(self) -> TemperatureGroups:
@@ -78,6 +94,10 @@ class Fitter:
         return {key: rows for key, rows in groups.items() if len(key.options) > 1}
 
     @functools.cached_property
+    def mixture_groups(self) -> dict[str, Indices]:
+        return self.logits.buckets.groups(MIN_VECTOR_ROWS)
+
+    @functools.cached_property
     def map_groups(self) -> dict[str, Indices]:
         return self.logits.buckets.groups(MIN_MAP_ROWS)
 
@@ -85,13 +105,7 @@ class Fitter:
         return [self._retempered(resample, {}) for resample in self._resamples]
 
     def by_option_bucket(self) -> list[Calibration]:
-        fitted = {
-            bucket: self.option_buckets.of(bucket).tolist() for bucket in self.option_buckets.groups
-        }
-        return [
-            self._retempered(resample, {b: t[resample] for b, t in fitted.items()})
-            for resample in self._resamples
-        ]
+        return [self._retempered(it, self._bucket_temperatures(it)) for it in self._resamples]
 
     def by_language(self) -> list[Calibration]:
         calibrations = []
@@ -113,11 +127,27 @@ class Fitter:
             [{key: scaling(key, resample) for key in groups} for resample in self._resamples]
         )
 
-    def by_option(self, *, scales_each_option: bool) -> list[Calibration]:
+    def by_option(self, fit: OptionFit) -> list[Calibration]:
         groups = self.vector_groups
         temperatures = {key: self.questions.of(key) for key in groups}
-        data = self.logits, groups, self.resampling, temperatures
-        return self._scaled(fit_vectors(*data, scales_each_option=scales_each_option))
+        data = self.logits, groups, self.resampling, temperatures, self.clamp
+        return self._scaled(fit_each_question(fit, *data))
+
+    def with_uniform(self) -> list[Calibration]:
+        groups = self.mixture_groups
+        temperatures = {bucket: self.option_buckets.of(bucket) for bucket in groups}
+        fitted = fit_mixtures(self.logits, groups, self.resampling, temperatures, self.clamp)
+        calibrations = []
+        for resample, pairs in enumerate(fitted):
+            tempered = self._bucket_temperatures(resample) | {b: t for b, (t, _) in pairs.items()}
+            base = self._retempered(resample, tempered)
+            mixtures = {**base.mixtures, **{b: share for b, (_, share) in pairs.items()}}
+            calibrations.append(dataclasses.replace(base, mixtures=mixtures))
+        return calibrations
+
+    def _bucket_temperatures(self, resample: int) -> dict[str, float]:
+        fitted = self.option_buckets
+        return {bucket: float(fitted.of(bucket)[resample]) for bucket in fitted.groups}
 
     def _fit_groups(
         self,
@@ -127,9 +157,9 @@ class Fitter:
     ) -> TemperatureGroups:
         priors = {name: prior(name) for name in groups}
         unclamped = fit_groups(self.slopes, groups, self.resampling, priors, width)
-        return TemperatureGroups(groups, unclamped)
+        return TemperatureGroups(groups, unclamped, self.clamp)
 
-    def _scaled(self, scalings: list[dict[QuestionKey, Scaling]]) -> list[Calibration]:
+    def _scaled(self, scalings: list[dict[QuestionKey, Transform]]) -> list[Calibration]:
         known, wordings = self.served.provenance, wordings_by(self.logits, lambda key: key)
         provenance = known._replace(
             scaled={**known.scaled, **{key: wordings[key] for key in scalings[0]}}
@@ -156,7 +186,7 @@ class Fitter:
         }
         asked = {key for key in self.logits.questions.values if key.bucket in seen}
         return dataclasses.replace(
-            without_fits_on(served, seen | changed_buckets(served, new)),
+            refitting(served, seen | changed_buckets(served, new)),
             temperatures=new,
             languages=languages,
             questions={key: it for key, it in served.questions.items() if key not in asked},

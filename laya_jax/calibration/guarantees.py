@@ -1,26 +1,26 @@
-"""Abstention thresholds and prediction sets whose guarantees hold for any number of rows.
-
-Both assume that the calibration examples and future ones are independent draws from one
-distribution, and that these rows played no part in fitting the probabilities.
-"""
+"""Abstention thresholds whose guarantee holds for any number of rows."""
 
 import math
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import bdtr
+from scipy.special import bdtr, expit, log_expit, logit, ndtri
 
 from laya_jax.calibration.abstention import ABSTAIN_ALWAYS
+from laya_jax.calibration.posterior import Parameter, posterior_mode
+from laya_jax.calibration.reserve import independent_rows
 from laya_jax.calibration.rules import Calibration
-from laya_jax.errors import DataError
-from laya_jax.logits.column import Indices
+from laya_jax.logits.predictions import DECIMALS
 from laya_jax.logits.table import Logits
 from laya_jax.metrics.bootstrap import Floats
-from laya_jax.metrics.outcomes import DECIMALS, Outcomes, subset
+from laya_jax.metrics.outcomes import Outcomes
 
 Judged = tuple[Floats, Floats]  # Rounded confidences, and whether each answer was right.
+
 _STEPS = 10**DECIMALS
+_TRUSTED_ROWS = 400  # With so many, the errors that were seen count as much as the smooth curve.
+_POWER = 0.8  # The chance of success for which the examples needed are given.
 
 
 class Abstention(NamedTuple):
@@ -30,10 +30,36 @@ class Abstention(NamedTuple):
     error: float | None  # Among those.
 
 
-class PredictionSets(NamedTuple):
-    floor: float
-    n: int
-    mean_size: float
+def fit_abstention(
+    calibration: Calibration,
+    tables: tuple[Logits, Logits],
+    target_error: float,
+    certainty: float,
+    seed: int,
+) -> tuple[dict[str, Abstention], list[str]]:
+    """From the rows that were fitted on and the reserved ones: the thresholds, and notes."""
+    pilot, reserved = tables
+    tried, tested = (Outcomes.of(table, calibration.apply(table)) for table in tables)
+    pilot_rows, found = pilot.buckets.groups(), {}
+    notes = [
+        f"with probability {certainty:g} in each option bucket, accepted answers are wrong at most "
+        f"{target_error:g} of the time, on data drawn like these; upstream does not read the "
+        "thresholds"
+    ]
+    examples = sum(len(np.unique(table.state_index)) for table in tables)
+    for bucket, rows in independent_rows(reserved, reserved.buckets.groups(), seed).items():
+        earlier = pilot_rows.get(bucket, rows[:0])
+        hint, judged = (
+            (it.confidence[own], it.correct[own]) for it, own in ((tried, earlier), (tested, rows))
+        )
+        threshold = abstention_threshold(hint, judged, target_error, certainty)
+        kept = judged[0] >= threshold
+        error = float(1 - judged[1][kept].mean()) if kept.any() else None
+        found[bucket] = Abstention(threshold, len(rows), float(kept.mean()), error)
+        if threshold == ABSTAIN_ALWAYS:
+            needed = rows_needed(np.hstack([hint, judged]), target_error, certainty)
+            notes += _advice(bucket, target_error, needed and needed / len(rows), examples)
+    return found, notes
 
 
 def abstention_threshold(
@@ -44,106 +70,68 @@ def abstention_threshold(
     Thresholds are tested on the reserved answers in a fixed sequence, downward until one fails,
     which needs no correction for testing many. The pilot says where best to start.
     """
-    # The pilot's very best threshold lies just above its first errors, which is a matter of luck.
-    evidence = _p_values(*pilot, target_error)
-    ample = max(evidence.min(), min(evidence.min() ** 0.6, (1 - certainty) / 4))
-    start = int(np.flatnonzero(evidence <= ample)[-1])
-    failed = np.flatnonzero(_p_values(*reserved, target_error)[: start + 1] > 1 - certainty)
-    lowest = int(failed.max(initial=-1)) + 1
+    shares, errors = _expected(pilot)
+    margins = (target_error - errors) * np.sqrt(shares * len(reserved[0]))
+    margins /= math.sqrt(target_error * (1 - target_error))  # In standard errors.
+    # Where success is likely from many starts, the highest is safest from the curve's faults.
+    margins[shares == 0] = -np.inf
+    ample = min(margins.max(), max(0.8 * margins.max(), ndtri(certainty) + 1.5))
+    start = int(np.flatnonzero(margins >= ample)[-1])
+    accepted, wrong = (_from_the_top(reserved[0], it) for it in (None, 1 - reserved[1]))
+    p_values = bdtr(wrong.round().astype(int), accepted, target_error)[: start + 1]
+    lowest = int(np.flatnonzero(p_values > 1 - certainty).max(initial=-1)) + 1
     return lowest / _STEPS if lowest <= start else ABSTAIN_ALWAYS
 
 
-def _p_values(confidence: Floats, correct: Floats, target_error: float) -> Floats:
-    """At each threshold, how likely so few errors would be if their rate were the target."""
-    level = np.rint(confidence * _STEPS).astype(np.intp)
-    accepted, errors = (
-        np.bincount(level, weights, _STEPS + 1)[::-1].cumsum()[::-1].round().astype(int)
-        for weights in (None, 1 - correct)
+def rows_needed(judged: Any, target_error: float, certainty: float) -> float | None:
+    """About how many reserved rows would certify some threshold, or None if no number would."""
+    shares, errors = _expected(judged)
+    if not (meets := (errors < target_error) & (shares > 0)).any():
+        return None
+    shares, errors = shares[meets], errors[meets]
+    gap = target_error - errors
+    noise = ndtri(certainty) * math.sqrt(target_error * (1 - target_error))
+    noise += ndtri(_POWER) * np.sqrt(errors * (1 - errors))
+    return float((((noise / gap) ** 2 + 1 / gap) / shares).min())  # 1 / gap is for discreteness.
+
+
+def _advice(bucket: str, target: float, growth: float | None, examples: int) -> Iterator[str]:
+    failed = (
+        f"no threshold can guarantee an error of {target:g} for {bucket}, so it abstains on all"
     )
-    return bdtr(errors, accepted, target_error)
-
-
-def set_floor(label_probability: Floats, coverage: float) -> float:
-    """Options at least this probable hold the label at least `coverage` of the time."""
-    count = len(label_probability)
-    missed = count - math.ceil((count + 1) * coverage - 1e-9)
-    # The margin keeps a tie in the set however the softmax happens to round.
-    return 0.0 if missed < 0 else float(np.sort(label_probability)[missed]) * (1 - 1e-6)
-
-
-def halves(logits: Logits, seed: int) -> tuple[Logits, Logits]:
-    """By example and not by text: a text that recurs in traffic must weigh as often as it does."""
-    examples, numbers = np.unique(logits.state_index, return_inverse=True)
-    if len(examples) < 2:
-        raise DataError("a guarantee needs two examples or more")
-    first = np.random.default_rng(seed).permutation(len(examples))[numbers] % 2 == 0
-    return logits.take(first), logits.take(~first)
-
-
-def fit_abstention(
-    calibration: Calibration,
-    pilot: Logits,
-    reserved: Logits,
-    target_error: float,
-    certainty: float,
-    seed: int,
-) -> dict[str, Abstention]:
-    tried, tested = (Outcomes.of(table, calibration.apply(table)) for table in (pilot, reserved))
-    pilot_rows, found = pilot.buckets.groups(), {}
-    for bucket, rows in _independent_rows(reserved, seed).items():
-        confidence, correct = tested.confidence[rows], tested.correct[rows]
-        earlier = pilot_rows.get(bucket, rows[:0])
-        hint = tried.confidence[earlier], tried.correct[earlier]
-        threshold = abstention_threshold(hint, (confidence, correct), target_error, certainty)
-        kept = confidence >= threshold
-        error = float(1 - correct[kept].mean()) if kept.any() else None
-        found[bucket] = Abstention(threshold, len(rows), float(kept.mean()), error)
-    return found
-
-
-def fit_sets(
-    calibration: Calibration, logits: Logits, coverage: float, seed: int
-) -> dict[str, PredictionSets]:
-    predictions, found = calibration.apply(logits), {}
-    for bucket, rows in _independent_rows(logits, seed).items():
-        table, part = subset(logits, predictions, rows)
-        floor = set_floor(predictions.probabilities[rows, logits.labels[rows]], coverage)
-        sets = part._replace(set_floor=np.full(len(rows), floor)).sets
-        sizes = (sets & np.isfinite(table.values)).sum(1)
-        found[bucket] = PredictionSets(floor, len(rows), float(sizes.mean()))
-    return found
-
-
-def abstention_notes(
-    found: Mapping[str, Abstention], target: float, certainty: float
-) -> Iterator[str]:
-    yield (
-        f"with probability {certainty:g} in each option bucket, accepted answers are wrong at most "
-        f"{target:g} of the time, on data drawn like these; upstream does not read the thresholds"
-    )
-    if failed := [name for name, it in found.items() if it.threshold == ABSTAIN_ALWAYS]:
-        # The fewest accepted answers, all of them right, that can certify the target.
-        needed = math.ceil(math.log(1 - certainty) / math.log(1 - target))
+    if growth is None:
+        yield f"{failed}; even its surest answers seem to be wrong more often, so loosen the target"
+    else:
+        needed = float(f"{max(growth, 1.5) * examples:.2g}")
         yield (
-            f"no threshold can guarantee an error of {target:g} for {', '.join(failed)}, so it "
-            f"abstains on all. Loosen the target or label more: it takes {2 * needed} examples if "
-            "no answer is wrong, and many more if some are"
+            f"{failed}; judging by these rows, about {needed:,.0f} examples would be enough, or "
+            "loosen the target"
         )
 
 
-def set_notes(found: Mapping[str, PredictionSets], coverage: float) -> Iterator[str]:
-    yield (
-        f"prediction sets hold the label at least {coverage:g} of the time, on average over data "
-        "drawn like these; upstream does not give them"
-    )
-    if full := [name for name, it in found.items() if it.floor == 0]:
-        yield f"{', '.join(full)} has too few rows for that, so its sets hold every option"
+def _expected(judged: Judged) -> tuple[Floats, Floats]:
+    """At each threshold, the share of answers that it would accept, and their error.
+
+    Where a few rows happen to be wrong is mostly luck, so they count through a logistic curve.
+    """
+    confidence, correct = judged
+    features = np.stack([logit(confidence.clip(1e-4, 1 - 1e-4)), np.ones(len(confidence))])
+
+    def loss(shift: Floats) -> tuple[float, Any]:
+        scores = features[0] + shift @ features
+        return -(correct * scores + log_expit(-scores)).sum(), [
+            features @ (expit(scores) - correct)
+        ]
+
+    curvature = np.square(features) @ (confidence * (1 - confidence) + 0.01)
+    (shift,) = posterior_mode(loss, Parameter(0.5, curvature))
+    smooth, trust = expit(features[0] + shift @ features), len(correct) / _TRUSTED_ROWS
+    wrong = 1 - (smooth + trust * correct) / (1 + trust)
+    accepted, errors = (_from_the_top(confidence, it) for it in (None, wrong))
+    return accepted / max(1, len(correct)), errors / np.maximum(1, accepted)
 
 
-def _independent_rows(logits: Logits, seed: int) -> dict[str, Indices]:
-    """In each bucket, one row of each example, since its rows fail together."""
-    rng, found = np.random.default_rng(seed), {}
-    for bucket, rows in logits.buckets.groups().items():
-        shuffled = rng.permutation(rows)
-        found[bucket] = shuffled[np.unique(logits.state_index[shuffled], return_index=True)[1]]
-    return found
+def _from_the_top(confidence: Floats, weights: Floats | None) -> np.ndarray:
+    """At each threshold, the sum over the rows that reach it."""
+    level = np.rint(confidence * _STEPS).astype(np.intp)
+    return np.bincount(level, weights, _STEPS + 1)[::-1].cumsum()[::-1]

@@ -5,11 +5,11 @@ ones fit all folds at once, through `Fitter`.
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from laya_jax.calibration import binning
+from laya_jax.calibration import binning, vector
 from laya_jax.calibration.fitter import (
     MIN_MAP_ROWS,
     MIN_ROWS,
@@ -18,11 +18,15 @@ from laya_jax.calibration.fitter import (
     TemperatureGroups,
 )
 from laya_jax.calibration.rules import Calibration, FunctionCalibration
-from laya_jax.calibration.temperatures import Temperatures, parse_temperatures
+from laya_jax.calibration.temperatures import Clamp, Temperatures, parse_temperatures
+from laya_jax.errors import ArgumentError, InputTypeError, brief, require_choice
 from laya_jax.logits.table import Logits
 from laya_jax.metrics.bootstrap import Floats
+from laya_jax.prompt.questions import MAX_OPTIONS
 
 Apply = Callable[[Logits], Floats]  # To probabilities [N, K], with zeros beyond a row's options.
+FitFunction = Callable[[Logits], Apply | Calibration]
+Methods = str | FitFunction | Sequence[str | FitFunction] | Mapping[str, str | FitFunction]
 
 
 class Method(NamedTuple):
@@ -38,9 +42,7 @@ class Method(NamedTuple):
     temperatures: Callable[[Fitter], TemperatureGroups] | None = None  # For the fit's table.
 
 
-def from_function(
-    fit: Callable[[Logits], Apply | Calibration], *, auto: bool = False, is_portable: bool = False
-) -> Method:
+def from_function(fit: FitFunction, *, auto: bool = False, is_portable: bool = False) -> Method:
     """A method from `fit(train)`, which is called for all the rows and then without each fold.
 
     It may return a function from `Logits` to probabilities, which can be cross-validated, reported
@@ -52,19 +54,22 @@ def from_function(
     def fit_each_fold(fitter: Fitter) -> list[Calibration]:
         folds = fitter.resampling
         fitted = (fit(fitter.logits.take(weights[folds.block] > 0)) for weights in folds.weights)
-        return [
-            _clamped(it) if isinstance(it, Calibration) else FunctionCalibration(function=it)
-            for it in fitted
-        ]
+        return [_as_calibration(it, fitter.clamp) for it in fitted]
 
     return Method(fit_each_fold, is_portable=is_portable, auto_tries=lambda _: auto)
 
 
-def _clamped(fitted: Calibration) -> Calibration:
-    """As its file would be served, so that its held-out figures are true of that."""
+def _as_calibration(fitted: Apply | Calibration, limits: Clamp) -> Calibration:
+    if not isinstance(fitted, Calibration):
+        if not callable(fitted):
+            raise InputTypeError(
+                "a calibration method must return a function from Logits to probabilities, or a "
+                f"Calibration, not {type(fitted).__name__}"
+            )
+        return FunctionCalibration(function=fitted)
 
     def clamp(temperatures: Temperatures) -> Temperatures:
-        return parse_temperatures(temperatures.to_tables(), "the method's fit")
+        return parse_temperatures(temperatures.to_tables(), "the method's fit", clamp=limits)
 
     languages = {code: clamp(it) for code, it in fitted.languages.items()}
     return dataclasses.replace(fitted, temperatures=clamp(fitted.temperatures), languages=languages)
@@ -88,11 +93,11 @@ def _names_questions(fitter: Fitter) -> bool:
     return all(key.id is not None for key in fitter.logits.questions.values)
 
 
-def _by_option(*, scales_each_option: bool) -> Method:
+def _by_option(fit: vector.OptionFit, most_options: int = MAX_OPTIONS) -> Method:
     return Method(
-        partial(Fitter.by_option, scales_each_option=scales_each_option),
+        partial(Fitter.by_option, fit=fit),
         missing=partial(_missing_questions, rows=MIN_VECTOR_ROWS),
-        auto_tries=_names_questions,
+        auto_tries=lambda it: all(len(key.options) <= most_options for key in it.vector_groups),
     )
 
 
@@ -119,8 +124,17 @@ METHODS: dict[str, Method] = {
         ),
         temperatures=lambda it: it.questions,
     ),
-    "bias": _by_option(scales_each_option=False),
-    "vector": _by_option(scales_each_option=True),
+    "mixture": Method(
+        Fitter.with_uniform,
+        missing=lambda it: (
+            None if it.mixture_groups else f"{MIN_VECTOR_ROWS} rows in one option bucket"
+        ),
+    ),
+    "bias": _by_option(vector.fit_bias),
+    "vector": _by_option(vector.fit_vector),
+    "one_vs_rest": _by_option(vector.fit_one_vs_rest),
+    # With more options, its many weights take long to fit and are nearly all prior.
+    "matrix": _by_option(vector.fit_matrix, most_options=20),
     "isotonic": Method(fit_map=binning.ISOTONIC, is_portable=True, missing=_missing_option_buckets),
     "histogram": Method(
         fit_map=binning.HISTOGRAM, is_portable=True, missing=_missing_option_buckets
@@ -131,3 +145,26 @@ METHODS: dict[str, Method] = {
 def method_names() -> list[str]:
     """With the searches: "auto" tries every method, and "temperature" the portable temperatures."""
     return ["auto", "none", "temperature", *METHODS]
+
+
+def parse_methods(given: Methods) -> dict[str, str | Method]:
+    """Each by the name that results give it. A string stands for a built-in method or search."""
+    listed: Any = given if isinstance(given, Mapping | list | tuple) else [given]
+    pairs = listed.items() if isinstance(listed, Mapping) else ((_name(it), it) for it in listed)
+    methods: dict[str, str | Method] = {}
+    for name, method in pairs:
+        is_taken = name in methods or (name in method_names() and name != method)
+        unique = f"{name}_{len(methods) + 1}" if is_taken else str(name)
+        is_own = callable(method)
+        methods[unique] = (
+            from_function(method) if is_own else require_choice("method", method, method_names())
+        )
+    if not methods:
+        raise ArgumentError(f"give at least one method, not {brief(given)}")
+    return methods
+
+
+def _name(method: Any) -> str:
+    named = getattr(method, "func", method)
+    own = getattr(named, "__name__", type(named).__name__)
+    return method if isinstance(method, str) else own.strip("<>")

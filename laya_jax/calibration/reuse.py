@@ -1,14 +1,16 @@
 """Recording the rows that a fit has seen, and keeping it out of their figures and guarantees."""
 
 import dataclasses
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from laya_jax._util.languages import primary_language
+from laya_jax.calibration.conformity import Group, SetRule, bucket_of, is_plain
 from laya_jax.calibration.file import served_by
 from laya_jax.calibration.provenance import TrainingRows, wordings_by
-from laya_jax.calibration.rules import Calibration, changed_buckets, without_fits_on
+from laya_jax.calibration.rules import Calibration, changed_buckets, refitting
 from laya_jax.calibration.temperatures import Temperatures
 from laya_jax.errors import DataError, warn
 from laya_jax.logits.origin import Source
@@ -43,7 +45,7 @@ def baseline_for(
         elif gives_guarantees:
             raise DataError(
                 f"{cause}, so no guarantee on them would hold; give other rows, or a method other "
-                "than 'none', which fits anew on half of them"
+                "than 'none', which fits anew on some of them"
             )
         else:
             cautions.append(f"{cause}, so no figure here is held out")
@@ -87,9 +89,17 @@ def recording_fit(new: Calibration, old: Calibration, table: Logits, method: str
 
 
 def with_guarantees(
-    calibration: Calibration, thresholds: dict[str, float], floors: dict[str, float], rows: Logits
+    calibration: Calibration, thresholds: dict[str, float], sets: dict[Group, SetRule], rows: Logits
 ) -> Calibration:
-    """With these by option bucket, and a record of the questions and rows behind them."""
+    """With these, and a record of the questions and rows behind them."""
+    floors = {
+        it: rule.floors[0] for it, rule in sets.items() if isinstance(it, str) and is_plain(rule)
+    }
+    renewed = set(map(bucket_of, sets))
+
+    def others(table: Mapping[Any, Any]) -> dict[Any, Any]:
+        return {group: it for group, it in table.items() if bucket_of(group) not in renewed}
+
     known, wordings = calibration.provenance, wordings_by(rows, lambda key: key.id)
     wordings.pop(None, None)
     # Where most rows have an id of their own, ids say nothing about what is asked.
@@ -97,7 +107,8 @@ def with_guarantees(
     return dataclasses.replace(
         calibration,
         min_confidence={**calibration.min_confidence, **thresholds},
-        set_floors={**calibration.set_floors, **floors},
+        set_floors=others(calibration.set_floors) | floors,
+        set_rules=others(calibration.set_rules) | {it: sets[it] for it in sets if it not in floors},
         promised_for=calibration.promised_for.union(wordings) if has_ids else frozenset(),
         provenance=known._replace(
             guaranteed={**known.guaranteed, **wordings} if has_ids else {},
@@ -108,7 +119,7 @@ def with_guarantees(
 
 def without_flexible_parts(served: Calibration, buckets: set[str]) -> Calibration:
     questions = {key: it for key, it in served.questions.items() if key.bucket not in buckets}
-    return dataclasses.replace(without_fits_on(served, buckets), questions=questions)
+    return dataclasses.replace(refitting(served, buckets), questions=questions)
 
 
 def _untempered(served: Calibration, table: Logits) -> Calibration:

@@ -9,14 +9,16 @@ import numpy as np
 
 from laya_jax._util.languages import language_code_problem, primary_language
 from laya_jax.calibration.abstention import Thresholds
+from laya_jax.calibration.conformity import Group, SetRule, bucket_of, least_probabilities
 from laya_jax.calibration.provenance import Provenance, is_reworded
-from laya_jax.calibration.temperatures import Temperatures
+from laya_jax.calibration.temperatures import Temperatures, passes_clamp
+from laya_jax.calibration.transforms import Transform, transformed
 from laya_jax.errors import ArgumentError, DataError, brief, require_type, warn
 from laya_jax.logits.column import Column
 from laya_jax.logits.origin import QuestionKey, Wording
+from laya_jax.logits.predictions import Predictions
 from laya_jax.logits.table import Logits
 from laya_jax.metrics.bootstrap import Floats
-from laya_jax.metrics.outcomes import Predictions
 from laya_jax.prompt.questions import OPTION_BUCKETS, QuestionId
 
 
@@ -27,26 +29,16 @@ class Bins(TypedDict):
     values: list[float]
 
 
-class Scaling(NamedTuple):
-    """One question's probabilities are `softmax(scale * centred logits + bias)`.
-
-    Attributes:
-        scale: A factor for each option.
-        bias: An offset for each option.
-    """
-
-    scale: tuple[float, ...]
-    bias: tuple[float, ...]
-
-
 class Rule(NamedTuple):
     """What a calibration does to one question in one language."""
 
     temperature: float
-    scaling: Scaling | None  # Takes the temperature's place.
+    scaling: Transform | None  # Takes the temperature's place.
+    uniform_share: float
+    prior: Sequence[float] | None
     bins: Sequence[float] | None
     min_confidence: float | None
-    set_floor: float | None
+    sets: SetRule | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,11 +51,15 @@ class Calibration:
         temperatures: The softmax temperatures.
         binning: For each option bucket, a map from the top probability to the confidence.
         languages: Temperatures that take the place of those, by language.
-        questions: A `Scaling` that takes the temperature's place, by `QuestionKey`.
+        questions: A `Scaling`, `MatrixScaling` or `OneVsRest` that takes the temperature's place,
+            by `QuestionKey`.
         min_confidence: For each option bucket, the confidence under which answers abstain.
         set_floors: For each option bucket, the least probability that is in a prediction set.
         promised_for: The ids of the questions that those two were fitted on, if they are known.
         provenance: The model, rows and wordings that it was fitted for. Its form may change.
+        mixtures: For each option bucket, the share of the uniform distribution that is mixed in.
+        priors: By `QuestionKey`, a weight for each option's probability.
+        set_rules: By option bucket or `QuestionKey`, a `SetRule` in place of `set_floors`.
 
     Raises:
         InputTypeError: If a field, or a temperature or scaling in one, is of another type.
@@ -77,20 +73,24 @@ class Calibration:
     temperatures: Temperatures = dataclasses.field(default_factory=Temperatures)
     binning: Mapping[str, Bins] = dataclasses.field(default_factory=dict)
     languages: Mapping[str, Temperatures] = dataclasses.field(default_factory=dict)
-    questions: Mapping[QuestionKey, Scaling] = dataclasses.field(default_factory=dict)
+    questions: Mapping[QuestionKey, Transform] = dataclasses.field(default_factory=dict)
     min_confidence: Mapping[str, float] = dataclasses.field(default_factory=dict)
     set_floors: Mapping[str, float] = dataclasses.field(default_factory=dict)
     promised_for: frozenset[QuestionId] = frozenset()
     provenance: Provenance = dataclasses.field(default=Provenance(), compare=False, repr=False)
+    mixtures: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    priors: Mapping[QuestionKey, tuple[float, ...]] = dataclasses.field(default_factory=dict)
+    set_rules: Mapping[Group, SetRule] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        for name in ("binning", "languages", "questions", "min_confidence", "set_floors"):
-            require_type(name, getattr(self, name), Mapping)
+        for field in dataclasses.fields(self):
+            if field.default_factory is dict:
+                require_type(field.name, getattr(self, field.name), Mapping)
         for temperatures in (self.temperatures, *self.languages.values()):
             require_type("temperatures", temperatures, Temperatures, "Temperatures((2, 1, 1))")
         for key, scaling in self.questions.items():
             require_type("a key of questions", key, QuestionKey)
-            require_type("a value of questions", scaling, Scaling)
+            require_type("a value of questions", scaling, Transform)
 
     def apply(self, logits: Logits) -> Predictions:
         """Find what an agent with this calibration would say for each row.
@@ -105,36 +105,47 @@ class Calibration:
             InputTypeError: If `logits` is not a `Logits`.
         """
         rules, found = _rules_for(self, require_type("logits", logits, Logits))
-        groups = [
-            (found[pair], rows)
-            for pair, rows in (rules.groups() if self.questions or self.binning else {}).items()
-        ]
-        scores = logits.values / rules.array(lambda pair: found[pair].temperature)[:, None]
-        for rule, rows in groups:
-            if rule.scaling:
-                raw = logits.values[rows, : len(rule.scaling.bias)].astype(float)
-                centred = raw - raw.mean(1, keepdims=True)
-                scores[rows, : raw.shape[1]] = centred * rule.scaling.scale + rule.scaling.bias
-        probabilities = _softmax(scores)
-        confidence = probabilities.max(1, initial=0)
-        for rule, rows in groups:
-            if rule.bins:
-                confidence[rows] = np.take(rule.bins, bin_of(confidence[rows], len(rule.bins)))
-        return Predictions(
-            probabilities,
-            confidence,
-            rules.array(lambda pair: found[pair].min_confidence),
-            rules.array(lambda pair: found[pair].set_floor),
+        is_plain = not (self.set_rules or _reweighs(self))
+        groups = (
+            [] if is_plain else [(found[it], it[0], rows) for it, rows in rules.groups().items()]
         )
+        probabilities = self._probabilities(logits, rules, found)
+        for rule, key, rows in groups:
+            if rule.uniform_share or rule.prior:
+                own = rows, slice(len(key.options))
+                probabilities[own] = reweighted(rule, probabilities[own])
+        confidence = mapped_confidence(self, logits, probabilities.max(1, initial=0))
+        floors = rules.array(lambda it: (sets := found[it].sets) and sets.floors[0])
+        if self.set_rules:
+            floors = np.repeat(floors[:, None], probabilities.shape[1], 1)
+        for rule, key, rows in groups:
+            if rule.sets and self.set_rules:
+                own = rows, slice(len(key.options))
+                floors[own] = least_probabilities(rule.sets, probabilities[own])
+        thresholds = rules.array(lambda it: found[it].min_confidence)
+        return Predictions(probabilities, confidence, thresholds, floors)
+
+    def _probabilities(
+        self, logits: Logits, rules: Column[Any], found: Mapping[Any, Rule]
+    ) -> Floats:
+        scores = logits.values / rules.array(lambda it: found[it].temperature)[:, None]
+        for asked, rows in rules.groups().items() if self.questions else ():
+            if scaling := found[asked].scaling:
+                own = rows, slice(len(scaling.bias))
+                scores[own] = transformed(scaling, logits.values[own].astype(float))
+        return _softmax(scores)
 
     @functools.cached_property
     def _scaled_ids(self) -> set[object]:
-        return {key.id for key in self.questions}
+        return {key.id for key in (*self.questions, *self.priors)}
 
     @property
     def is_portable(self) -> bool:
         """Whether upstream, given this calibration's file, serves the same probabilities."""
-        return not (self.languages or self.questions or isinstance(self, FunctionCalibration))
+        is_ours = self.languages or self.questions or _reweighs(self)
+        return not (
+            is_ours or passes_clamp(self.temperatures) or isinstance(self, FunctionCalibration)
+        )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -143,15 +154,41 @@ class FunctionCalibration(Calibration):
 
     function: Callable[[Logits], Floats]
 
-    def apply(self, logits: Logits) -> Predictions:
-        probabilities = np.asarray(self.function(logits), float)
-        has_shape = probabilities.shape == logits.values.shape
-        if not (has_shape and np.allclose(probabilities.sum(1), 1, 0, 1e-3)):
+    def _probabilities(self, logits: Logits, *_: Any) -> Floats:
+        # Without the labels, which a function could otherwise read by mistake.
+        given = self.function(dataclasses.replace(logits, targets=np.zeros_like(logits.targets)))
+        probabilities = np.array(given, float)
+        is_sound = probabilities.shape == logits.values.shape and (
+            probabilities.min(initial=0) >= 0 and np.allclose(probabilities.sum(1), 1, 0, 1e-3)
+        )
+        if not is_sound or probabilities[np.isinf(logits.values)].any():
             raise DataError(
                 f"a calibration must give probabilities of shape {logits.values.shape} that sum to "
-                f"1 in each row, not {brief(probabilities)}"
+                f"1 over each row's own options, not {brief(given)}"
             )
-        return Predictions(*Predictions.plain(probabilities)[:2], *super().apply(logits)[2:])
+        return probabilities
+
+
+def mapped_confidence(calibration: Calibration, logits: Logits, top: Floats) -> Floats:
+    """From each row's highest probability."""
+    confidence = top.copy()
+    if calibration.binning:
+        asked, rules = _rules_for(calibration, logits)
+        for key, rows in asked.groups().items():
+            if bins := rules[key].bins:
+                confidence[rows] = np.take(bins, bin_of(top[rows], len(bins)))
+    return confidence
+
+
+def reweighted(rule: Rule, probabilities: Floats) -> Floats:
+    """[N, K] with no padding, after the rule's mixing and its correction for a prior."""
+    share = rule.uniform_share
+    weights = ((1 - share) * probabilities + share / probabilities.shape[1]) * (rule.prior or 1)
+    return weights / weights.sum(1, keepdims=True)
+
+
+def _reweighs(calibration: Calibration) -> bool:
+    return bool(calibration.mixtures or calibration.priors)
 
 
 def require_servable(calibration: Calibration) -> Calibration:
@@ -178,7 +215,8 @@ def rule_for(
         warn(f"{problem}, so no language's own temperatures are applied")
     bins = None if own else calibration.binning.get(bucket)  # As upstream has it.
     scaling = calibration.questions.get(question)
-    if scaling is None and calibration.questions and question.id in calibration._scaled_ids:
+    prior = calibration.priors.get(question)
+    if not (scaling or prior) and question.id in calibration._scaled_ids:
         warn(
             f"question {brief(question.id)} was calibrated with other options, or in another "
             "order, so its own scaling is not applied"
@@ -189,9 +227,10 @@ def rule_for(
             f"question {brief(question.id)} was calibrated in another wording (its instructions, "
             "descriptions or option_order), so its own scaling is not applied"
         )
-    is_guaranteed = bucket in calibration.set_floors or (
-        bucket in calibration.min_confidence and not thresholds
-    )
+    sets = calibration.set_rules.get(question) or calibration.set_rules.get(bucket)
+    if sets is None and bucket in calibration.set_floors:
+        sets = SetRule((calibration.set_floors[bucket],))
+    is_guaranteed = sets or (bucket in calibration.min_confidence and not thresholds)
     if is_guaranteed and calibration.promised_for and question.id not in calibration.promised_for:
         warn(f"the guarantees were not fitted on {brief(question.id)}, and do not cover it")
     elif is_guaranteed and is_reworded(wording, calibration.provenance.guaranteed.get(question.id)):
@@ -202,9 +241,11 @@ def rule_for(
     return Rule(
         (own or calibration.temperatures).at(bucket),
         scaling,
+        0.0 if own or scaling else calibration.mixtures.get(bucket, 0.0),
+        prior,
         bins["values"] if bins else None,
         thresholds.at(bucket) if thresholds else calibration.min_confidence.get(bucket),
-        calibration.set_floors.get(bucket),
+        sets,
     )
 
 
@@ -219,7 +260,7 @@ def rows_reached(calibration: Calibration, logits: Logits) -> dict[str, int]:
         (question, language, _), rule = key, rules[key]
         by_language = bool(language) and primary_language(language) in calibration.languages
         by_bucket = not by_language and (fitted is None or question.bucket in fitted)
-        own = (rule.scaling, rule.bins, rule.min_confidence, rule.set_floor)
+        own = rule.scaling, rule.uniform_share or None, *rule[3:]
         tempered = (it and not rule.scaling for it in (by_bucket, by_language))
         return [*tempered, *(it is not None for it in own)]
 
@@ -227,9 +268,11 @@ def rows_reached(calibration: Calibration, logits: Logits) -> dict[str, int]:
         "temperatures": fitted is None or fitted,
         "temperatures by language": calibration.languages,
         "scalings by question": calibration.questions,
+        "uniform mixtures": calibration.mixtures,
+        "corrections for a prior": calibration.priors,
         "confidence maps": calibration.binning,
         "abstention thresholds": calibration.min_confidence,
-        "prediction sets": calibration.set_floors,
+        "prediction sets": calibration.set_floors or calibration.set_rules,
     }
     counts = zip(present, asked.array(parts, bool).sum(0).tolist(), strict=True)
     return {part: count for part, count in counts if present[part]}
@@ -262,14 +305,24 @@ def changed_buckets(calibration: Calibration, temperatures: Temperatures) -> set
 def without_fits_on(calibration: Calibration, buckets: set[str]) -> Calibration:
     """Drop what was fitted on these buckets' old probabilities."""
 
-    def fresh(table: Mapping[str, object]) -> dict:
-        return {bucket: entry for bucket, entry in table.items() if bucket not in buckets}
+    def fresh(table: Mapping[Any, object]) -> dict:
+        return {group: entry for group, entry in table.items() if bucket_of(group) not in buckets}
 
     return dataclasses.replace(
         calibration,
         binning=fresh(calibration.binning),
         min_confidence=fresh(calibration.min_confidence),
         set_floors=fresh(calibration.set_floors),
+        set_rules=fresh(calibration.set_rules),
+    )
+
+
+def refitting(calibration: Calibration, buckets: set[str]) -> Calibration:
+    """Drop also what was fitted with these buckets' old temperatures, or on top of them."""
+    return dataclasses.replace(
+        without_fits_on(calibration, buckets),
+        mixtures={name: it for name, it in calibration.mixtures.items() if name not in buckets},
+        priors={key: it for key, it in calibration.priors.items() if key.bucket not in buckets},
     )
 
 
@@ -279,8 +332,10 @@ def dropped_from(calibration: Calibration, old: Calibration) -> Iterator[str]:
         ("confidence map", old.binning, calibration.binning),
         ("abstention threshold", old.min_confidence, calibration.min_confidence),
         ("prediction sets", old.set_floors, calibration.set_floors),
+        ("prediction sets", old.set_rules, calibration.set_rules),
+        ("correction for a prior", old.priors, calibration.priors),
     ):
-        if lost := [bucket for bucket in before if bucket not in after]:
+        if lost := dict.fromkeys(bucket_of(group) for group in before if group not in after):
             yield f"dropped the {what} of {', '.join(lost)}, fitted on the old probabilities"
     if ids := [key.id for key in old.questions if key not in calibration.questions]:
         yield f"dropped the old scaling of the questions {brief(ids)}"

@@ -1,85 +1,80 @@
-"""Fitting temperatures, as pure JAX functions.
+"""Fitting temperatures.
 
 The slope of each row's loss is tabulated once, over a grid of temperatures. The slope for any
 group, fold or bootstrap draw is then a weighted sum of table rows, and its fit is that sum's root.
+All fits are NumPy's, since compiling one would take many times as long as running it.
 """
 
-import functools
+import os
 from collections.abc import Hashable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from scipy.sparse import csr_array
 
-from laya_jax._util.jax_defaults import jax_defaults
+from laya_jax.calibration.temperatures import WIDEST
 from laya_jax.logits.column import Indices
 from laya_jax.logits.table import Logits
 from laya_jax.metrics.bootstrap import Floats, Resampling
 
 Name = TypeVar("Name", bound=Hashable)
 
-LOG_GRID = np.linspace(np.log(0.05), np.log(50), 49, dtype=np.float32)
+LOG_GRID = np.log(np.geomspace(*WIDEST, 49))
 FLAT_PRIOR = 100.0  # A width at which the prior decides only where the data say nothing.
-_CHUNK_ROWS = 1024
+LEAST_EXPONENT = -60.0  # Lower ones add nothing to a sum, and their subnormal powers are slow.
+_CHUNK_LOGITS = 1 << 16  # So that a chunk stays in the cache for all of the grid.
 
 
-@jax.jit
-def loss_slopes(logits: jax.Array, targets: jax.Array) -> jax.Array:
-    """d(cross-entropy) / d(log T) at each point of the grid: from two [N, K] to [grid, N]."""
-    used = jnp.isfinite(logits.T)
-    z = jnp.where(used, logits.T - logits.max(1), 0)
-    wanted = (targets.T * z).sum(0)
-
-    def slope(inverse: jax.Array) -> jax.Array:
-        weights = jnp.where(used, jnp.exp(inverse * z), 0)
-        return inverse * (wanted - (weights * z).sum(0) / weights.sum(0))
-
-    return lax.map(slope, np.exp(-LOG_GRID))
-
-
-def best_log_temperature(slope: jax.Array, prior: jax.Array, prior_width: float) -> jax.Array:
-    """The minimum of the loss whose `slope` [grid] is given, under a normal prior on log T."""
-    slope = slope + (LOG_GRID - prior) / prior_width**2
-    lowest = jnp.argmin(jnp.cumsum(slope) - slope / 2)
-    left = jnp.clip(lowest - (slope[lowest] > 0), 0, len(LOG_GRID) - 2)
-    start = jnp.clip(left - 1, 0, len(LOG_GRID) - 4)
-    a, b, c, d = lax.dynamic_slice(slope, (start,), (4,))
-
-    def cubic(x: jax.Array) -> jax.Array:
-        return a + x * (b - a + (x - 1) / 2 * (c - 2 * b + a + (x - 2) / 3 * (d - a + 3 * (b - c))))
-
-    def halve(step: jax.Array, low: jax.Array) -> jax.Array:
-        middle = low + 0.5**step
-        return jnp.where(cubic(middle) < 0, middle, low)
-
-    offset = lax.fori_loop(1, 21, halve, (left - start).astype(jnp.float32))
-    return LOG_GRID[0] + (start + offset) * (LOG_GRID[-1] - LOG_GRID[0]) / (len(LOG_GRID) - 1)
-
-
-@jax.jit
-@functools.partial(jax.vmap, in_axes=(0, None, 0, None))
-def _fit_each_resample(
-    weights: jax.Array, slopes: jax.Array, priors: jax.Array, width: float
-) -> jax.Array:
-    """`weights` [blocks] and `slopes` [blocks, groups, grid] give log T [groups]."""
-    summed = jnp.einsum("b,bgt->gt", weights, slopes, precision=lax.Precision.HIGHEST)
-    return jax.vmap(best_log_temperature, (0, 0, None))(summed, priors, width)
-
-
-@jax_defaults()
 def tabulate_slopes(logits: Logits) -> np.ndarray:
-    """[grid, N], in chunks of one size, so that the number of rows never causes a compile."""
-    slopes = np.empty((len(LOG_GRID), len(logits)), np.float32)
-    for start in range(0, len(logits), _CHUNK_ROWS):
-        rows = np.arange(start, start + _CHUNK_ROWS).clip(max=len(logits) - 1)
-        chunk = np.asarray(loss_slopes(logits.values[rows], logits.targets[rows]))
-        slopes[:, start : start + _CHUNK_ROWS] = chunk[:, : len(logits) - start]
+    """[N, grid]: d(cross-entropy) / d(log T) of each row, at each point of the grid."""
+    slopes = np.empty((len(logits), len(LOG_GRID)), np.float32)
+    step = max(1, _CHUNK_LOGITS // max(1, logits.values.shape[1]))
+
+    def fill(start: int) -> None:
+        rows = slice(start, start + step)
+        slopes[rows] = _slopes(logits.values[rows].T.copy(), logits.targets[rows].T).T
+
+    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+        list(pool.map(fill, range(0, len(logits), step)))
     return slopes
 
 
-@jax_defaults()
+def _slopes(z: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """From two [K, N] to [grid, N]. With options first, every sum is of long rows."""
+    z = np.maximum(z - z.max(0), -1e9)  # Padding must be finite to be multiplied by nought.
+    wanted, weights, slopes = (targets * z).sum(0), np.empty_like(z), []
+    for inverse in np.exp(-LOG_GRID).tolist():
+        np.maximum(np.multiply(z, inverse, out=weights), LEAST_EXPONENT, out=weights)
+        np.exp(weights, out=weights)
+        slopes.append(inverse * (wanted - np.einsum("kn,kn->n", weights, z) / weights.sum(0)))
+    return np.array(slopes)
+
+
+def loss_between(slopes: np.ndarray, start: float, end: float) -> float:
+    """How much higher these rows' summed loss is at the temperature `end` than at `start`."""
+    slope = slopes.sum(0, dtype=float)
+    losses = (slope.cumsum() - slope / 2) * (LOG_GRID[1] - LOG_GRID[0])
+    return float(np.diff(np.interp(np.log([start, end]), LOG_GRID, losses))[0])
+
+
+def best_log_temperature(slope: Floats, prior: Floats, prior_width: float) -> Floats:
+    """The minima of losses whose `slope` [..., grid] is given, under normal priors on log T."""
+    slope = slope + (LOG_GRID - prior[..., None]) / prior_width**2
+    lowest = (slope.cumsum(-1) - slope / 2).argmin(-1, keepdims=True)
+    left = (lowest - (np.take_along_axis(slope, lowest, -1) > 0)).clip(0, len(LOG_GRID) - 2)
+    start = (left - 1).clip(0, len(LOG_GRID) - 4)
+    a, b, c, d = np.moveaxis(np.take_along_axis(slope, start + np.arange(4), -1), -1, 0)
+
+    def cubic(x: Floats) -> Floats:
+        return a + x * (b - a + (x - 1) / 2 * (c - 2 * b + a + (x - 2) / 3 * (d - a + 3 * (b - c))))
+
+    offset = (left - start)[..., 0].astype(float)
+    for half in 0.5 ** np.arange(1, 21):
+        offset += half * (cubic(offset + half) < 0)
+    return LOG_GRID[0] + (start[..., 0] + offset) * (LOG_GRID[1] - LOG_GRID[0])
+
+
 def fit_groups(
     slopes: np.ndarray,
     groups: Mapping[Name, Indices],
@@ -88,15 +83,15 @@ def fit_groups(
     prior_width: float,
 ) -> dict[Name, Floats]:
     """Each group's unclamped temperature in each resample, drawn toward its prior's."""
-    resamples = len(resampling.weights)
-    size = max(16, 1 << len(groups).bit_length())  # Few sizes, so few compiles.
-    group, log_priors = np.full(slopes.shape[1], size - 1), np.zeros((resamples, size), np.float32)
-    for index, (name, rows) in enumerate(groups.items()):
-        group[rows], log_priors[:, index] = index, np.log(priors[name])
-    sums = np.stack(
-        [resampling.block_sums(row, group, size) for row in slopes], -1, dtype=np.float32
+    if not groups:
+        return {}
+    (resamples, blocks), rows = resampling.weights.shape, np.concatenate(list(groups.values()))
+    group = np.repeat(np.arange(len(groups)), list(map(len, groups.values())))
+    cells = (group * blocks + resampling.block[rows], rows)
+    members = csr_array(
+        (np.ones(len(rows), np.float32), cells), (len(groups) * blocks, len(slopes))
     )
-    fitted = _fit_each_resample(
-        resampling.weights.astype(np.float32), sums, log_priors, prior_width
-    )
-    return dict(zip(groups, np.exp(np.asarray(fitted, float)).T, strict=False))
+    summed = resampling.weights @ (members @ slopes).reshape(len(groups), blocks, -1)
+    centres = np.log([np.broadcast_to(priors[name], resamples) for name in groups])
+    fitted = best_log_temperature(summed, centres, prior_width)
+    return dict(zip(groups, np.exp(fitted), strict=True))

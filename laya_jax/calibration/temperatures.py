@@ -10,7 +10,10 @@ from laya_jax.checkpoints.configs import TABLES, table_problems
 from laya_jax.errors import ArgumentError, InputTypeError, brief, require_type, suggestion, warn
 from laya_jax.prompt.questions import OPTION_BUCKETS, QUESTION_TYPES, type_of
 
-CLAMP = 0.5, 5.0  # The least and the greatest temperature that upstream serves.
+Clamp = tuple[float, float]  # The least and the greatest temperature.
+
+CLAMP = 0.5, 5.0  # As upstream serves them.
+WIDEST = 0.05, 50.0  # As far as a fit can go.
 _TYPE_OF = {bucket: QUESTION_TYPES.index(type_of(bucket)) for bucket in OPTION_BUCKETS}
 
 
@@ -65,7 +68,10 @@ class Temperatures:
 
 
 def parse_temperatures(
-    tables: Mapping[str, Any], source: str, inherited: Temperatures | None = None
+    tables: Mapping[str, Any],
+    source: str,
+    inherited: Temperatures | None = None,
+    clamp: Clamp = CLAMP,
 ) -> Temperatures:
     """Read both tables, warning about each value that cannot be served as it is."""
     if problems := table_problems(tables):
@@ -74,7 +80,7 @@ def parse_temperatures(
 
     def served(name: str, raw: Any) -> float:
         number = _as_number(raw)
-        value = min(CLAMP[1], max(CLAMP[0], number)) if math.isfinite(number) else 1.0
+        value = min(clamp[1], max(clamp[0], number)) if math.isfinite(number) else 1.0
         if value != number:
             shown = round(raw, 4) if isinstance(raw, float) else raw
             changes.append(f"{name} = {brief(shown)} is served as {value:g}")
@@ -87,7 +93,7 @@ def parse_temperatures(
     by_options = {bucket: served(bucket, raw) for bucket, raw in (raw_options or {}).items()}
     if changes:
         warn(
-            f"{source}: temperatures must lie between {CLAMP[0]:g} and {CLAMP[1]:g}, "
+            f"{source}: temperatures must lie between {clamp[0]:g} and {clamp[1]:g}, "
             f"so {', '.join(changes)}; confidence is uncalibrated there"
         )
     for bucket in by_options.keys() - OPTION_BUCKETS:
@@ -95,7 +101,9 @@ def parse_temperatures(
     return Temperatures(by_type, by_options)
 
 
-def parse_languages(overrides: object, base: Temperatures) -> dict[str, Temperatures]:
+def parse_languages(
+    overrides: object, base: Temperatures, clamp: Clamp = CLAMP
+) -> dict[str, Temperatures]:
     """Read `lang_temperatures`. A language inherits the types' temperatures, not the buckets'."""
     if not isinstance(overrides, Mapping | None):
         raise ArgumentError(f"lang_temperatures must be a dict, not {brief(overrides)}")
@@ -106,8 +114,23 @@ def parse_languages(overrides: object, base: Temperatures) -> dict[str, Temperat
             raise ArgumentError(f"{source} must be a dict with the keys {TABLES}")
         for key in (tables or {}).keys() - TABLES:
             warn(f"{source}: the key {brief(key)} is ignored{suggestion(key, TABLES)}")
-        languages[primary_language(lang)] = parse_temperatures(tables or {}, source, base)
+        languages[primary_language(lang)] = parse_temperatures(tables or {}, source, base, clamp)
     return languages
+
+
+def parse_clamp(clamp: object) -> Clamp:
+    if clamp is None:
+        return WIDEST
+    ends = tuple(map(_as_number, clamp)) if isinstance(clamp, tuple | list) else ()
+    if len(ends) != 2 or not WIDEST[0] <= ends[0] < ends[1] <= WIDEST[1]:
+        raise ArgumentError(f"clamp must be None or a range within {WIDEST}, not {brief(clamp)}")
+    return ends[0], ends[1]
+
+
+def passes_clamp(*temperatures: Temperatures) -> bool:
+    """Whether any lies where upstream would not serve it."""
+    values = (value for it in temperatures for value in (*it.by_type, *it.by_options.values()))
+    return any(not CLAMP[0] <= _as_number(value) <= CLAMP[1] for value in values)
 
 
 def _as_number(raw: Any) -> float:

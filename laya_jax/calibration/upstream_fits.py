@@ -29,11 +29,11 @@ from laya_jax.calibration.temperatures import (
 )
 from laya_jax.errors import ArgumentError, DataError, brief, require_count, warn
 from laya_jax.logits.arrays import naming_rows
+from laya_jax.logits.predictions import DECIMALS
 from laya_jax.logits.reading import labelled_logits
 from laya_jax.logits.table import Logits
 from laya_jax.metrics.bootstrap import Floats, Resampling
 from laya_jax.metrics.calibration_error import equal_width
-from laya_jax.metrics.outcomes import DECIMALS
 from laya_jax.prompt.questions import QUESTION_TYPES, type_of
 
 LabelledRows = Logits | Iterable[Sequence[Any]]

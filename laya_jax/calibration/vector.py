@@ -1,138 +1,189 @@
-"""A bias, and optionally a scale, for each option of a fixed question."""
+"""Fits with parameters for each option of a fixed question.
 
-import functools
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+Each takes questions of one width, their log inverse temperatures to start from, and the limits on
+how far the log of their common scale may move. The options' own scales average to the common one.
+"""
 
-import jax
-import jax.numpy as jnp
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
 import numpy as np
-import optax
-from jax import lax
 
-from laya_jax._util.jax_defaults import jax_defaults
-from laya_jax.calibration.rules import Scaling
-from laya_jax.logits.column import Indices
+from laya_jax.calibration.posterior import (
+    GroupedRows,
+    Parameter,
+    posterior_mode,
+    rows_for_each,
+    softmax_and_loss,
+    training_rows,
+)
+from laya_jax.calibration.scaling import LEAST_EXPONENT
+from laya_jax.calibration.transforms import MatrixScaling, OneVsRest, Scaling, Transform
+from laya_jax.logits.column import Column, Indices
 from laya_jax.logits.origin import QuestionKey
 from laya_jax.logits.table import Logits
 from laya_jax.metrics.bootstrap import Floats, Resampling
 
-MAX_LOGITS = 1_000_000  # For one fit. A question with more is fitted on a random share of rows.
-_TILE = 64
-_MAX_STEPS = 40
+Limits = tuple[Floats, Floats]
+OptionFit = Callable[[GroupedRows, Floats, Limits], Iterator[Transform]]
+
 # Standard deviations of the priors on the log of the common scale, on the log of each option's
-# own, and on each bias.
-_COMMON_WIDTH, _OWN_WIDTH, _BIAS_WIDTH = 0.5, 0.25, 1.0
+# own, on each bias, and on what all other options' logits add to an option's score.
+_COMMON_WIDTH, _OWN_WIDTH, _BIAS_WIDTH, _CROSS_WIDTH = 0.5, 0.25, 1.0, 0.5
+_FIXED = 1e-6
+_SMALL_PRODUCT = 10**7
+# The same for a one-vs-rest fit, whose start says less, and on the bias that its options share.
+_COMMON_SLOPE_WIDTH, _OWN_SLOPE_WIDTH, _SHARED_BIAS_WIDTH = 1.0, 0.5, 3.0
 
 
-class TiledRows(NamedTuple):
-    """The rows of all questions, in tiles that each hold one question's, so one fit serves all."""
-
-    logits: Any  # [tiles, K, rows], centred; 0 where unused.
-    targets: Any  # [tiles, K, rows]; all 0 in the rows that fill a tile up.
-    block: Any  # [tiles, rows]
-    question: Any  # [tiles]
-    used: Any  # [questions, K]
-
-
-@jax.jit
-@functools.partial(jax.vmap, in_axes=(0, 0, None, None))
-def _fit_each_resample(
-    block_weights: jax.Array, prior: jax.Array, tiles: TiledRows, own_width: float
-) -> tuple[jax.Array, jax.Array]:
-    """Scales and biases [questions, K], given each question's `prior` log scale."""
-    z, targets = tiles.logits, tiles.targets * block_weights[tiles.block][:, None]
-    weights, used = targets.sum(1), tiles.used[tiles.question][..., None]
-
-    def by_question(values: jax.Array) -> jax.Array:
-        return jax.ops.segment_sum(values.sum(-1), tiles.question, len(prior))
-
-    def scores_of(scale: jax.Array, bias: jax.Array) -> jax.Array:
-        return jnp.where(
-            used, z * scale[tiles.question, :, None] + bias[tiles.question, :, None], -1e30
-        )
-
-    # Each parameter moves in units of its standard error, which makes the loss nearly round.
-    start = scores_of(jnp.exp(prior)[:, None], jnp.zeros(tiles.used.shape))
-    p, start = jax.nn.softmax(start, 1), jnp.where(used, start, 0)
-    spread = weights[:, None] * p * jnp.square(start - (p * start).sum(1, keepdims=True))
-    variance = weights[:, None] * p * (1 - p)
-    curvatures = (
-        by_question(spread.sum(1)),
-        by_question(variance * start**2),
-        by_question(variance),
-    )
-    widths = (_COMMON_WIDTH, own_width, _BIAS_WIDTH)
-    units = [lax.rsqrt(1 + c * width**2) for c, width in zip(curvatures, widths, strict=True)]
-
-    def unpack(params: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
-        common, own, bias = (x * u * w for x, u, w in zip(params, units, widths, strict=True))
-        return jnp.exp((prior + common)[:, None] + own), bias
-
-    def loss(params: list[jax.Array]) -> jax.Array:
-        cross_entropy = -(targets * jax.nn.log_softmax(scores_of(*unpack(params)), 1)).sum()
-        penalty = sum(((x * u) ** 2).sum() for x, u in zip(params, units, strict=True)) / 2
-        return cross_entropy + penalty
-
-    return unpack(_minimise(loss, [jnp.zeros_like(unit) for unit in units]))
-
-
-def _minimise(loss: Any, params: Any) -> Any:
-    """L-BFGS, until a step gains less than a twentieth of a nat over all rows."""
-    search = optax.scale_by_backtracking_linesearch(12, decrease_factor=0.4, increase_factor=4)
-    solver = optax.lbfgs(memory_size=6, linesearch=search)
-
-    def step(carry: Any) -> Any:
-        params, state, count, _ = carry
-        value, grad = jax.value_and_grad(loss)(params)
-        updates, state = solver.update(grad, state, params, value=value, grad=grad, value_fn=loss)
-        gain = value - optax.tree.get(state, "value")
-        return optax.apply_updates(params, updates), state, count + 1, gain
-
-    def goes_on(carry: Any) -> jax.Array:
-        return (carry[2] < _MAX_STEPS) & (carry[3] > 0.05)
-
-    return lax.while_loop(goes_on, step, (params, solver.init(params), 0, jnp.float32(1)))[0]
-
-
-@jax_defaults()
-def fit_vectors(
+def fit_each_question(
+    fit: OptionFit,
     logits: Logits,
     groups: Mapping[QuestionKey, Indices],
     resampling: Resampling,
     temperatures: Mapping[QuestionKey, Floats],
-    *,
-    scales_each_option: bool,
-) -> list[dict[QuestionKey, Scaling]]:
-    """Each question's scaling in each resample, drawn toward its temperature's."""
-    priors = np.stack([-np.log(temperatures[key]) for key in groups], 1, dtype=np.float32)
-    own_width = _OWN_WIDTH if scales_each_option else 0.0
-    fitted = _fit_each_resample(
-        resampling.weights.astype(np.float32), priors, _tiles(logits, groups, resampling), own_width
-    )
-    return [
-        {
-            key: Scaling(*(tuple(part[: len(key.options)]) for part in parts))
-            for key, *parts in zip(groups, scales, biases, strict=True)
-        }
-        for scales, biases in zip(*(np.asarray(part).tolist() for part in fitted), strict=True)
-    ]
+    clamp: tuple[float, float],
+) -> list[dict[QuestionKey, Transform]]:
+    """Each question's transform in each resample, drawn toward its temperature."""
+    keys, most = list(groups), rows_for_each([len(key.options) for key in groups])
+    found: list[dict[QuestionKey, Transform]] = [{} for _ in resampling.weights]
+    for members in Column.of(len(key.options) for key in keys).groups().values():
+        alike = {keys[index]: groups[keys[index]] for index in members}
+        starts = -np.log([temperatures[key] for key in alike]).T
+        resamples = zip(found, training_rows(logits, alike, resampling, most), starts, strict=True)
+        for fitted, rows, start in resamples:
+            limits = -np.log(clamp[1]) - start, -np.log(clamp[0]) - start
+            fitted.update(zip(alike, fit(rows, start, limits), strict=True))
+    return found
 
 
-def _tiles(
-    logits: Logits, groups: Mapping[QuestionKey, Indices], resampling: Resampling
-) -> TiledRows:
-    width = max(len(key.options) for key in groups)
-    most = max(4 * _TILE, MAX_LOGITS // width // len(groups))
-    rng = np.random.default_rng(0)
-    chosen = [rng.permutation(rows)[:most] for rows in groups.values()]
-    tiled = [np.pad(r, (0, -len(r) % _TILE), constant_values=-1).reshape(-1, _TILE) for r in chosen]
-    rows = np.concatenate(tiled)
-    values = np.ma.masked_invalid(logits.values[rows, :width])
-    return TiledRows(
-        (values - values.mean(-1, keepdims=True)).filled(0).astype(np.float32).swapaxes(1, 2),
-        (logits.targets[rows, :width] * (rows >= 0)[..., None]).swapaxes(1, 2),
-        resampling.block[rows],
-        np.repeat(np.arange(len(tiled)), list(map(len, tiled))),
-        np.arange(width) < np.array([[len(key.options)] for key in groups]),
+def fit_vector(
+    rows: GroupedRows, start: Floats, limits: Limits, own_width: float = _OWN_WIDTH
+) -> Iterator[Scaling]:
+    z = _tempered(rows, start)
+
+    def loss(common: Floats, own: Floats, bias: Floats) -> tuple[float, Any]:
+        scale = np.exp(common + _centred(own))
+        scores = z * rows.spread(scale)
+        scores += rows.spread(bias)
+        errors, value = softmax_and_loss(scores, rows.targets)
+        errors -= rows.targets
+        by_bias = rows.totals(errors)
+        by_scale = scale * rows.totals(np.multiply(errors, z, out=errors))
+        return value, (by_scale.sum(0), _centred(by_scale), by_bias)
+
+    common, own, bias = posterior_mode(loss, *_vector_parameters(rows, z, limits, own_width))
+    return map(Scaling, _columns(np.exp(start + common + _centred(own))), _columns(bias))
+
+
+def fit_bias(rows: GroupedRows, start: Floats, limits: Limits) -> Iterator[Scaling]:
+    return fit_vector(rows, start, limits, _FIXED)
+
+
+def fit_matrix(rows: GroupedRows, start: Floats, limits: Limits) -> Iterator[MatrixScaling]:
+    """Vector scaling, with weights off the diagonal that are drawn toward zero."""
+    parts = (np.split(it, rows.sizes.cumsum()[:-1], 1) for it in rows[:2])
+    for index, (logits, targets) in enumerate(zip(*parts, strict=True)):
+        one = GroupedRows(logits, targets, rows.sizes[[index]])
+        yield _fit_matrix(one, start[[index]], (limits[0][index], limits[1][index]))
+
+
+def _fit_matrix(rows: GroupedRows, start: Floats, limits: Limits) -> MatrixScaling:
+    z = _tempered(rows, start)
+    identity, squares = np.eye(len(z)), np.square(z)
+
+    def matrix_of(common: Floats, own: Floats, cross: Floats) -> Floats:
+        return identity * np.exp(common + _centred(own)) + (1 - identity) * cross
+
+    def loss(common: Floats, own: Floats, bias: Floats, cross: Floats) -> tuple[float, Any]:
+        matrix = matrix_of(common, own, cross)
+        scores = _product(matrix.astype(np.float32), z) + rows.spread(bias)
+        errors, value = softmax_and_loss(scores, rows.targets)
+        errors -= rows.targets
+        by_weight = _product(errors, z.T)
+        by_scale = np.diag(by_weight * matrix)[:, None]
+        by_cross = (1 - identity) * by_weight
+        return value, (by_scale.sum(0), _centred(by_scale), rows.totals(errors), by_cross)
+
+    p = softmax_and_loss(z.copy(), rows.targets)[0]
+    size = np.sqrt(1 + squares.sum() / max(1, z.shape[1]))  # Of a row's logits, all together.
+    crossing = Parameter(_CROSS_WIDTH / size, _product(p * (1 - p), squares.T))
+    parameters = _vector_parameters(rows, z, limits, _OWN_WIDTH)
+    common, own, bias, cross = posterior_mode(loss, *parameters, crossing)
+    matrix = np.exp(start) * matrix_of(common, own, cross)
+    return MatrixScaling(_columns(matrix.T), _columns(bias)[0])
+
+
+def fit_one_vs_rest(rows: GroupedRows, start: Floats, limits: Limits) -> Iterator[OneVsRest]:
+    """A logistic regression for each option, on its log probability. The options share a prior."""
+    x = rows.logits - np.log(np.exp(np.maximum(rows.logits, LEAST_EXPONENT)).sum(0))
+    x *= rows.spread(np.exp(start))
+    # Slopes turn about the labels' mean, where they have least to do with the biases.
+    pivot = rows.totals(np.einsum("kn,kn->n", x, rows.targets)) / np.maximum(rows.sizes, 1)
+    x -= rows.spread(pivot)
+    hits, wanted = rows.totals(rows.targets), rows.totals(x * rows.targets)
+    odds = rows.totals(np.exp(np.clip(x, LEAST_EXPONENT, 0)).sum(0))
+    base = np.log((rows.sizes + 1) / (odds + 1))
+
+    def probabilities_and_loss(slope: Floats, bias: Floats) -> tuple[np.ndarray, float]:
+        scores = x * rows.spread(slope)
+        scores += rows.spread(bias)
+        excess = np.maximum(scores, -LEAST_EXPONENT).sum(0, dtype=float) + len(x) * LEAST_EXPONENT
+        np.exp(np.clip(scores, LEAST_EXPONENT, -LEAST_EXPONENT, out=scores), out=scores)
+        totals = scores + 1
+        scores /= totals
+        softplus = np.log(totals, out=totals).sum(0).sum(dtype=float) + excess.sum()
+        return scores, softplus - (slope * wanted + bias * hits).sum()
+
+    def loss(common: Floats, own: Floats, shared: Floats, bias: Floats) -> tuple[float, Any]:
+        slope = np.exp(common) + _centred(own)
+        p, value = probabilities_and_loss(slope, base + shared + bias)
+        by_bias = rows.totals(p) - hits
+        by_slope = rows.totals(np.multiply(p, x, out=p)) - wanted
+        by_common = np.exp(common) * by_slope.sum(0)
+        return value, (by_common, _centred(by_slope), by_bias.sum(0), by_bias)
+
+    p = probabilities_and_loss(np.ones_like(base), base)[0]
+    p *= 1 - p
+    for_bias, for_slope = rows.totals(p), rows.totals(p * x * x)
+    common, own, shared, bias = posterior_mode(
+        loss,
+        Parameter(_COMMON_SLOPE_WIDTH, for_slope.sum(0), limits),
+        Parameter(_OWN_SLOPE_WIDTH, for_slope),
+        Parameter(_SHARED_BIAS_WIDTH, for_bias.sum(0)),
+        Parameter(_BIAS_WIDTH, for_bias),
     )
+    slope = np.exp(common) + _centred(own)
+    bias += base + shared - slope * pivot
+    return map(OneVsRest, _columns(slope * np.exp(start)), _columns(bias))
+
+
+def _product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """Waking BLAS's threads, which then contend with SciPy's, costs more than a small product."""
+    is_small = left.size * right.shape[1] <= _SMALL_PRODUCT
+    return np.einsum("ij,jk->ik", left, right) if is_small else left @ right
+
+
+def _tempered(rows: GroupedRows, start: Floats) -> np.ndarray:
+    return _centred(rows.logits) * rows.spread(np.exp(start))
+
+
+def _vector_parameters(
+    rows: GroupedRows, z: np.ndarray, limits: Limits, own_width: float
+) -> tuple[Parameter, ...]:
+    p = softmax_and_loss(z.copy(), rows.targets)[0]
+    mean, squares, variance = np.einsum("kn,kn->n", p, z), np.square(z), p * (1 - p)
+    spread = np.maximum(0, np.einsum("kn,kn->n", p, squares) - mean**2)
+    return (
+        Parameter(_COMMON_WIDTH, rows.totals(spread), limits),
+        Parameter(own_width, rows.totals(variance * squares)),
+        Parameter(_BIAS_WIDTH, rows.totals(variance)),
+    )
+
+
+def _centred(values: np.ndarray) -> np.ndarray:
+    return values - values.mean(0)
+
+
+def _columns(values: Floats) -> tuple[tuple[float, ...], ...]:
+    return tuple(map(tuple, values.T.round(7).tolist()))

@@ -7,6 +7,7 @@ import typer
 
 from laya_jax.calibration import refit
 from laya_jax.calibration.methods import method_names
+from laya_jax.calibration.temperatures import CLAMP
 from laya_jax.cli import options, terminal
 from laya_jax.datasets.sources import ReadOptions
 
@@ -25,6 +26,9 @@ def calibrate(
     target_error: float | None = None,
     certainty: float = 0.95,
     coverage: float | None = None,
+    score: str = "lac",
+    by: str = "bucket",
+    clamp: bool = True,
     label_column: str | None = None,
     *,
     reading: ReadOptions,
@@ -44,6 +48,9 @@ def calibrate(
         target_error: Fit thresholds so that accepted answers are wrong at most this often.
         certainty: Make the guarantee of --target-error hold with this probability.
         coverage: Fit sets of options that hold the label at least this often.
+        score: Let options into those sets by lac, aps or raps.
+        by: Make the coverage hold in each option bucket, each question or each class.
+        clamp: Keep temperatures between 0.5 and 5, as upstream Laya does.
         label_column: Read the label of another model's outputs from this column or array.
     """
     options.check_outputs([out, report], [file, other_models.labels])
@@ -58,6 +65,9 @@ def calibrate(
             certainty=certainty,
             coverage=coverage,
             seed=seed,
+            clamp=CLAMP if clamp else None,
+            score=score,
+            by=by,
         )
     if out:
         fit.save(out)

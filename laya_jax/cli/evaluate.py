@@ -19,9 +19,10 @@ from laya_jax.errors import ArgumentError, DataError, brief, warn
 from laya_jax.evaluation import run
 from laya_jax.evaluation.comparison import compare
 from laya_jax.evaluation.gate import Gate
-from laya_jax.evaluation.report import Report
+from laya_jax.evaluation.report import Report, require_settings, with_texts
 from laya_jax.logits.reading import kind_of_file, labelled_logits
 from laya_jax.logits.table import Logits
+from laya_jax.metrics.calibration_error import BINS
 from laya_jax.prompt.prompts import HeadMaxLen, require_budgets
 
 Pairs = list[str] | None
@@ -56,11 +57,11 @@ class GateOptions:
             _limits(self.tolerance),
         )
 
-    def read_baseline(self) -> Logits | dict[str, float] | None:
+    def read_baseline(self, bins: int) -> Logits | dict[str, float] | None:
         if self.baseline is None:
             return None
         if kind_of_file(self.baseline) != "texts":
-            return labelled_logits(self.baseline)
+            return labelled_logits(self.baseline, with_out_of_scope=True)
         saved = read_json(self.baseline)
         values = saved.get("overall") if isinstance(saved, dict) else None
         if not isinstance(values, dict) or {type(x) for x in values.values()} - {int, float}:
@@ -68,6 +69,11 @@ class GateOptions:
         if not self.tolerance:
             raise ArgumentError(
                 "a JSON report as --baseline needs --tolerance; a paired comparison needs logits"
+            )
+        config = saved.get("config")
+        if (theirs := config.get("bins", BINS) if isinstance(config, dict) else BINS) != bins:
+            raise ArgumentError(
+                f"{self.baseline} was measured with --bins {brief(theirs)}, not {bins}"
             )
         return values
 
@@ -105,6 +111,10 @@ def evaluate(
     head_max_len: HeadMaxLen = None,
     save_logits: Path | None = None,
     report: Path | None = None,
+    save_texts: Annotated[bool, typer.Option("--save-texts")] = False,
+    keep: options.Columns = None,
+    out_of_scope: Annotated[str | None, typer.Option(metavar="LABEL")] = None,
+    bins: int = BINS,
     as_json: options.AsJson = False,
     min_confidence: float | None = None,
     option_orders: Annotated[int, typer.Option(min=0)] = 0,
@@ -125,35 +135,44 @@ def evaluate(
         head_max_len: Allow a question this many tokens, or with auto as many as it needs.
         save_logits: Keep the logits in this .npz file, for later reports and calibration.
         report: Write the report to this .html, .json, .md, .tex, .csv, .tsv or .txt file.
+        save_texts: Write the texts into the logits, and the worst errors into the report.
+        keep: Carry this column into the logits, and slice the report by it.
+        out_of_scope: Measure how well low confidence detects the texts with this label.
+        bins: Use this many bins for the binned calibration errors.
         as_json: Print JSON in place of tables.
         min_confidence: Give the coverage and the selective risk at this threshold.
-        option_orders: Also ask in this many other orders of the options, for the flip rate.
+        option_orders: Also ask in this many other orders of the options, and keep their logits.
         seed: Draw the resamples and the option orders from this seed.
     """
     # Whatever can be checked without the model is, since it may take a while to fetch.
-    gate, saved = limits.gate(), limits.read_baseline()
+    gate, saved = limits.gate(), limits.read_baseline(bins)
     require_budgets(max_len, head_max_len)
     parse_thresholds(min_confidence or 0)
     inputs = [file, questions, loading.own_questions, loading.calibration, limits.baseline]
     options.check_outputs([save_logits, report], [*inputs, other_models.labels])
     options.check_report(report, ".html", ".htm", *WRITERS)
-    settings: dict[str, Any] = {"min_confidence": min_confidence, "seed": seed}
+    settings: dict[str, Any] = {"min_confidence": min_confidence, "seed": seed, "bins": bins}
+    require_settings(bins, None)
     failures: list[str] = []
 
     def deliver(result: Report) -> None:
         if distribution.process_id == 0:
             old = Report.of(saved, draws=0, **settings) if isinstance(saved, Logits) else saved
-            failures.extend(_deliver(result, save_logits, report, as_json, gate, old))
+            failures.extend(_deliver(result, save_logits, report, save_texts, as_json, gate, old))
 
     names_model = loading.route or loading.model != options.ModelOptions().model
-    is_run_set_up = bool(questions or option_orders or max_len or head_max_len or names_model)
+    is_run_set_up = any(
+        [questions, option_orders, max_len, head_max_len, names_model, keep, out_of_scope]
+    )
     if not columns.text_column and _holds_outputs(file, reading, other_models, is_run_set_up):
         table = other_models.read(file, columns.label_column, reading)
         deliver(Report.of(table, loading.calibration, config={"data": str(file)}, **settings))
     else:
         if not questions and (questions := loading.own_questions):
             terminal.say("asking", f"the model's own questions, {questions}")
-        dataset = read_dataset(file, questions, **vars(columns), **vars(reading))
+        dataset = read_dataset(
+            file, questions, keep=keep, out_of_scope=out_of_scope, **vars(columns), **vars(reading)
+        )
         distribution.join()
         agent, cache = loading.load(), loading.cache_folder
         bar = terminal.progress_bar(wanted=True)
@@ -198,6 +217,7 @@ def _deliver(
     result: Report,
     logits_file: Path | None,
     report_file: Path | None,
+    texts: bool,
     as_json: bool,
     gate: Gate,
     baseline: Report | dict[str, float] | None,
@@ -206,13 +226,13 @@ def _deliver(
     comparison = None
     try:
         if logits_file:
-            result.logits.save(logits_file)
+            result.logits.save(logits_file, texts=texts)
         try:
             if isinstance(baseline, Report):
                 comparison = compare(baseline, result, seed=result.config["seed"])
         finally:  # Runs that cannot be compared should not cost the report.
             if report_file:
-                save_report(report_file, result, comparison)
+                save_report(report_file, with_texts(result) if texts else result, comparison)
     finally:  # Nor should a full disk cost the figures.
         old = baseline.overall if isinstance(baseline, Report) else baseline
         failures = list(gate.failures(result.overall, old))

@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from laya_jax.datasets.labels import Target
 from laya_jax.errors import located
@@ -11,6 +11,8 @@ from laya_jax.prompt.prompts import HeadMaxLen
 from laya_jax.prompt.questions import Question, Questions
 from laya_jax.prompt.rows import PreparedQuestions, RowBuilder
 from laya_jax.prompt.states import State
+
+OUT_OF_SCOPE: Target = ()  # The target of a text that no option fits.
 
 
 class Example(NamedTuple):
@@ -21,6 +23,7 @@ class Example(NamedTuple):
     tags: tuple[str, ...]
     model: str | None  # For a router.
     location: str
+    kept: tuple[Any, ...] = ()  # A value for each of the dataset's `columns`.
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -32,12 +35,14 @@ class Dataset:
         examples: One item for each text. The items' form may change.
         questions: The questions that all rows share, as `predict` takes them, or None.
         notes: What the reader had to interpret.
+        columns: The names of the data's own columns that were kept.
     """
 
     name: str
     examples: Sequence[Example]
     questions: Questions | None
     notes: tuple[str, ...] = ()
+    columns: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.examples)
@@ -53,7 +58,7 @@ def digest_examples(examples: Sequence[Example], *settings: object) -> str:
     """
     digest = hashlib.blake2b(repr(settings).encode(), digest_size=12)
     numbers: dict[int, int] = {}
-    for state, questions, targets, language, tags, model, _ in examples:
+    for state, questions, targets, language, tags, model, *_ in examples:
         if id(questions) not in numbers:
             asked = [
                 (q.id, q.type, q.instructions, q.labels, q.options, q.order) for q in questions

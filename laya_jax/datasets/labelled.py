@@ -9,12 +9,22 @@ from typing import Any, NamedTuple
 from laya_jax._util.files import StrPath
 from laya_jax.datasets.bad_labels import BadLabels
 from laya_jax.datasets.classes import classes_of, doubts_about
-from laya_jax.datasets.columns import TEXT, ColumnName, TextColumns, column_names, is_list, nested
-from laya_jax.datasets.examples import Dataset, Example
+from laya_jax.datasets.columns import (
+    TEXT,
+    ColumnName,
+    Field,
+    TextColumns,
+    chosen_field,
+    column_names,
+    is_list,
+    nested,
+)
+from laya_jax.datasets.examples import OUT_OF_SCOPE, Dataset, Example
 from laya_jax.datasets.inputs import read_questions
 from laya_jax.datasets.labels import SEVERAL_LABELS, LabelReader, Target
 from laya_jax.datasets.readers import Data, name_of, open_records
 from laya_jax.datasets.roles import ColumnRoles, NoLabelError, find_roles
+from laya_jax.datasets.scope import OutOfScope
 from laya_jax.datasets.sources import ReadOptions, Wanted
 from laya_jax.datasets.spelling import LabelForm, Scale, as_number, form_of, is_blank
 from laya_jax.errors import (
@@ -47,6 +57,8 @@ def read_dataset(
     format: str = "auto",
     delimiter: str | None = None,
     quotes: bool = True,
+    keep: TextColumns = None,
+    out_of_scope: Label | None = None,
 ) -> Dataset:
     """Read labelled data, and check every label.
 
@@ -64,6 +76,9 @@ def read_dataset(
         format: A suffix without its dot, such as "tsv", in place of the file's own.
         delimiter: The character between a table's cells, in place of the one that is found.
         quotes: Whether double quotes in a table are quoting, or else part of the text.
+        keep: Columns to carry into the logits, given as for `text_column`. Reports slice by each.
+        out_of_scope: The label of texts that no option fits. They are used only to measure how
+            well low confidence detects them.
 
     Returns:
         The examples, for `evaluate` or `train`.
@@ -85,6 +100,10 @@ def read_dataset(
     name, texts = name_of(data), column_names(text_column, "text_column")
     column_names([] if label_column is None else [label_column], "label_column")
     reader = _Reader(name, questions, texts, label_column, skip_unlabelled)
+    reader.keep, reader.outside = (
+        tuple(dict.fromkeys(column_names(keep, "keep"))),
+        OutOfScope(out_of_scope),
+    )
     options = ReadOptions(
         format=format,
         header=header,
@@ -106,6 +125,7 @@ def read_dataset(
     reader.bad.refuse_any()
     if not examples:
         raise reader.no_label or DataError(f"{name} holds no {'labelled ' * bool(read)}examples")
+    reader.outside.require_both_kinds(examples, name)
     if skipped := len(read) - len(examples):
         reader.warnings[f"left out {skipped:,} of {len(read):,} rows, which have no label"] = None
     if blank := sum(not example.state.text.strip() for example in examples):
@@ -114,7 +134,9 @@ def read_dataset(
     for note in notes:
         warn(f"{name}: {note}")
     only, *others = reader.in_use.values()
-    return Dataset(name, examples, None if others else only.given, notes)
+    return Dataset(
+        name, examples, None if others else only.given, notes, tuple(map(str, reader.keep))
+    )
 
 
 class _Record(NamedTuple):
@@ -154,6 +176,9 @@ class _Reader:
         self._blanks: collections.Counter[str] = collections.Counter()
         self._by_position: dict[str, bool] = {}
         self._by_level: dict[_ScaleKey, bool] = {}
+        self.keep: Sequence[ColumnName] = ()
+        self.outside = OutOfScope(None)
+        self._kept: dict[tuple[Any, ...], list[Field]] = {}
         self.bad = BadLabels(name)
         self.no_label: NoLabelError | None = None  # From a record that was skipped for it.
         self.warnings: dict[str, None] = {}
@@ -201,7 +226,8 @@ class _Reader:
         labels = collections.defaultdict(list)
         for row in rows:
             for name, reader in row.asked.scales.items() if row.asked else ():
-                if not (is_blank(label := row.labels.get(name)) or reader.is_minus_one(label)):
+                label = row.labels.get(name)
+                if not (is_blank(label) or reader.is_minus_one(label) or self.outside.marks(label)):
                     form = form_of(label, is_keyed=row.roles.is_keyed)
                     labels[name, reader.question.legend, form].append(label)
         for key, given in labels.items():
@@ -245,6 +271,11 @@ class _Reader:
         questions, targets, missing = [], [], []
         for name, reader in asked.readers.items():
             label = labels.get(name)
+            if self.outside.marks(label):
+                self.outside.require_no_option(reader.question)
+                targets.append(OUT_OF_SCOPE)
+                questions.append(reader.question)
+                continue
             if is_blank(label) or reader.is_minus_one(label):
                 missing.append(name)
                 continue
@@ -269,6 +300,7 @@ class _Reader:
             _tags(record[roles.tags]) if roles.tags else (),
             _name(record.get("model")) if "questions" in record else None,
             location,
+            self._kept_values(record, location) if self.keep else (),
         )
 
     def notes(self) -> Iterator[str]:
@@ -282,6 +314,12 @@ class _Reader:
                 yield f"classes are matched to options by position: {brief(reader.reworded)}"
         if self._blanks:
             yield f"left out for want of a label, by question: {brief(dict(self._blanks))}"
+
+    def _kept_values(self, record: Mapping[str, Any], location: str) -> tuple[Any, ...]:
+        if (shape := tuple(record)) not in self._kept:
+            self._kept[shape] = [chosen_field(shape, it, "keep", location) for it in self.keep]
+        values = (field.of(record, location) for field in self._kept[shape])
+        return tuple(None if is_blank(value) else value for value in values)
 
     def _own_questions(self, record: Mapping[str, Any], location: str) -> _QuestionSet | None:
         texts = self._columns[0]
@@ -304,6 +342,8 @@ class _Reader:
                 f"{row.location}: it has no 'questions'; give them with {argument('questions')}"
             )
         label = plain_scalar(row.labels.get(""))
+        if self.outside.marks(label):
+            return None
         if is_blank(label) or (self._skips and as_number(label) == -1):
             if not self._skips:
                 self.bad.add(row.location, _unlabelled("no label"))

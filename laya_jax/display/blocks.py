@@ -8,6 +8,10 @@ from laya_jax.metrics.diagrams import Curve
 from laya_jax.metrics.summary import Figure
 
 
+class Strong(str):
+    """A cell that is shown in bold."""
+
+
 class Table(NamedTuple):
     """Its first `labels` columns are names, and the rest numbers."""
 
@@ -15,6 +19,8 @@ class Table(NamedTuple):
     header: Sequence[str]
     rows: Sequence[Sequence[str | Figure]]  # A Figure is a share, drawn with its interval.
     labels: int = 1
+    is_detail: bool = False  # Then only a page shows it.
+    remarks: Sequence[str] = ()  # One for each row, which only a page shows.
 
 
 class Notes(NamedTuple):
@@ -27,6 +33,7 @@ class Chart(NamedTuple):
     y_label: str
     curves: Mapping[str, Curve]
     has_diagonal: bool = False
+    histogram: Sequence[int] = ()  # Of x, in equal bins. It goes under a smoothed curve.
 
 
 class Matrix(NamedTuple):
@@ -41,14 +48,23 @@ class Document(NamedTuple):
     title: str
     lead: str
     blocks: Sequence[Block]
+    findings: Sequence[str] = ()  # Sentences that follow the lead.
+
+    @property
+    def main_tables(self) -> list[Table]:
+        return [it for it in self.blocks if isinstance(it, Table) and not it.is_detail]
 
 
-def reliability_chart(curves: Mapping[str, Curve]) -> Chart:
-    return Chart("Reliability", "confidence", "accuracy", curves, has_diagonal=True)
+def reliability_chart(curves: Mapping[str, Curve], histogram: Sequence[int] = ()) -> Chart:
+    return Chart("Reliability", "confidence", "accuracy", curves, True, histogram)
 
 
 def risk_chart(curves: Mapping[str, Curve]) -> Chart:
     return Chart("Risk against coverage", "share of answers accepted", "error among them", curves)
+
+
+def p_text(p: float | None) -> str:
+    return "" if p is None else "<0.001" if p < 0.001 else f"{p:.3f}"
 
 
 def number(value: float | None, sign: str = "") -> str:

@@ -5,12 +5,13 @@ from typing import Any
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 from laya_jax.display import blocks
-from laya_jax.display.blocks import Block, Chart, Document, Matrix, Notes, Table
+from laya_jax.display.blocks import Block, Chart, Document, Matrix, Notes, Strong, Table
 from laya_jax.display.text import printable
 from laya_jax.metrics.summary import Figure
 
 _WIDTH, _HEIGHT, _LEFT, _TOP = 330, 250, 52, 12  # The plotting area of a chart.
-_LONGEST_AXIS_LABEL = 28
+_LONGEST_AXIS_LABEL, _MOST_UNFOLDED_ROWS = 28, 20
+_TALLEST_BAR, _LONG_CELL = 0.3, 30
 
 
 def fragment(document: Document) -> str:
@@ -24,7 +25,7 @@ def page(*documents: Document) -> str:
     _add(head, "meta", name="viewport", content="width=device-width, initial-scale=1")
     _add(head, "meta", name="color-scheme", content="light dark")
     _add(head, "title", documents[0].title)
-    _add(root, "body", style="margin: 2em auto; max-width: 56em").extend(map(_article, documents))
+    _add(root, "body", style="margin: 2em auto; max-width: 60em").extend(map(_article, documents))
     return f"<!doctype html>\n{tostring(root, 'unicode', method='html')}\n"
 
 
@@ -43,6 +44,8 @@ def _article(document: Document) -> Element:
     _add(root, "style", style.read_text("utf-8"))
     _add(root, "h1", document.title)
     _add(root, "p", document.lead)
+    for finding in document.findings:
+        _add(root, "p", finding, class_="finding")
     for block in document.blocks:
         _block(root, block)
     return root
@@ -53,8 +56,12 @@ def _block(root: Element, block: Block) -> None:
         for line in block.lines:
             _add(root, "p", line, class_="note")
         return
-    section = _add(root, "section", class_=type(block).__name__.lower())
-    _add(section, "h2", block.title)
+    if isinstance(block, Table) and block.is_detail and len(block.rows) > _MOST_UNFOLDED_ROWS:
+        section = _add(root, "details")
+        _add(section, "summary", f"{block.title} ({len(block.rows):,} rows)")
+    else:
+        section = _add(root, "section", class_=type(block).__name__.lower())
+        _add(section, "h2", block.title)
     if isinstance(block, Table):
         _table(_add(section, "table"), block)
     elif isinstance(block, Chart):
@@ -71,7 +78,10 @@ def _table(element: Element, table: Table) -> None:
             if isinstance(cell, Figure):
                 _share(_add(row, tag, blocks.number(cell.value), class_=kind), cell)
             else:
+                kind += " strong" * isinstance(cell, Strong) + " long" * (len(cell) > _LONG_CELL)
                 _add(row, tag, cell, class_=kind)
+    for row, remark in zip(element[1:], table.remarks, strict=False):
+        _add(row, "td", remark, class_="name faint remark")
 
 
 def _share(cell: Element, figure: Figure) -> None:
@@ -108,8 +118,8 @@ def _chart(parent: Element, chart: Chart) -> None:
     def path(xs: list[float], ys: list[float]) -> str:
         return " ".join("{},{}".format(*at(x, y)) for x, y in zip(xs, ys, strict=True))
 
-    size = f"0 0 {_LEFT + _WIDTH + 18} {_TOP + _HEIGHT + 46}"
-    svg = _add(parent, "svg", viewBox=size, role="img", aria_label=chart.title)
+    box = f"0 0 {_LEFT + _WIDTH + 18} {_TOP + _HEIGHT + 46}"
+    svg = _add(parent, "svg", viewBox=box, role="img", aria_label=chart.title)
     for step in (0, 0.2, 0.4, 0.6, 0.8, 1):
         _add(svg, "polyline", class_="grid", points=path([0, 1], [step * top] * 2))
         _add(svg, "polyline", class_="grid", points=path([step] * 2, [0, top]))
@@ -118,13 +128,22 @@ def _chart(parent: Element, chart: Chart) -> None:
         _add(svg, "text", f"{step * top:g}", x=_LEFT - 6, y=y + 4, class_="end")
     _add(svg, "text", chart.x_label, x=_LEFT + _WIDTH / 2, y=_TOP + _HEIGHT + 38)
     _add(svg, "text", chart.y_label, transform=f"translate(12 {_TOP + _HEIGHT / 2}) rotate(-90)")
+    for index, count in enumerate(chart.histogram):
+        width, height = 1 / len(chart.histogram), _TALLEST_BAR * count / max(chart.histogram)
+        x, y = at(index * width, height)
+        size = f"{width * _WIDTH - 1:.1f}", f"{height * _HEIGHT:.1f}"
+        bar = _add(svg, "rect", x=x, y=y, width=size[0], height=size[1])
+        _add(bar, "title", f"{count:,} answers")
+    if chart.histogram:
+        _add(svg, "text", "bars: histogram of answers", x=_LEFT + 8, y=_TOP + 16, class_="key")
     if chart.has_diagonal:
         _add(svg, "polyline", class_="diagonal", points=path([0, 1], [0, 1]))
     for index, (name, curve) in enumerate(chart.curves.items()):
         group = _add(svg, "g", class_=f"series-{(len(chart.curves) - 1 - index) % 2}")
         _add(group, "polygon", points=path(curve.x + curve.x[::-1], curve.low + curve.high[::-1]))
         _add(group, "polyline", points=path(curve.x, curve.y))
-        for x, y, n in zip(curve.x, curve.y, curve.n, strict=True):
+        is_smooth = chart.histogram and curve.x[-1] - curve.x[0] > 0.02
+        for x, y, n in () if is_smooth else zip(curve.x, curve.y, curve.n, strict=True):
             dot = _add(group, "circle", cx=at(x, y)[0], cy=at(x, y)[1], r=2.5)
             _add(dot, "title", f"{chart.x_label} {x:.3f}, {chart.y_label} {y:.3f}, n = {n:,}")
         _add(group, "text", name, x=_LEFT + 10, y=_TOP + 18 * (index + 1), class_="start")

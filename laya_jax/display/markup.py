@@ -3,9 +3,9 @@
 import csv
 import io
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
-from laya_jax.display.blocks import Document, Notes, Table
+from laya_jax.display.blocks import Document, Notes, Strong, Table
 from laya_jax.display.text import cell_text, printable
 
 _MARKDOWN_MARKS = re.compile(r"[\\`*_\[\]<>|&~$#@]|:(?=//)|(?<=www)\.")
@@ -18,36 +18,32 @@ _LATEX = str.maketrans(
 
 
 def markdown(document: Document) -> str:
-    def text(value: str) -> str:
-        return _MARKDOWN_MARKS.sub(r"\\\g<0>", _one_line(value))
-
-    def line(cells: Iterable[str]) -> str:
-        return f"| {' | '.join(cells)} |"
-
-    parts = [f"# {text(document.title)}", text(document.lead)]
-    for table in _tables(document):
-        header, *rows = (line(map(text, row)) for row in _cells(table))
-        rule = line("---" if n < table.labels else "--:" for n in range(len(table.header)))
-        parts += [f"## {text(table.title)}", "\n".join([header, rule, *rows])]
-    parts += (f"Note: {text(note)}" for note in _notes(document))
+    parts = [f"# {markdown_text(document.title)}", markdown_text(_opening(document))]
+    for table in document.main_tables:
+        parts += [f"## {markdown_text(table.title)}", markdown_table(table)]
+    parts += (f"Note: {markdown_text(note)}" for note in _notes(document))
     return "\n\n".join(parts) + "\n"
+
+
+def markdown_table(table: Table) -> str:
+    header, *rows = _cells(table, markdown_text, "**{}**")
+    rule = ["---" if n < table.labels else "--:" for n in range(len(header))]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, rule, *rows))
 
 
 def latex(document: Document) -> str:
     """A fragment to `\\input`, which needs no package."""
-
-    def text(value: str) -> str:
-        return _one_line(value).translate(_LATEX)
-
-    parts = [text(document.lead)]
-    for table in _tables(document):
-        header, *rows = (" & ".join(map(text, row)) + r" \\" for row in _cells(table))
-        columns = ("l" * table.labels).ljust(len(table.header), "r")
-        lines = [r"\begin{table}[htbp]", r"\centering", rf"\caption{{{text(table.title)}}}"]
-        lines += [rf"\begin{{tabular}}{{{columns}}}", r"\hline", header, r"\hline", *rows]
-        parts.append("\n".join([*lines, r"\hline", r"\end{tabular}", r"\end{table}"]))
-    parts += (f"Note: {text(note)}" for note in _notes(document))
+    parts = [_latex_text(_opening(document)), *map(latex_table, document.main_tables)]
+    parts += (f"Note: {_latex_text(note)}" for note in _notes(document))
     return "\n\n".join(parts) + "\n"
+
+
+def latex_table(table: Table) -> str:
+    header, *rows = (" & ".join(it) + r" \\" for it in _cells(table, _latex_text, r"\textbf{{{}}}"))
+    columns = ("l" * table.labels).ljust(len(table.header), "r")
+    lines = [r"\begin{table}[htbp]", r"\centering", rf"\caption{{{_latex_text(table.title)}}}"]
+    lines += [rf"\begin{{tabular}}{{{columns}}}", r"\hline", header, r"\hline", *rows]
+    return "\n".join([*lines, r"\hline", r"\end{tabular}", r"\end{table}"])
 
 
 def delimited(rows: Iterable[Iterable[object]], delimiter: str) -> str:
@@ -63,12 +59,22 @@ def escape_formula(value: object) -> object:
     return f"'{value}" if risky else value
 
 
-def _tables(document: Document) -> list[Table]:
-    return [block for block in document.blocks if isinstance(block, Table)]
+def markdown_text(value: str) -> str:
+    return _MARKDOWN_MARKS.sub(r"\\\g<0>", _one_line(value))
 
 
-def _cells(table: Table) -> Iterator[list[str]]:
-    return (list(map(cell_text, row)) for row in (table.header, *table.rows))
+def _latex_text(value: str) -> str:
+    return _one_line(value).translate(_LATEX)
+
+
+def _opening(document: Document) -> str:
+    return " ".join([document.lead, *document.findings])
+
+
+def _cells(table: Table, escape: Callable[[str], str], bold: str) -> Iterator[list[str]]:
+    for row in (table.header, *table.rows):
+        forms = (bold if isinstance(cell, Strong) else "{}" for cell in row)
+        yield [form.format(escape(cell_text(cell))) for form, cell in zip(forms, row, strict=True)]
 
 
 def _notes(document: Document) -> list[str]:

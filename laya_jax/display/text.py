@@ -7,7 +7,7 @@ import rich.console
 import rich.table
 from rich.text import Text
 
-from laya_jax.display.blocks import Document, Notes, Table, interval, number
+from laya_jax.display.blocks import Document, Notes, Strong, Table, interval, number
 from laya_jax.metrics.summary import Figure
 
 # Control codes, lone surrogates, and the marks that reverse the direction of what follows.
@@ -22,9 +22,9 @@ def printable(text: object) -> str:
 def renderable(document: Document) -> rich.console.Group:
     """The tables, then the notes, which so stay on the screen."""
     parts: list[rich.console.RenderableType] = [_text(document.title, "bold"), _text(document.lead)]
-    for block in document.blocks:
-        if isinstance(block, Table):
-            parts += ["", _text(block.title, "bold"), _table(block)]
+    parts += map(_text, document.findings)
+    for table in document.main_tables:
+        parts += ["", _text(table.title, "bold"), _table(table)]
     for block in document.blocks:
         if isinstance(block, Notes) and block.lines:
             parts.append("")
@@ -47,8 +47,12 @@ def _table(table: Table) -> rich.table.Table:
         justify: rich.console.JustifyMethod = "left" if index < table.labels else "right"
         shown.add_column(_text(title), justify=justify, overflow="fold")
     for row in table.rows:
-        shown.add_row(*(_text(cell_text(cell)) for cell in row))
+        shown.add_row(*(_cell(cell) for cell in row))
     return shown
+
+
+def _cell(cell: str | Figure) -> Text:
+    return _text(f"* {cell}", "bold") if isinstance(cell, Strong) else _text(cell_text(cell))
 
 
 def cell_text(cell: str | Figure) -> str:

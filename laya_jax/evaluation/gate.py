@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Mapping
 
 from laya_jax.errors import ArgumentError, require_choice
-from laya_jax.metrics.registry import METRICS
+from laya_jax.metrics.registry import described
 
 Limits = Mapping[str, float]
 
@@ -21,7 +21,7 @@ class Gate:
     def __post_init__(self) -> None:
         for limits in (self.minimums, self.maximums, self.tolerances):
             for name, limit in limits.items():
-                require_choice("the metric", name, ["n", *METRICS])
+                require_choice("the metric", name, ["n", *described()])
                 if not 0 <= limit < math.inf:
                     raise ArgumentError(f"the limit on {name} cannot be {limit}")
 

@@ -3,14 +3,17 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from laya_jax._util.version import __version__
 from laya_jax.calibration.file import served_by
 from laya_jax.calibration.provenance import TrainingRows
 from laya_jax.calibration.rules import Calibration, rows_reached
+from laya_jax.calibration.served import served_predictions
 from laya_jax.logits.origin import Source
+from laya_jax.logits.predictions import Predictions
 from laya_jax.logits.sketch import in_words
 from laya_jax.logits.table import Logits
-from laya_jax.metrics.outcomes import Predictions
 
 _MAX_QUESTIONS = 100
 _SERVED = "the one that the model served"
@@ -27,13 +30,9 @@ def predicted(table: Logits, given: Calibration | None) -> tuple[Predictions, di
         predictions = given.apply(table)
         calibrations = [_calibration(given, table, "the one given")]
     else:
-        served = {source: served_by(source) for source in groups}
-        applied = [(rows, served[source].apply(parts[source])) for source, rows in groups.items()]
-        predictions = (
-            Predictions.assemble(table.values.shape, applied) if applied[1:] else applied[0][1]
-        )
+        predictions = served_predictions(table)
         calibrations = [
-            _calibration(served[it], parts[it], _SERVED) for it in groups if it.calibration
+            _calibration(served_by(it), parts[it], _SERVED) for it in groups if it.calibration
         ]
     asked = sorted(table.questions.zip(table.wordings).groups().items(), key=lambda g: -len(g[1]))
     return predictions, {
@@ -44,7 +43,8 @@ def predicted(table: Logits, given: Calibration | None) -> tuple[Predictions, di
             for (key, wording), rows in asked[:_MAX_QUESTIONS]
             if wording
         ],
-        "states": int(table.states.max()) + 1,
+        "states": len(np.unique(table.states[~table.out_of_scope])),
+        "out_of_scope": int(table.out_of_scope.sum()),
         "truncated": int(table.truncated.sum()),
         "laya_jax": __version__,
     }
@@ -63,8 +63,8 @@ def calibration_notes(config: Mapping[str, Any]) -> Iterator[str]:
 
 def in_sample_notes(config: Mapping[str, Any]) -> Iterator[str]:
     """Where a figure is measured on rows that it was tuned on."""
-    shares = [("the model was trained", it["trained_share"]) for it in config["models"]]
-    for each in config["calibrations"]:
+    shares = [("the model was trained", it.get("trained_share")) for it in config["models"]]
+    for each in config.get("calibrations", ()):
         shares.append(("the calibration was fitted", each["fitted_share"]))
     for what, share in shares:
         if share:

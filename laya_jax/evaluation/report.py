@@ -8,34 +8,47 @@ from typing import Any
 import numpy as np
 
 from laya_jax._util.files import StrPath, as_dicts, read_json, require_format
+from laya_jax._util.progress import tracked
 from laya_jax.calibration.abstention import MinConfidence, parse_thresholds
 from laya_jax.calibration.fit import CalibrationSource, resolve_calibration
-from laya_jax.display import blocks
-from laya_jax.display.blocks import Block, Document, Matrix, Notes, Table, interval, number
+from laya_jax.display.blocks import Document
 from laya_jax.display.displayable import Displayable
 from laya_jax.display.writers import save_report
-from laya_jax.errors import ArgumentError, DataError, brief, require_count, suggestion, warn
+from laya_jax.errors import (
+    ArgumentError,
+    DataError,
+    InputTypeError,
+    brief,
+    require_count,
+    require_type,
+    suggestion,
+    warn,
+)
+from laya_jax.evaluation import layout
 from laya_jax.evaluation.provenance import (
     calibration_notes,
     in_sample_notes,
     mismatch_notes,
     predicted,
 )
-from laya_jax.evaluation.slices import MAX_SLICES, TITLES, slices_of
+from laya_jax.evaluation.slices import MAX_SLICES, slices_of, title_of
+from laya_jax.logits.examples import data_frame, example_columns
+from laya_jax.logits.predictions import Predictions
 from laya_jax.logits.reading import labelled_logits
 from laya_jax.logits.table import Logits
-from laya_jax.metrics import diagrams
-from laya_jax.metrics.bootstrap import DRAWS, Resampling
+from laya_jax.metrics import by_class, diagrams
+from laya_jax.metrics.bootstrap import DRAWS, Estimate, Resampling
+from laya_jax.metrics.calibration_error import BINS
 from laya_jax.metrics.classes import Confusion
-from laya_jax.metrics.diagrams import Curve
-from laya_jax.metrics.outcomes import Outcomes, Predictions, subset
+from laya_jax.metrics.diagrams import Curve, SmoothedReliability
+from laya_jax.metrics.outcomes import Outcomes, in_scope, subset
+from laya_jax.metrics.registry import MetricFunction, described, with_own
 from laya_jax.metrics.sample import confidence_rows
-from laya_jax.metrics.summary import Figure, summarise
-from laya_jax.prompt.questions import QUESTION_TYPES
+from laya_jax.metrics.summary import Figure, Measuring, Summary, figure_of, summarise
 
-FORMAT, VERSION = "laya-jax-report", 1
+FORMAT, VERSION = "laya-jax-report", 2
 Figures = dict[str, Figure]
-_MAX_DRAWN_CLASSES, _MAX_CUTS = 20, 5
+_MAX_CUTS, _MAX_BINS, _WORST_ERRORS = 5, 1000, 20
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
@@ -50,6 +63,10 @@ class Report(Displayable):
         risk_coverage: The error among accepted answers against their share.
         confusions: Each question's confusion matrix.
         notes: What a reader of the figures should know.
+        class_figures: By question and class, its `precision`, `recall` and any `set_coverage`.
+        set_sizes: The coverage of prediction sets, by their size.
+        smoothed: The reliability curve without bins, and a histogram of confidence.
+        worst: The most confident mistakes, in a report that was saved with its texts.
     """
 
     config: dict[str, Any]
@@ -59,6 +76,11 @@ class Report(Displayable):
     risk_coverage: Curve
     confusions: dict[str, Confusion]
     notes: tuple[str, ...]
+    class_figures: dict[str, dict[str, Figures]] = dataclasses.field(default_factory=dict)
+    set_sizes: Figures = dataclasses.field(default_factory=dict)
+    smoothed: SmoothedReliability | None = None
+    worst: tuple[dict[str, Any], ...] = ()
+    _metrics: Mapping[str, MetricFunction] = dataclasses.field(default_factory=dict, compare=False)
     _run: tuple[Logits, Predictions] | None = dataclasses.field(default=None, compare=False)
 
     @classmethod
@@ -72,6 +94,8 @@ class Report(Displayable):
         seed: int = 0,
         config: Mapping[str, Any] | None = None,
         notes: Iterable[str] = (),
+        metrics: Mapping[str, MetricFunction] | None = None,
+        bins: int = BINS,
     ) -> "Report":
         """Compute a report from labelled logits. No model is needed.
 
@@ -81,6 +105,9 @@ class Report(Displayable):
             min_confidence, draws, seed: As for `evaluate`.
             config: Entries to add to the report's `config`.
             notes: Notes to put before the report's own.
+            metrics: Your own by name, each a function from probabilities [N, K] and labels [N] to
+                a number. They get intervals, slices and paired tests.
+            bins: The number of bins in the binned calibration errors.
 
         Returns:
             The report.
@@ -93,8 +120,7 @@ class Report(Displayable):
             >>> laya_jax.Report.of(table).overall["accuracy"]
             0.5
         """
-        table = labelled_logits(logits)
-        draws, seed = require_count("draws", draws, 0), require_count("seed", seed, 0)
+        table = labelled_logits(logits, with_out_of_scope=True)
         given = None if calibration is None else resolve_calibration(calibration)
         predictions, about = predicted(table, given)
         if min_confidence is not None:
@@ -104,42 +130,40 @@ class Report(Displayable):
         for mismatch in mismatches:
             warn(mismatch)
         notes = (*notes, *calibration_notes(about), *mismatches, *in_sample_notes(about))
-        figures, caveats, classes = summary = summarise(table, predictions, draws, seed)
-        known = {np.arange(len(table)).tobytes(): summary}  # Dimensions often cut alike.
-
-        def figures_of(rows: np.ndarray) -> Figures:
-            if (key := rows.tobytes()) not in known:
-                known[key] = summarise(*subset(table, predictions, rows), draws, seed)
-            return known[key].figures
-
-        slices, outcomes = slices_of(table), Outcomes.of(table, predictions)
-        slice_figures = {
-            dimension: {
-                name: figures_of(rows)
-                for name, rows in itertools.islice(groups.items(), MAX_SLICES)
-            }
-            for dimension, groups in slices.items()
-            if groups
-        }
-        if not caveats and any(it.notes for it in known.values()):
+        labelled, answers = in_scope(table, predictions)
+        how = measuring(draws, seed, bins, metrics, labelled, answers)
+        figures, caveats, sample = summary = summarise(table, predictions, how)
+        slices = slices_of(table)
+        slice_figures, all_have_intervals = _slice_figures(slices, summary, table, predictions, how)
+        if not caveats and not all_have_intervals:
             caveats = ("some slices lack intervals, having too few states in all or for an option",)
-        rows = confidence_rows(table)
-        resampling = Resampling.bootstrap(table.states[rows], draws, seed)
+        rows, outcomes = confidence_rows(labelled), Outcomes.of(labelled, answers)
+        resampling = Resampling.bootstrap(labelled.states[rows], how.draws, how.seed)
         judged = resampling, outcomes.confidence[rows], outcomes.correct[rows]
         return cls(
-            config={**(config or {}), **about, "draws": draws, "seed": seed},
+            config={
+                **(config or {}),
+                **about,
+                "draws": how.draws,
+                "seed": how.seed,
+                "bins": how.bins,
+            },
             figures=figures,
             slice_figures=slice_figures,
             reliability=diagrams.reliability(*judged),
             risk_coverage=diagrams.risk_coverage(*judged),
-            confusions=classes.confusions(outcomes.predicted),
+            confusions=sample.classes.confusions(outcomes.predicted),
             notes=(*notes, *_notes(table, figures, slices), *caveats),
+            class_figures=_each_slice(by_class.class_estimates(sample), _figures),
+            set_sizes=_figures(by_class.coverage_by_size(sample)),
+            smoothed=diagrams.smoothed(*judged),
+            _metrics=dict(metrics or {}),
             _run=(table, predictions),
         )
 
     @property
     def logits(self) -> Logits:
-        """The labelled rows. A report that was read from JSON has none, and raises `DataError`."""
+        """The rows, with any that are out of scope. A report that was read from JSON has none."""
         return self._require_run()[0]
 
     @property
@@ -154,14 +178,15 @@ class Report(Displayable):
 
     @property
     def slices(self) -> dict[str, dict[str, dict[str, float]]]:
-        """Like `overall`, by `qid`, `type`, `language`, `tag` and `model`."""
+        """Like `overall`, by `qid`, `type`, `language`, `tag`, `model` and each kept column."""
         return _each_slice(self.slice_figures, _values)
 
     def by(self, dimension: str, metric: str = "accuracy") -> Figures:
         """Take one metric in each slice that has it.
 
         Args:
-            dimension: "question", "type", "language", "tag" or "model".
+            dimension: "question", "type", "language", "tag", "model" or a kept column; "class",
+                for "precision", "recall" or "set_coverage"; or "set_size", for "set_coverage".
             metric: The metric's name.
 
         Returns:
@@ -170,12 +195,47 @@ class Report(Displayable):
         Raises:
             ArgumentError: If the report has no such dimension or metric.
         """
+        has_several = len(self.class_figures) > 1
+        dimensions = self.slice_figures | {
+            "class": {
+                f"{question}: {label}" if has_several else label: figures
+                for question, classes in self.class_figures.items()
+                for label, figures in classes.items()
+            },
+            "set_size": {size: {"set_coverage": it} for size, it in self.set_sizes.items()},
+        }
         key = "qid" if dimension == "question" else dimension
-        for name, known in ((key, self.slice_figures), (metric, self.figures)):
-            if name not in known:
-                hint = suggestion(name, known)
-                raise ArgumentError(f"this report has {list(known)}, not {brief(name)}{hint}")
-        return {name: it[metric] for name, it in self.slice_figures[key].items() if metric in it}
+        groups = dimensions[_known(key, [name for name, it in dimensions.items() if it])]
+        own = dict.fromkeys(name for figures in groups.values() for name in figures)
+        _known(metric, self.figures if key in self.slice_figures else own)
+        return {name: it[metric] for name, it in groups.items() if metric in it}
+
+    def to_frame(self) -> Any:
+        """List the answers behind the figures. This needs pandas.
+
+        Returns:
+            A data frame with a row for each: its text, label, answer, confidence and kept columns.
+
+        Raises:
+            DataError: If the report was read from JSON.
+        """
+        return data_frame(example_columns(*self._require_run()))
+
+    def errors(self, count: int = _WORST_ERRORS) -> Any:
+        """List the most confident mistakes, which are often wrong labels. This needs pandas.
+
+        Args:
+            count: How many, at most.
+
+        Returns:
+            Those rows of `to_frame`, the most confident first.
+
+        Raises:
+            DataError: If the report was read from JSON.
+        """
+        rows = _most_confident_errors(*self._require_run(), require_count("count", count, 0))
+        frame = data_frame(example_columns(*subset(*self._require_run(), rows)))
+        return frame.set_axis(rows)
 
     def to_json(self) -> dict[str, Any]:
         """Convert to plain values.
@@ -195,18 +255,25 @@ class Report(Displayable):
             "risk_coverage": self.risk_coverage._asdict(),
             "confusions": as_dicts(self.confusions),
             "notes": list(self.notes),
+            "class_figures": _each_slice(self.class_figures, as_dicts),
+            "set_sizes": as_dicts(self.set_sizes),
+            "smoothed": self.smoothed
+            and self.smoothed._asdict() | {"curve": self.smoothed.curve._asdict()},
+            "worst": list(self.worst),
         }
 
-    def save(self, path: StrPath) -> None:
+    def save(self, path: StrPath, *, texts: bool = False) -> None:
         """Write the report in the format that the name ends in.
 
         Args:
             path: A .json, .md, .tex, .csv, .tsv or .txt file. Any other name gets an HTML page.
+            texts: Whether to write the most confident mistakes, with their texts.
 
         Raises:
             ArgumentError: If the name ends in another format, such as .pdf.
+            DataError: If texts are asked for, and the logits have none.
         """
-        save_report(path, self)
+        save_report(path, with_texts(self) if texts else dataclasses.replace(self, worst=()))
 
     @classmethod
     def load(cls, path: StrPath) -> "Report":
@@ -228,6 +295,7 @@ class Report(Displayable):
             return {name: Figure(**fields) for name, fields in table.items()}
 
         try:
+            smoothed = saved.get("smoothed")
             report = cls(
                 config=saved["config"],
                 figures=figures(saved["figures"]),
@@ -236,6 +304,11 @@ class Report(Displayable):
                 risk_coverage=Curve(**saved["risk_coverage"]),
                 confusions={name: Confusion(**it) for name, it in saved["confusions"].items()},
                 notes=tuple(saved["notes"]),
+                class_figures=_each_slice(saved.get("class_figures", {}), figures),
+                set_sizes=figures(saved.get("set_sizes", {})),
+                smoothed=smoothed
+                and SmoothedReliability(Curve(**smoothed["curve"]), smoothed["histogram"]),
+                worst=tuple(saved.get("worst", ())),
             )
             report._repr_html_()  # Reads every part, so that damage shows now.
         except (LookupError, TypeError, AttributeError, ValueError, ArithmeticError) as error:
@@ -251,49 +324,88 @@ class Report(Displayable):
         return self._run
 
     def _document(self) -> Document:
-        models = ", ".join(model["name"] or "another model" for model in self.config["models"])
-        data = f" on {self.config['data']}" if "data" in self.config else ""
-        lead = (
-            f"{models}{data}: {self.overall['n']:,} answers about {self.config['states']:,} states."
-        )
-        return Document("Evaluation", lead, list(self._blocks()))
-
-    def _blocks(self) -> Iterator[Block]:
-        yield Notes(self.notes)
-        has_one_type = len(self.slice_figures["type"]) == 1
-        repeats = [f"{kind}_accuracy" for kind in QUESTION_TYPES if has_one_type]
-        yield Table(
-            "Overall",
-            ["metric", "value", "95% interval", "n", "random", "majority"],
-            [
-                [name, number(f.value), interval(f.low, f.high), f"{f.n:,}", *map(number, f[4:])]
-                for name, f in self.figures.items()
-                if name not in repeats
-            ],
-        )
-        yield blocks.reliability_chart({"": self.reliability})
-        yield blocks.risk_chart({"": self.risk_coverage})
-        for dimension, groups in self.slice_figures.items():
-            if any(each["accuracy"].n < self.overall["n"] for each in groups.values()):
-                yield _slice_table(TITLES[dimension], groups)
-        mistakes = [
-            [question, label, answer, f"{count:,}"]
-            for question, matrix in self.confusions.items()
-            for label, answer, count in matrix.commonest(max(2, 6 // len(self.confusions)))
-        ]
-        if mistakes:
-            yield Table("Commonest mistakes", ["question", "label", "answer", "n"], mistakes, 3)
-        for question, matrix in self.confusions.items():
-            if len(matrix.labels) <= _MAX_DRAWN_CLASSES:
-                yield Matrix(f"Confusion: {question}", matrix)
+        return layout.document(self)
 
 
-def _slice_table(title: str, groups: Mapping[str, Figures]) -> Table:
-    rows: list[list[str | Figure]] = []
-    for name, figures in groups.items():
-        accuracy, values = figures["accuracy"], [figures[key].value for key in ("nll", "ece")]
-        rows.append([name, f"{accuracy.n:,}", accuracy, *map(number, [accuracy.majority, *values])])
-    return Table(f"By {title}", [title, "n", "accuracy", "majority", "nll", "ece"], rows)
+def with_texts(report: Report) -> Report:
+    """The report with its worst errors, for a file that was asked to hold texts."""
+    if report.worst:
+        return report
+    logits, predictions = report._require_run()
+    if not any(text is not None for text in logits.texts):
+        raise DataError("these logits hold no texts; save them with texts=True or --save-texts")
+    rows = _most_confident_errors(logits, predictions, _WORST_ERRORS)
+    columns = example_columns(*subset(logits, predictions, rows))
+    names = ("text", "question", "label", "answer", "confidence")
+    lists = (np.array(columns[name], object).tolist() for name in names)
+    worst = (dict(zip(names, row, strict=True)) for row in zip(*lists, strict=True))
+    return dataclasses.replace(report, worst=tuple(worst))
+
+
+def require_settings(bins: int, metrics: Mapping[str, MetricFunction] | None) -> None:
+    """What can be checked before a model has run."""
+    if require_count("bins", bins) > _MAX_BINS:
+        raise ArgumentError(f"bins must be at most {_MAX_BINS:,}, not {bins:,}")
+    for name, function in require_type("metrics", metrics or {}, Mapping, '{"name": f}').items():
+        if not isinstance(name, str) or name in {"n", *described()}:
+            raise ArgumentError(f"{brief(name)} cannot name a metric; it is taken, or no string")
+        if not callable(function):
+            raise InputTypeError(f"the metric {name!r} must be a function, not {brief(function)}")
+
+
+def measuring(
+    draws: int,
+    seed: int,
+    bins: int,
+    metrics: Mapping[str, MetricFunction] | None,
+    labelled: Logits,
+    predictions: Predictions,
+) -> Measuring:
+    """The settings, checked."""
+    require_settings(bins, metrics)
+    table = with_own(metrics, predictions.probabilities, labelled)
+    return Measuring(
+        require_count("draws", draws, 0), require_count("seed", seed, 0), int(bins), table
+    )
+
+
+def _slice_figures(
+    slices: Mapping[str, Mapping[str, np.ndarray]],
+    overall: Summary,
+    table: Logits,
+    predictions: Predictions,
+    how: Measuring,
+) -> tuple[dict[str, dict[str, Figures]], bool]:
+    """With whether all have their intervals."""
+    wanted = [
+        (dimension, name, rows)
+        for dimension, groups in slices.items()
+        for name, rows in itertools.islice(groups.items(), MAX_SLICES)
+        if not table.out_of_scope[rows].all()
+    ]
+    known = {np.arange(len(table)).tobytes(): overall[:2]}  # Dimensions often cut alike.
+    found: dict[str, dict[str, Figures]] = {}
+    for dimension, name, rows in tracked(wanted, "measuring", "slices"):
+        if (key := rows.tobytes()) not in known:
+            known[key] = summarise(*subset(table, predictions, rows), how)[:2]
+        found.setdefault(dimension, {})[name] = known[key][0]
+    return found, not any(notes for _, notes in known.values())
+
+
+def _most_confident_errors(logits: Logits, predictions: Predictions, count: int) -> np.ndarray:
+    is_wrong = (predictions.answers(logits.questions) != logits.labels) & ~logits.out_of_scope
+    rows = np.flatnonzero(is_wrong)
+    return rows[np.argsort(-predictions.confidence[rows], kind="stable")[:count]]
+
+
+def _known(name: str, names: Iterable[str]) -> str:
+    if name not in (known := list(names)):
+        raise ArgumentError(f"this report has {known}, not {brief(name)}{suggestion(name, known)}")
+    return name
+
+
+def _figures(estimates: Mapping[str, Estimate]) -> Figures:
+    return {name: figure_of(estimate) for name, estimate in estimates.items()}
 
 
 def _notes(
@@ -308,9 +420,12 @@ def _notes(
         yield f"the budget cut {len(cuts) - _MAX_CUTS:,} more questions"
     if "coverage" in figures and "selective_risk" not in figures:
         yield "every answer abstains, so there is no selective risk"
+    if unsliced := [name for name in table.columns if name not in slices]:
+        yield f"there are no slices by {brief(unsliced)}, whose values hardly repeat"
     for dimension, groups in slices.items():
         if len(groups) > MAX_SLICES:
-            yield f"only the largest {MAX_SLICES} of {len(groups):,} {TITLES[dimension]}s show"
+            title = title_of(dimension)
+            yield f"only the largest {MAX_SLICES} of {len(groups):,} slices by {title} show"
 
 
 def _values(figures: Figures) -> dict[str, float]:

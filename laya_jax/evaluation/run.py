@@ -4,12 +4,16 @@ import dataclasses
 import functools
 import itertools
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from typing import Any
 
+import jax
 import numpy as np
 
 from laya_jax._util.files import StrPath
+from laya_jax._util.progress import progress_bar
 from laya_jax.agent import Agent
 from laya_jax.calibration.abstention import MinConfidence, parse_thresholds
 from laya_jax.datasets.columns import ColumnName, TextColumns
@@ -25,14 +29,17 @@ from laya_jax.evaluation.chunks import (
     require_agreement,
     share_of,
 )
+from laya_jax.evaluation.labelling import labelled_table, with_data
 from laya_jax.evaluation.models import ExampleOutput
-from laya_jax.evaluation.report import Report
-from laya_jax.logits.column import Column
+from laya_jax.evaluation.report import Report, require_settings
+from laya_jax.evaluation.variants import Variants, read_variants, reworded
+from laya_jax.logits import archive
 from laya_jax.logits.table import Logits
-from laya_jax.logits.tabulate import tabulate
 from laya_jax.metrics.bootstrap import DRAWS
+from laya_jax.metrics.calibration_error import BINS
+from laya_jax.metrics.registry import MetricFunction
 from laya_jax.prompt.prompts import HeadMaxLen, require_budgets
-from laya_jax.prompt.questions import Question, Questions
+from laya_jax.prompt.questions import Label, Question, Questions
 from laya_jax.routing.router import Router
 
 Progress = Callable[[int, int], None]  # Examples done, and their total.
@@ -62,7 +69,12 @@ def evaluate(
     header: bool = True,
     encoding: str | None = None,
     sheet: str | None = None,
-) -> Report:
+    keep: TextColumns = None,
+    out_of_scope: Label | None = None,
+    metrics: Mapping[str, MetricFunction] | None = None,
+    bins: int = BINS,
+    variants: Mapping[str, Questions | StrPath] | None = None,
+) -> Any:
     """Run a model once over labelled data. The report's `logits` serve all later analysis.
 
     Under `jax.distributed`, every process must call this; each takes a share and gets the whole.
@@ -72,18 +84,21 @@ def evaluate(
         data, questions, text_column, label_column: As for `read_dataset`.
         max_len, head_max_len: As for `Agent.predict`.
         min_confidence: Adds `coverage` and `selective_risk` at this threshold.
-        option_orders: Also ask each question in this many other orders, for `flip_rate`.
+        option_orders: Also ask each question in this many other orders, whose logits are kept.
         work_dir: Keeps each finished chunk until the run ends, so that the same call resumes.
         chunk_size: The examples in a chunk.
         draws: The number of bootstrap draws, or 0 for no intervals.
         seed: Fixes the draws and the option orders.
-        progress: Is called with the examples that are done, and their total.
+        progress: Is called with the examples that are done, and their total, in place of a bar.
         deliver: Is called with the report while `work_dir` still holds the chunks. If it raises,
             as saving to a full disk does, they stay, and the same call needs no model time.
-        skip_unlabelled, header, encoding, sheet: As for `read_dataset`.
+        skip_unlabelled, header, encoding, sheet, keep, out_of_scope: As for `read_dataset`.
+        metrics, bins: As for `Report.of`.
+        variants: Several wordings of the questions by name, which are each run and then paired.
+            The labels are read against `questions`, or else against the first.
 
     Returns:
-        Every figure of the run.
+        A `Report` of every figure; or with `variants`, a `Variants` of one for each.
 
     Raises:
         DataError: If the data are bad. Nothing has run by then.
@@ -102,31 +117,54 @@ def evaluate(
     require_budgets(max_len, head_max_len)
     if min_confidence is not None:
         parse_thresholds(min_confidence)
+    wordings = {} if variants is None else read_variants(variants)
+    require_settings(bins, metrics)
     dataset = read_dataset(
         data,
-        questions,
+        next(iter(wordings.values()), None) if questions is None else questions,
         text_column=text_column,
         label_column=label_column,
         skip_unlabelled=skip_unlabelled,
         header=header,
         encoding=encoding,
         sheet=sheet,
+        keep=keep,
+        out_of_scope=out_of_scope,
     )
-    started = time.perf_counter()
-    examples = models.assigned(agent, dataset.examples)
-    evaluation = _Evaluation(
-        agent, examples, max_len, head_max_len, option_orders, chunk_size, seed
-    )
-    store = ChunkStore(work_dir, evaluation.fingerprint) if work_dir is not None else None
-    logits, resumed = evaluation.run(store, progress or (lambda done, total: None))
+    settings: dict[str, Any] = {"min_confidence": min_confidence, "draws": draws, "seed": seed}
+    settings |= {"metrics": metrics, "bins": bins}
 
+    def report_on(dataset: Dataset) -> Report:
+        examples = models.assigned(agent, dataset.examples)
+        evaluation = _Evaluation(
+            agent, examples, max_len, head_max_len, option_orders, chunk_size, seed
+        )
+        return _report(evaluation, dataset, settings, work_dir, progress, deliver)
+
+    if variants is None:
+        return report_on(dataset)
+    datasets = {name: reworded(dataset, name, it) for name, it in wordings.items()}
+    return Variants({name: report_on(it) for name, it in datasets.items()})
+
+
+def _report(
+    evaluation: "_Evaluation",
+    dataset: Dataset,
+    settings: dict[str, Any],
+    work_dir: StrPath | None,
+    progress: Progress | None,
+    deliver: Callable[[Report], object] | None,
+) -> Report:
+    started = time.perf_counter()
+    store = ChunkStore(work_dir, evaluation.fingerprint) if work_dir is not None else None
+    with nullcontext(progress) if progress else progress_bar("evaluating", "texts") as update:
+        logits, resumed = evaluation.run(store, update)
     notes = list(dataset.notes)
     if resumed:
         notes.append(f"resumed: {resumed:,} examples were answered by an earlier run")
-    config = {"data": dataset.name, "seconds": round(time.perf_counter() - started, 3)}
-    report = Report.of(
-        logits, min_confidence=min_confidence, draws=draws, seed=seed, config=config, notes=notes
-    )
+    config = {"data": dataset.name, **evaluation.record()}
+    config["seconds"] = round(time.perf_counter() - started, 3)
+    report = Report.of(with_data(logits, dataset), config=config, notes=notes, **settings)
     is_delivered = False
     try:
         if deliver:
@@ -158,7 +196,19 @@ class _Evaluation:
     @functools.cached_property
     def fingerprint(self) -> str:
         settings = self.max_len, self.head_max_len, self.option_orders, self.chunk_size, self.seed
-        return digest_examples(self.examples, models.identity(self.model, self.examples), settings)
+        identity = models.identity(self.model, self.examples)
+        return digest_examples(self.examples, identity, settings, archive.VERSION)
+
+    def record(self) -> dict[str, Any]:
+        """What it takes to repeat the run, beyond the model and the questions."""
+        given = {name: getattr(self, name) for name in ("max_len", "head_max_len", "option_orders")}
+        found = {name: it if isinstance(it, str) else int(it) for name, it in given.items() if it}
+        if isinstance(self.model, Agent):
+            backend = self.model.backend
+            found["backend"] = (
+                f"{backend.kernels} in {backend.dtype} on {self.model.device.device_kind}"
+            )
+        return found | {"data_digest": digest_examples(self.examples), "jax": jax.__version__}
 
     def run(self, store: ChunkStore | None, progress: Progress) -> tuple[Logits, int]:
         """The whole table, and how many examples this process found already answered."""
@@ -187,7 +237,7 @@ class _Evaluation:
         with ThreadPoolExecutor(1) as writer:  # So that the device never waits for the disk.
             for number in waiting:
                 examples = [self.examples[index] for index in self.chunks[number]]
-                tables[number] = _table(examples, itertools.islice(outputs, len(examples)))
+                tables[number] = labelled_table(examples, itertools.islice(outputs, len(examples)))
                 if store:
                     writes.append(writer.submit(store.keep, number, tables[number]))
         for write in writes:
@@ -216,27 +266,3 @@ def _shuffled(question: Question, rng: np.random.Generator) -> Question:
     while order == question.order and len(order) > 1:
         order = tuple(rng.permutation(len(order)).tolist())
     return dataclasses.replace(question, order=order)
-
-
-def _table(examples: Sequence[Example], outputs: Iterator[ExampleOutput]) -> Logits:
-    sources, states, flips = [], [], []
-    for example, (source, state, prepared, rows) in zip(examples, outputs, strict=True):
-        count = len(example.questions)
-        sources.append(source)
-        states.append((state, prepared, rows[:count]))
-        if len(rows) > count:
-            answers = np.array([np.argmax(row.logits) for row in rows]).reshape(-1, count)
-            flips += (answers[1:] != answers[0]).mean(0).tolist()
-    table = tabulate(states, sources[0])
-    for row, target in enumerate(target for example in examples for target in example.targets):
-        if isinstance(target, int):
-            table.targets[row, target] = 1
-        else:
-            table.targets[row, : len(target)] = target
-    return dataclasses.replace(
-        table,
-        flips=np.array(flips, np.float32) if flips else table.flips,
-        languages=Column.of(example.language for example in examples).take(table.state_index),
-        tags=Column.of(example.tags for example in examples).take(table.state_index),
-        sources=Column.of_objects(sources, lambda source: source).take(table.state_index),
-    )

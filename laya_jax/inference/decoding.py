@@ -7,7 +7,11 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
-from laya_jax.calibration.rules import Rule
+import numpy as np
+
+from laya_jax.calibration.conformity import SetRule, conformity
+from laya_jax.calibration.rules import Rule, reweighted
+from laya_jax.calibration.transforms import transformed
 from laya_jax.inference.results import Answer, CollapsedOptions, Result, Usage
 from laya_jax.prompt.questions import Question, QuestionId
 from laya_jax.prompt.rows import PreparedQuestions, Row, RowLogits
@@ -45,10 +49,8 @@ def _answer(question: Question, output: RowLogits, rule: Rule) -> Answer:
     answer["answer_confidence"] = round(mapped, DECIMALS)
     answer["action"] = {"act_probability": round(_softmax(output.action_logits)[0], DECIMALS)}
 
-    if rule.set_floor is not None:
-        ranked = sorted(zip(p, question.labels, strict=True), key=lambda pair: -pair[0])
-        floor = min(rule.set_floor, top)
-        answer["prediction_set"] = [label for share, label in ranked if share >= floor]
+    if rule.sets:
+        answer["prediction_set"] = [question.labels[index] for index in _set(p, rule.sets)]
     if (threshold := rule.min_confidence) is not None:
         abstained = answer["answer_confidence"] < threshold
         if abstained:
@@ -59,11 +61,18 @@ def _answer(question: Question, output: RowLogits, rule: Rule) -> Answer:
 
 
 def _probabilities(logits: Sequence[float], rule: Rule) -> list[float]:
-    if rule.scaling is None:
-        return _softmax(logits, rule.temperature)
-    centre = sum(logits) / len(logits)
-    terms = zip(logits, *rule.scaling, strict=True)
-    return _softmax([(logit - centre) * scale + bias for logit, scale, bias in terms])
+    if rule.scaling:
+        p = _softmax(transformed(rule.scaling, np.array([logits]))[0].tolist())
+    else:
+        p = _softmax(logits, rule.temperature)
+    return reweighted(rule, np.array([p]))[0].tolist() if rule.uniform_share or rule.prior else p
+
+
+def _set(p: list[float], rule: SetRule) -> list[int]:
+    """The options that conform, and always the answer, the most probable first."""
+    conforms, top = (conformity(rule, np.array([p]))[0] >= rule.floors).tolist(), max(p)
+    members = (index for index, share in enumerate(p) if conforms[index] or share == top)
+    return sorted(members, key=lambda index: -p[index])
 
 
 def _softmax(logits: Sequence[float], temperature: float = 1.0) -> list[float]:

@@ -14,8 +14,11 @@ from laya_jax.errors import DataError
 from laya_jax.logits.column import Column
 from laya_jax.logits.origin import QuestionKey, Source, Wording
 
-FORMAT, VERSION = "laya-jax-logits", 2
-ARRAYS = ("values", "targets", "action", "state_index", "state_digest", "truncated", "flips")
+FORMAT, VERSION = "laya-jax-logits", 3
+ARRAYS = (
+    *("values", "targets", "action", "state_index", "state_digest", "truncated", "flips"),
+    *("out_of_scope", "reordered"),
+)
 # Each column, with how to read one of its values back from JSON.
 COLUMNS: dict[str, Any] = {
     "questions": lambda key: QuestionKey(key[0], key[1], tuple(key[2])),
@@ -24,15 +27,21 @@ COLUMNS: dict[str, Any] = {
     "tags": tuple,
     "sources": lambda fields: Source(**fields),
     "wordings": lambda fields: fields and Wording(fields[0], *map(tuple, fields[1:])),
+    "orders": lambda orders: tuple(map(tuple, orders)),
 }
+_SINCE_VERSION = {"wordings": 2, "out_of_scope": 3, "reordered": 3, "orders": 3}
 
 
-def write(fields: Mapping[str, Any], file: IO[bytes]) -> None:
+def write(fields: Mapping[str, Any], file: IO[bytes], *, texts: bool = False) -> None:
     """`fields` are those of a `Logits`."""
-    header = {"format": FORMAT, "version": VERSION}
-    header |= {name: fields[name].values for name in COLUMNS}
+    columns = {name: fields[name] for name in COLUMNS}
+    columns |= {f"column_{n}": column for n, column in enumerate(fields["columns"].values())}
+    if texts:
+        columns["texts"] = Column.of(fields["texts"])
+    header = {"format": FORMAT, "version": VERSION, "columns": list(fields["columns"])}
+    header |= {name: column.values for name, column in columns.items()}
     stored = {name: fields[name] for name in ARRAYS}
-    stored |= {name: fields[name].codes.astype(np.int32) for name in COLUMNS}
+    stored |= {name: column.codes.astype(np.int32) for name, column in columns.items()}
     text = json.dumps(header, default=dataclasses.asdict).encode()
     # Older versions of `np.savez` cannot forbid pickles, and leave the archive open on a failure.
     with zipfile.ZipFile(file, "w") as zipped:
@@ -47,18 +56,27 @@ def read(file: IO[bytes], name: str) -> dict[str, Any]:
             has_header = "header.npy" in zipped.namelist()
             header = json.loads(read_array(zipped, "header").tobytes()) if has_header else {}
             require_format(header, FORMAT, VERSION, name)
-            fields: dict[str, Any] = {key: read_array(zipped, key) for key in ARRAYS}
-            for key, value_of in COLUMNS.items():
-                if key != "wordings" or header["version"] > 1:
-                    codes = read_array(zipped, key).astype(np.intp)
-                    fields[key] = Column(codes, tuple(map(value_of, header[key])))
-        if len({len(field) for field in fields.values()}) > 1:
-            raise ValueError("its arrays differ in length")
+            fields = _fields(zipped, header)
     except (DataError, MemoryError):
         raise
     except Exception as error:  # `zipfile` and NumPy raise many types.
         raise DataError(f"{name} is damaged, or is not saved logits ({error})") from None
     return fields
+
+
+def _fields(zipped: zipfile.ZipFile, header: Mapping[str, Any]) -> dict[str, Any]:
+    def column(key: str, value_of: Any = lambda value: value) -> Column[Any]:
+        return Column(read_array(zipped, key).astype(np.intp), tuple(map(value_of, header[key])))
+
+    absent = {key for key, version in _SINCE_VERSION.items() if version > header["version"]}
+    fields: dict[str, Any] = {key: read_array(zipped, key) for key in ARRAYS if key not in absent}
+    fields |= {key: column(key, it) for key, it in COLUMNS.items() if key not in absent}
+    if "texts" in header:
+        fields["texts"] = column("texts").array(lambda text: text, object)
+    own = {name: column(f"column_{n}") for n, name in enumerate(header.get("columns", ()))}
+    if len(set(map(len, (*fields.values(), *own.values())))) > 1:
+        raise ValueError("its arrays differ in length")
+    return fields | {"columns": own}
 
 
 def read_array(zipped: zipfile.ZipFile, name: str) -> np.ndarray:

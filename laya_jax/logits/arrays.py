@@ -84,12 +84,19 @@ def checked_logits(rows: Any, named: int = 0) -> tuple[Floats, NDArray[np.intp]]
     return values, widths
 
 
-def logits_of_probabilities(rows: Any) -> Floats:
+def logits_of_probabilities(rows: Any, used: NDArray[np.bool_] | None = None) -> Floats:
+    """`used` [N, K] says which options each row has, where its length does not."""
     shares, widths = _distributions(rows, "probabilities")
+    if used is None:
+        used = np.arange(shares.shape[1]) < widths[:, None]
+    if shares.shape != used.shape:
+        raise DataError(f"the probabilities must have the shape {used.shape}, not {shares.shape}")
+    refuse_any(widths < used.sum(1), "give a probability for each option")
+    refuse_any(((shares > 0) & ~used).any(1), "an option that is not there has a probability")
     # A zero is taken for a value that rounding lost, or its option could never recover.
     floor = float(shares[shares > 0].min(initial=_MIN_ROUNDED)) / 4
     logits = np.log(np.maximum(shares, floor, dtype=float)).astype(np.float32)
-    logits[np.arange(shares.shape[1]) >= widths[:, None]] = -np.inf
+    logits[~used] = -np.inf
     return logits
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from itertools import compress
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -43,8 +44,9 @@ class Column(Generic[Value]):
         return Column(merged.codes[np.concatenate(codes)], merged.values)
 
     def take(self, rows: Any) -> "Column[Value]":
-        used, codes = np.unique(self.codes[rows], return_inverse=True)
-        return Column(codes, tuple(self.values[code] for code in used))
+        codes = self.codes[rows]
+        is_used = np.bincount(codes, minlength=len(self.values)) > 0
+        return Column((is_used.cumsum() - 1)[codes], tuple(compress(self.values, is_used)))
 
     def map(self, function: Callable[[Value], Other]) -> "Column[Other]":
         mapped = Column.of(map(function, self.values))
@@ -61,6 +63,10 @@ class Column(Generic[Value]):
     def array(self, function: Callable[[Value], Any], dtype: Any = float) -> NDArray[Any]:
         """`function` of each row's value, called once for each distinct value."""
         return np.array([function(value) for value in self.values], dtype)[self.codes]
+
+    def has(self, wanted: object) -> NDArray[np.bool_]:
+        """Which rows hold this value."""
+        return self.array(lambda value: value == wanted, bool)
 
     def groups(self, least: int = 1) -> dict[Value, Indices]:
         """The rows that hold each value, for the values that at least so many rows hold."""

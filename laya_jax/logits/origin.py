@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 from laya_jax.prompt.questions import Label, Question, QuestionId, QuestionType, option_bucket
 
+_DERIVED = "derived-"
+
 
 def digest_of(text: object) -> int:
     data = str(text).encode(errors="surrogatepass")
@@ -66,6 +68,12 @@ class Wording(NamedTuple):
     def from_json(cls, fields: Mapping[str, Any]) -> "Wording":
         return cls(fields["instructions"], tuple(fields["options"]), tuple(fields["order"]))
 
+    @property
+    def levels(self) -> tuple[str, ...]:
+        """A score's levels in words, with their numbers only where two read alike."""
+        names = tuple(option.partition(": ")[2] for option in self.options)
+        return names if len({"", *names}) > len(names) else self.options
+
     def to_json(self) -> dict[str, Any]:
         return self._asdict() | {"options": list(self.options), "order": list(self.order)}
 
@@ -84,3 +92,10 @@ class Source:
     @property
     def name(self) -> str | None:
         return f"{self.model}/{self.subfolder}" if self.subfolder else self.model
+
+    def derived(self) -> "Source":
+        """For numbers that were computed from this checkpoint's, whose calibration is spent."""
+        if not self.model or str(self.weights).startswith(_DERIVED):
+            return dataclasses.replace(self, calibration=None)
+        weights = f"{_DERIVED}{self.weights}"  # So that a fit to them is not taken for the model's.
+        return Source(f"{self.name} (derived)", None, self.revision, weights, self.config)

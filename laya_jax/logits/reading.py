@@ -88,8 +88,10 @@ def read_logits(
     return table_of(found, options, name)
 
 
-def labelled_logits(source: Logits | StrPath, name: str = "the table") -> Logits:
-    """The rows that have a label. Leaving any out is said in a warning."""
+def labelled_logits(
+    source: Logits | StrPath, name: str = "the table", *, with_out_of_scope: bool = False
+) -> Logits:
+    """The rows that have a label. Leaving out any that should have had one is said in a warning."""
     if not isinstance(source, Logits | str | os.PathLike):
         raise InputTypeError(
             f"give Logits, such as report.logits, or a file of them, not {type(source).__name__}"
@@ -102,10 +104,10 @@ def labelled_logits(source: Logits | StrPath, name: str = "the table") -> Logits
             f"{name} holds no labelled rows; `evaluate` gives logits with labels, and another "
             f"model's outputs take theirs from {argument('label_column')} or {argument('labels')}"
         )
-    if not missing.any():
-        return source
-    warn(f"{name}: left out {missing.sum():,} of {len(source):,} rows, which have no label")
-    return source.take(~missing)
+    if count := (missing & ~source.out_of_scope).sum():
+        warn(f"{name}: left out {count:,} of {len(source):,} rows, which have no label")
+    kept = ~missing | (source.out_of_scope & with_out_of_scope)
+    return source if kept.all() else source.take(kept)
 
 
 def kind_of_file(

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import io
 import numbers
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,22 +14,21 @@ from laya_jax._util.atomic import atomic_file
 from laya_jax._util.files import StrPath, expanded
 from laya_jax.errors import (
     ArgumentError,
-    DataError,
     brief,
+    require_choice,
     require_count,
     require_share,
     require_type,
 )
-from laya_jax.logits import archive, arrays
+from laya_jax.logits import archive, arrays, fields
 from laya_jax.logits.arrays import UNLABELLED, Floats
 from laya_jax.logits.column import Column, Indices
-from laya_jax.logits.origin import QuestionKey, Source, Wording, digest_of
+from laya_jax.logits.examples import data_frame, example_columns
+from laya_jax.logits.origin import QuestionKey, Source, Wording
+from laya_jax.logits.predictions import Predictions
 from laya_jax.prompt.questions import QUESTION_TYPES, Label, QuestionId, QuestionType
-from laya_jax.prompt.states import plain_scalar
 
-# What pads each array where tables of different widths meet.
-_PADDING = {"values": -np.inf, "targets": 0.0, "action": -np.inf}
-_UNKNOWN: Column[Wording | None] = Column.of([])
+_ABSENT: Any = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -53,6 +52,11 @@ class Logits:
         tags: Each row's tags.
         sources: The checkpoint that answered, and the calibration that it served.
         wordings: The question's instructions, descriptions and order, or None if they are unknown.
+        texts: Each row's text, or None. They are saved only on request.
+        columns: The data's own columns that were kept, by name.
+        out_of_scope: Whether none of the options fits the text. Such a row has no label.
+        reordered: [N, orders, K], the logits from each of `evaluate`'s other option orders.
+        orders: Those orders, each as the options that its slots showed.
     """
 
     values: Floats
@@ -67,11 +71,17 @@ class Logits:
     languages: Column[str | None]
     tags: Column[tuple[str, ...]]
     sources: Column[Source]
-    wordings: Column[Wording | None] = _UNKNOWN
+    wordings: Column[Wording | None] = _ABSENT
+    texts: NDArray[np.object_] = _ABSENT
+    columns: Mapping[str, Column[Any]] = _ABSENT
+    out_of_scope: NDArray[np.bool_] = _ABSENT
+    reordered: Floats = _ABSENT
+    orders: Column[tuple[tuple[int, ...], ...]] = _ABSENT
 
     def __post_init__(self) -> None:
-        if self.wordings is _UNKNOWN:
-            object.__setattr__(self, "wordings", Column.filled(None, len(self)))
+        if absent := [name for name, value in vars(self).items() if value is _ABSENT]:
+            defaults = fields.defaults(*self.values.shape)
+            vars(self).update({name: defaults[name] for name in absent})
 
     @classmethod
     def from_logits(
@@ -85,6 +95,9 @@ class Logits:
         states: Any = None,
         languages: Any = None,
         tags: Iterable[Iterable[str]] | None = None,
+        texts: Any = None,
+        columns: Mapping[str, Any] | None = None,
+        out_of_scope: Any = False,
     ) -> "Logits":
         """Make a table of any model's logits.
 
@@ -97,6 +110,9 @@ class Logits:
                 unless `values` is a data frame with those names for its columns.
             states: For each row, an id that the rows about one text share.
             tags: For each row, the names of the slices that it belongs to.
+            texts: Each row's text, for tables of examples.
+            columns: Columns of your own by name, which reports slice by.
+            out_of_scope: For each row, whether none of the options fits it.
 
         Returns:
             The table.
@@ -108,45 +124,10 @@ class Logits:
             >>> Logits.from_logits([[2.0, 0.0], [0.0, 1.0, 3.0]], labels=[0, 2]).values.shape
             (2, 3)
         """
-        options = _options(values, labels) if options is None else options
-        names = None if options is None else tuple(map(plain_scalar, options))
-        values, widths = arrays.checked_logits(values, len(names or ()))
-        count = len(values)
-        if names is not None:
-            if not all(isinstance(name, Label) for name in names):
-                raise DataError(f"options must be strings, numbers or bools, not {brief(names)}")
-            arrays.refuse_any(widths != len(names), f"there are {len(names)} option names")
-
-        def key(item: tuple[tuple[Any, Any], int]) -> QuestionKey:
-            (name, kind), width = item
-            if kind not in QUESTION_TYPES or (kind == "noul" and width != 2):
-                raise DataError(
-                    f"a type is 'choice', 'score', or 'noul' with two options, not {brief(kind)} "
-                    f"with {width}"
-                )
-            if not isinstance(name, QuestionId | None):
-                raise DataError(f"a question's id is a string or an integer, not {brief(name)}")
-            usual = ("false", "true") if kind == "noul" else tuple(map(str, range(width)))
-            return QuestionKey(name, kind, names or usual)
-
-        asked = _column(question_ids, count, "question_ids").zip(_column(types, count, "types"))
-        tag_rows = None if tags is None else [_as_tags(row) for row in tags]
-        ids = _column(range(count) if states is None else states, count, "states")
-        digests = np.zeros(count) if states is None else ids.array(digest_of, np.uint64)
-        return cls(
-            values=values[:, : widths.max(initial=0)],
-            targets=arrays.checked_targets(labels, widths, names or ()),
-            action=np.zeros((count, 0), np.float32),
-            state_index=ids.codes,
-            state_digest=digests.astype(np.uint64),
-            truncated=np.zeros(count, np.bool_),
-            flips=np.full(count, np.nan, np.float32),
-            questions=asked.zip(Column.of(widths.tolist())).map(key),
-            cuts=Column.filled((), count),
-            languages=_column(languages, count, "languages").map(lambda code: code and str(code)),
-            tags=Column.filled((), count) if tags is None else _column(tag_rows, count, "tags"),
-            sources=Column.filled(Source(), count),
-        )
+        about = {"question_ids": question_ids, "types": types, "states": states, "tags": tags}
+        about |= {"languages": languages, "texts": texts, "columns": columns}
+        about["out_of_scope"] = out_of_scope
+        return cls(**fields.from_arrays(values, labels, options, about))
 
     @classmethod
     def from_probabilities(cls, probabilities: Any, labels: Any = None, **about: Any) -> "Logits":
@@ -162,7 +143,7 @@ class Logits:
         Raises:
             DataError: If a row is no distribution, or as `from_logits` does.
         """
-        about = {"options": _options(probabilities, labels)} | about
+        about = {"options": fields.named_options(probabilities, labels)} | about
         return cls.from_logits(arrays.logits_of_probabilities(probabilities), labels, **about)
 
     @classmethod
@@ -181,20 +162,7 @@ class Logits:
         parts = [require_type("a table", table, Logits) for table in tables]
         if not parts:
             raise ArgumentError("there are no tables to concatenate")
-        fields: dict[str, Any] = {}
-        for name, fill in _PADDING.items():
-            blocks = [getattr(part, name) for part in parts]
-            width = max(block.shape[1] for block in blocks)
-            fields[name] = np.concatenate(
-                [np.pad(b, [(0, 0), (0, width - b.shape[1])], constant_values=fill) for b in blocks]
-            )
-        for name in set(archive.ARRAYS) - _PADDING.keys():
-            fields[name] = np.concatenate([getattr(part, name) for part in parts])
-        for name in archive.COLUMNS:
-            fields[name] = Column.concatenate([getattr(part, name) for part in parts])
-        offsets = np.cumsum([0, *(part.state_index.max(initial=-1) + 1 for part in parts[:-1])])
-        fields["state_index"] += np.repeat(offsets, [len(part) for part in parts])
-        return cls(**fields)
+        return cls(**fields.join(list(map(vars, parts))))
 
     @functools.cached_property
     def labels(self) -> Indices:
@@ -214,6 +182,11 @@ class Logits:
     def buckets(self) -> Column[str]:
         """Each row's option bucket, which is its type with a range of option counts."""
         return self.questions.map(lambda key: key.bucket)
+
+    @property
+    def probabilities(self) -> NDArray[np.float64]:
+        """[N, K], as `predict` gave them: with the served calibration, and zeros for padding."""
+        return self._served().probabilities
 
     @property
     def question_ids(self) -> tuple[QuestionId | None, ...]:
@@ -242,11 +215,7 @@ class Logits:
         Raises:
             IndexError: If an index is out of range.
         """
-        fields = {name: getattr(self, name)[rows] for name in archive.ARRAYS}
-        fields |= {name: getattr(self, name).take(rows) for name in archive.COLUMNS}
-        width = max((len(question.options) for question in fields["questions"].values), default=0)
-        fields |= {name: fields[name][:, :width] for name in ("values", "targets")}
-        return Logits(**fields)
+        return Logits(**fields.take(vars(self), rows))
 
     def where(
         self,
@@ -256,6 +225,7 @@ class Logits:
         language: str | None = None,
         tag: str | None = None,
         model: str | None = None,
+        **columns: Any,
     ) -> "Logits":
         """Select the rows that match everything given.
 
@@ -265,17 +235,24 @@ class Logits:
             language: A language, spelt as in the data.
             tag: A tag.
             model: A checkpoint's name.
+            columns: A value for any of the table's `columns`.
 
         Returns:
             A table of those rows, which may be empty.
+
+        Raises:
+            ArgumentError: If the table has no such column.
         """
-        return self.take(
-            self.questions.array(lambda key: question in (None, key.id), bool)
-            & self.questions.array(lambda key: type in (None, key.type), bool)
-            & self.languages.array(lambda code: language in (None, code), bool)
-            & self.tags.array(lambda tags: tag in (None, *tags), bool)
-            & self.sources.array(lambda source: model in (None, source.name), bool)
-        )
+        matches = [
+            self.questions.array(lambda key: question in (None, key.id), bool),
+            self.questions.array(lambda key: type in (None, key.type), bool),
+            self.languages.array(lambda code: language in (None, code), bool),
+            self.tags.array(lambda tags: tag in (None, *tags), bool),
+            self.sources.array(lambda source: model in (None, source.name), bool),
+        ]
+        for name, wanted in columns.items():
+            matches.append(self.columns[require_choice("a column", name, self.columns)].has(wanted))
+        return self.take(np.all(matches, 0))
 
     def split(self, share: float = 0.5, *, seed: int = 0) -> tuple["Logits", "Logits"]:
         """Split at random by text, so that no text has rows on both sides.
@@ -300,6 +277,69 @@ class Logits:
         chosen = ranks[self.states] < round(require_share("share", share) * count)
         return self.take(chosen), self.take(~chosen)
 
+    def with_probabilities(self, probabilities: Any) -> "Logits":
+        """Give the same rows other probabilities, such as an ensemble's.
+
+        Args:
+            probabilities: A distribution for each row, as for `from_probabilities`.
+
+        Returns:
+            A table that pairs with this one, and to which no served calibration is applied.
+
+        Raises:
+            DataError: If the shape differs, or a row is no distribution over its options.
+
+        Example:
+            >>> blend = logits.with_probabilities((logits.probabilities + logits.probabilities) / 2)
+            >>> laya_jax.compare(logits, blend).broken
+            0
+        """
+        values = arrays.logits_of_probabilities(probabilities, np.isfinite(self.values))
+        return self._with_values(values, sources=self.sources.map(Source.derived))
+
+    def each_order(self) -> list["Logits"]:
+        """Separate the option orders that `evaluate(..., option_orders=N)` asked in.
+
+        Returns:
+            A table for the order that was given, and one for each of the N others.
+
+        Raises:
+            ArgumentError: If no other order was asked, or the rows differ in their number.
+        """
+        counts = set(map(len, self.orders.values))
+        if len(counts) != 1 or not (count := counts.pop()):
+            raise ArgumentError("this needs every row to come from one evaluate(option_orders=N)")
+
+        def shown(number: int) -> Column[Wording | None]:
+            pairs = self.wordings.zip(self.orders)
+            return pairs.map(lambda it: it[0] and it[0]._replace(order=it[1][number]))
+
+        others = (self._with_values(self.reordered[:, n], wordings=shown(n)) for n in range(count))
+        return [self._with_values(self.values), *others]
+
+    def average_orders(self) -> "Logits":
+        """Average the probabilities of `each_order`, which lessens a bias toward any position.
+
+        Returns:
+            A table as from `with_probabilities`.
+
+        Raises:
+            ArgumentError: As `each_order` does.
+        """
+        return self.with_probabilities(np.mean([it.probabilities for it in self.each_order()], 0))
+
+    def to_frame(self) -> Any:
+        """List the answers, as they were served. This needs pandas.
+
+        Returns:
+            A data frame with a row for each: its text, label, answer, confidence and `columns`.
+
+        Example:
+            >>> logits.to_frame().loc[0, ["question", "correct"]].tolist()
+            ['team', True]
+        """
+        return data_frame(example_columns(self, self._served()))
+
     def records(self) -> list[tuple[int, Floats, Floats]]:
         """Convert the labelled rows to upstream's calibration records.
 
@@ -312,17 +352,18 @@ class Logits:
             if self.labels[row] != UNLABELLED
         ]
 
-    def save(self, path: StrPath) -> None:
-        """Write one NumPy .npz archive, which holds no text and no pickle.
+    def save(self, path: StrPath, *, texts: bool = False) -> None:
+        """Write one NumPy .npz archive, which holds no pickle.
 
         Args:
             path: The file to write, under exactly this name.
+            texts: Whether to write the texts too.
 
         Raises:
             OSError: If it cannot be written. Any older file is then unchanged.
         """
         with atomic_file(path, binary=True) as file:
-            archive.write(vars(self), file)
+            archive.write(vars(self), file, texts=texts)
 
     @classmethod
     def load(cls, path: StrPath) -> "Logits":
@@ -353,23 +394,14 @@ class Logits:
         ids = list(dict.fromkeys(question.id for question in self.questions.values))
         return f"Logits({len(self)} rows, questions={brief(ids)})"
 
+    def _with_values(self, values: Floats, **changes: Any) -> "Logits":
+        """Without what was known of other option orders, which belongs to the old values."""
+        changes |= {"reordered": _ABSENT, "orders": _ABSENT}
+        flips = np.full_like(self.flips, np.nan)
+        return dataclasses.replace(self, values=values, flips=flips, **changes)
 
-def _options(values: Any, labels: Any) -> Sequence[Label] | None:
-    return list(values.columns) if hasattr(values, "columns") and arrays.has_names(labels) else None
+    def _served(self) -> Predictions:
+        # The package's one upward import: calibration is built on this table.
+        from laya_jax.calibration.served import served_predictions
 
-
-def _column(value: Any, count: int, name: str) -> Column[Any]:
-    if isinstance(value, str) or not isinstance(value, Iterable):
-        return Column.filled(plain_scalar(value), count)
-    try:
-        column = Column.of(np.asarray(value).tolist() if hasattr(value, "__array__") else value)
-    except TypeError:
-        raise DataError(f"{name} must hold strings or numbers, not {brief(value)}") from None
-    if len(column) != count:
-        raise DataError(f"{name} has {len(column):,} entries for {count:,} rows")
-    return column if name == "states" else column.map(plain_scalar)
-
-
-def _as_tags(tags: Any) -> tuple[str, ...]:
-    is_one = isinstance(tags, str) or not isinstance(tags, Iterable)
-    return tuple(str(tag) for tag in ([tags] if is_one else tags) if tag is not None)
+        return served_predictions(self)

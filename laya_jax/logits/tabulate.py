@@ -16,10 +16,10 @@ def tabulate(
     work: Iterable[tuple[State, PreparedQuestions, Sequence[RowLogits]]], source: Source
 ) -> Logits:
     """An unlabelled table. Token ids are dropped as they come, so memory holds little else."""
-    digests, sizes, questions, cuts, truncated = [], [], [], [], []
+    texts, sizes, questions, cuts, truncated = [], [], [], [], []
     logits, actions = array.array("f"), array.array("f")
     for state, prepared, rows in work:
-        digests.append(digest_of(state.text))
+        texts.append(state.text)
         sizes.append(len(rows))
         for question, output in zip(prepared.questions, rows, strict=False):
             questions.append(question)
@@ -38,7 +38,7 @@ def tabulate(
         targets=np.zeros_like(values),
         action=np.array(actions, np.float32).reshape(count, -1 if count else 0),
         state_index=state_index,
-        state_digest=np.array(digests, np.uint64)[state_index],
+        state_digest=np.fromiter(map(digest_of, texts), np.uint64)[state_index],
         truncated=np.array(truncated, np.bool_),
         flips=np.full(count, np.nan, np.float32),
         questions=keys,
@@ -47,4 +47,5 @@ def tabulate(
         tags=Column.filled((), count),
         sources=Column.filled(source, count),
         wordings=Column.of_objects(questions, Wording.of),
+        texts=np.array(texts, object)[state_index],
     )

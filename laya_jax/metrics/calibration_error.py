@@ -1,4 +1,4 @@
-"""The expected calibration error of the top answer, in three forms."""
+"""The expected calibration error of the top answer, in three forms, and of each class."""
 
 import functools
 
@@ -17,6 +17,7 @@ from laya_jax.metrics.bootstrap import (
 
 BINS = 15
 _CELLS = 256  # The grid on which the smooth form is computed.
+_MAX_CLASS_CELLS, _STATES_TO_A_CLASS = 8000, 20
 
 
 def equal_width_bins(confidence: Floats, bins: int = BINS) -> Indices:
@@ -29,14 +30,41 @@ def equal_mass_edges(confidence: Floats, bins: int) -> Floats:
     return np.quantile(confidence, np.linspace(0, 1, bins + 1)[1:-1])
 
 
-def equal_width(resampling: Resampling, confidence: Floats, correct: Floats) -> Estimate:
-    gaps = _gaps(resampling, confidence - correct, equal_width_bins(confidence), BINS)
+def equal_width(
+    resampling: Resampling, confidence: Floats, correct: Floats, bins: int = BINS
+) -> Estimate:
+    gaps = _gaps(resampling, confidence - correct, equal_width_bins(confidence, bins), bins)
     return _total(gaps, resampling, shrinkage=1.5)  # Few of these bins hold many rows.
 
 
-def equal_mass(resampling: Resampling, confidence: Floats, correct: Floats) -> Estimate:
-    bins = np.searchsorted(equal_mass_edges(confidence[resampling.observed], BINS), confidence)
-    return _total(_gaps(resampling, confidence - correct, bins, BINS), resampling)
+def equal_mass(
+    resampling: Resampling, confidence: Floats, correct: Floats, bins: int = BINS
+) -> Estimate:
+    index = np.searchsorted(equal_mass_edges(confidence[resampling.observed], bins), confidence)
+    return _total(_gaps(resampling, confidence - correct, index, bins), resampling)
+
+
+def classwise(
+    resampling: Resampling, probabilities: Floats, targets: np.ndarray, classes: Indices, bins: int
+) -> Estimate | None:
+    """The error of each class's own probability, averaged. `classes` [N, K] is -1 for padding."""
+    rows, options = np.nonzero(classes >= 0)
+    p = probabilities[rows, options]
+    cells = classes[rows, options] * bins + np.ceil(p * bins - 1e-9).clip(1, bins).astype(int) - 1
+    is_used = np.bincount(cells) > 0
+    if (size := int(is_used.sum())) > _MAX_CLASS_CELLS:
+        return None
+    is_thin = (
+        len(resampling.weights) > 1
+        and resampling.sizes()[1] < _STATES_TO_A_CLASS * classes.shape[1]
+    )
+    if is_thin:
+        resampling = resampling._replace(weights=resampling.weights[:1])
+    residuals = (p - targets[rows, options]) / (classes >= 0).sum(1)[rows]
+    sums = resampling.take(rows).sums(residuals, (is_used.cumsum() - 1)[cells], size)
+    found = _total(ratio(sums, resampling.sums(1)), resampling)
+    caveat = f"with under {_STATES_TO_A_CLASS} states to an option, it is mostly noise"
+    return found._replace(caveat=caveat) if is_thin else found
 
 
 def smooth(resampling: Resampling, confidence: Floats, correct: Floats) -> Estimate:

@@ -69,7 +69,7 @@ class Classes:
                     self._table[code, index] = numbers.setdefault(key, len(numbers))
         self._names = [name for _, name in numbers]
         self._families = Column.of(family for family, _ in numbers)
-        self._true = self._of(logits.labels)
+        self._true = self.of(logits, logits.labels)
 
     def macro_f1(self, logits: Logits, predicted: Indices, resampling: Resampling) -> Estimate:
         """Over the classes that occur or are answered, then averaged over the questions."""
@@ -103,17 +103,42 @@ class Classes:
         return shares / shares.sum(1, keepdims=True)
 
     def confusions(self, predicted: Indices) -> dict[str, Confusion]:
-        given, found = self._of(predicted), {}
-        members_of = self._families.groups()
-        largest = sorted(self._families.take(self._true).groups().items(), key=lambda g: -len(g[1]))
-        for family, rows in largest[:_MAX_CONFUSIONS]:
-            members = members_of[family]
-            if len(members) <= _MAX_CONFUSED_CLASSES:
-                counts = np.zeros((len(members), len(members)), int)
-                cells = np.searchsorted(members, [self._true[rows], given[rows]])
-                np.add.at(counts, tuple(cells), 1)
-                found[family] = Confusion([self._names[n] for n in members], counts.tolist())
+        given, found = self.of(self._logits, predicted), {}
+        for family, named in self.listed().items():
+            members = list(named.values())
+            rows = np.isin(self._true, members)
+            counts = np.zeros((len(members), len(members)), int)
+            np.add.at(counts, tuple(np.searchsorted(members, [self._true[rows], given[rows]])), 1)
+            found[family] = Confusion(list(named), counts.tolist())
         return found
+
+    def listed(self) -> dict[str, dict[str, int]]:
+        """For the most asked questions, each class's number by the name to show."""
+        members = self._families.groups()
+        largest = sorted(self._families.take(self._true).groups().items(), key=lambda g: -len(g[1]))
+        return {
+            family: dict(
+                zip(self._shown(members[family], rows), members[family].tolist(), strict=True)
+            )
+            for family, rows in largest[:_MAX_CONFUSIONS]
+            if len(members[family]) <= _MAX_CONFUSED_CLASSES
+        }
+
+    def of(self, logits: Logits, options: Indices) -> Indices:
+        """The class of one option in each row."""
+        return self._table[logits.questions.codes, options]
+
+    def of_each_option(self, logits: Logits) -> Indices:
+        """[N, K], with -1 for padding."""
+        return np.where(np.isfinite(logits.values), self._table[logits.questions.codes], -1)
+
+    def _shown(self, members: Indices, rows: Indices) -> list[str]:
+        """A score's levels are shown in words, if all its rows agree on those."""
+        names = [self._names[number] for number in members]
+        asked = self._logits.questions.zip(self._logits.wordings).take(rows).values
+        levels = {wording and key.type == "score" and wording.levels for key, wording in asked}
+        words = levels.pop() if len(levels) == 1 else None
+        return list(words) if words and len(set(words)) == len(names) else names
 
     def _debiased(
         self, f1: Estimate, resampling: Resampling, true: Indices, unhit: Floats
@@ -136,9 +161,6 @@ class Classes:
         unseen = (weights / np.maximum(states, _MIN_CLASS_STATES)).max() / 2
         errors = -noise - bias - unseen - (weights * unhit).max(), -noise + unseen
         return clipped(estimate(f1.draws, f1.n, f1.states, errors))
-
-    def _of(self, options: Indices) -> Indices:
-        return self._table[self._logits.questions.codes, options]
 
     def _labels_recur(self, rows: Indices) -> bool:
         questions, labels = self._logits.questions, self._logits.labels

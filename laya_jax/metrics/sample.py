@@ -12,10 +12,12 @@ from typing import Any
 
 import numpy as np
 
+from laya_jax.logits.predictions import Predictions
 from laya_jax.logits.table import Logits
 from laya_jax.metrics.bootstrap import Estimate, Floats, Mask, Resampling, mean
+from laya_jax.metrics.calibration_error import BINS
 from laya_jax.metrics.classes import Classes
-from laya_jax.metrics.outcomes import Outcomes, Predictions, answers, is_type, score_errors, subset
+from laya_jax.metrics.outcomes import Outcomes, is_type, score_errors, subset
 from laya_jax.metrics.selective import Ranking
 
 _COPIED_STATES = 50
@@ -45,7 +47,7 @@ class PseudoStates:
     def copies(self, logits: Logits, predictions: Predictions) -> tuple[Logits, Predictions]:
         """The rows that `resampling` expects after those of the data."""
         table, predictions = subset(logits, predictions, self.rows)
-        rows, right = np.arange(len(table)), answers(table, predictions.probabilities)
+        rows, right = np.arange(len(table)), predictions.answers(table.questions)
         # A wrong label is chosen by its rank, so that the options' declared order has no effect.
         others = predictions.probabilities.copy()
         others[rows, right] = -1
@@ -67,14 +69,19 @@ class Sample:
     outcomes: Outcomes
     resampling: Resampling
     classes: Classes
+    bins: int = BINS
 
     @classmethod
-    def of(cls, logits: Logits, predictions: Predictions, pseudo: PseudoStates) -> "Sample":
+    def of(
+        cls, logits: Logits, predictions: Predictions, pseudo: PseudoStates, bins: int = BINS
+    ) -> "Sample":
         copies, predicted = pseudo.copies(logits, predictions)
         table, count = Logits.concatenate([logits, copies]), len(logits)
         parts = [(slice(count), predictions), (slice(count, None), predicted)]
         whole = Predictions.assemble(table.values.shape, parts)
-        return cls(table, whole, Outcomes.of(table, whole), pseudo.resampling, Classes(logits))
+        return cls(
+            table, whole, Outcomes.of(table, whole), pseudo.resampling, Classes(logits), bins
+        )
 
     def mean(self, values: Any, rows: Any = True, *, is_rate: bool = False) -> Estimate | None:
         """Of a value for each row, over a mask of rows. `is_rate` is for values from 0 to 1."""
@@ -90,6 +97,12 @@ class Sample:
     @functools.cached_property
     def ranking(self) -> Ranking:
         return Ranking(*self.confidence)
+
+    @functools.cached_property
+    def set_outcomes(self) -> tuple[Floats, Floats]:
+        """Whether each row's prediction set holds its label, and the set's size."""
+        sets = self.predictions.sets & np.isfinite(self.logits.values)
+        return sets[np.arange(len(sets)), self.logits.labels].astype(float), sets.sum(1, float)
 
     @functools.cached_property
     def score_errors(self) -> tuple[Floats, Floats]:

@@ -6,6 +6,7 @@ import math
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ import numpy as np
 
 from laya_jax._util.atomic import atomic_folder, require_writable, write_json
 from laya_jax._util.files import StrPath
+from laya_jax._util.progress import progress_bar
 from laya_jax.agent import Agent
 from laya_jax.calibration.fit import Fit
 from laya_jax.calibration.fitter import MIN_ROWS
@@ -26,6 +28,7 @@ from laya_jax.checkpoints.checkpoint import Checkpoint
 from laya_jax.checkpoints.formats import Weights
 from laya_jax.datasets.columns import ColumnName, TextColumns
 from laya_jax.datasets.examples import (
+    OUT_OF_SCOPE,
     Dataset,
     Example,
     digest_examples,
@@ -90,7 +93,8 @@ def train(
         devices: Several devices to split each micro-batch over.
         overwrite: Replace a checkpoint at `out`, and the unfinished state of any other run.
         save_seconds: How often the state is saved for resuming.
-        progress: Is called with the updates that are done, their total, and the latest loss.
+        progress: Is called with the updates that are done, their total, and the latest loss,
+            in place of a bar.
         skip_unlabelled, header, encoding, sheet: As for `read_dataset`.
         settings: Fields of `TrainConfig`, which take the place of those in `config`.
 
@@ -120,6 +124,8 @@ def train(
     reading |= {"header": header, "encoding": encoding, "sheet": sheet}
     reading["skip_unlabelled"] = skip_unlabelled
     whole = read_dataset(data, questions, **reading)
+    if any(OUT_OF_SCOPE in example.targets for example in whole.examples):
+        raise DataError(f"{whole.name} has rows that are out of scope, which cannot be trained on")
     given = None if validation is None else read_dataset(validation, whole.questions, **reading)
     training, held_out = _split(whole, given, config)
 
@@ -139,7 +145,8 @@ def train(
         settled = dataclasses.replace(config, **dataclasses.asdict(checkpoint.budget))
         identity = RunIdentity(checkpoint.digest(), digest_examples(training.examples), settled)
         loop = Loop(checkpoint, batches, config, placement, workspace, identity)
-        outcome = loop.run(save_seconds, progress or (lambda *_: None))
+        with nullcontext(progress) if progress else progress_bar("training", "updates") as update:
+            outcome = loop.run(save_seconds, update)
         del loop  # Frees the device for the evaluation.
         if outcome.resumed_from:
             notes.append(f"resumed after update {outcome.resumed_from:,}")

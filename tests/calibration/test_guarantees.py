@@ -1,10 +1,11 @@
 import dataclasses
+import re
 
 import numpy as np
 import pytest
 
 from laya_jax import Logits, Report, calibrate
-from laya_jax.calibration import guarantees
+from laya_jax.calibration import guarantees, sets
 from laya_jax.calibration.abstention import ABSTAIN_ALWAYS
 from tests.support.tables import draw, simulated
 
@@ -29,7 +30,7 @@ def test_abstention_keeps_its_rate_over_500_draws(slope):
 @pytest.mark.parametrize("rows", [5, 9, 19, 200])
 def test_sets_keep_their_rate_over_500_draws(rows):
     rng = np.random.default_rng(rows)
-    coverage = [1 - guarantees.set_floor(rng.random(rows), 0.9) for _ in range(500)]
+    coverage = [1 - sets.set_floor(rng.random(rows), 0.9) for _ in range(500)]
     margin = 3 * np.std(coverage) / np.sqrt(500)
     assert 0.9 - margin <= np.mean(coverage) <= 0.9 + 1 / (rows + 1) + margin
 
@@ -74,3 +75,29 @@ def test_a_small_sample_whose_errors_are_its_least_confident_gets_a_threshold():
     )
     fits = [calibrate(table, "none", target_error=0.1, seed=seed) for seed in range(20)]
     assert sum(fit.min_confidence["choice:2"] <= 1 for fit in fits) >= 18
+
+
+@pytest.mark.slow
+def test_200_texts_often_certify_a_threshold_and_keep_the_rate():
+    new, errors = simulated(50_000, seed=10**6, spread=2.5), []
+    for seed in range(100):
+        fit = calibrate(simulated(200, seed=seed, spread=2.5), "type", target_error=0.15, seed=seed)
+        answers = fit.calibration.apply(new)
+        if (kept := answers.confidence.round(4) >= answers.min_confidence).any():
+            errors.append((new.values.argmax(1) != new.labels)[kept].mean())
+    assert len(errors) >= 40
+    assert (np.array(errors) > 0.15).sum() <= 9  # The 97th percentile, if the rate is 5%.
+
+
+@pytest.mark.slow
+def test_the_number_of_examples_that_is_advised_is_mostly_enough():
+    outcomes = []
+    for seed in range(40):
+        notes = calibrate(simulated(100, seed=seed), "type", target_error=0.1).notes
+        for needed in re.findall(r"about ([\d,]+) examples", " ".join(notes)):
+            more = simulated(min(50_000, int(needed.replace(",", ""))), seed=100 + seed)
+            outcomes.append(
+                calibrate(more, "type", target_error=0.1).min_confidence["choice:3-5"] <= 1
+            )
+    assert len(outcomes) >= 20
+    assert np.mean(outcomes) >= 0.6

@@ -1,3 +1,7 @@
+import pickle
+import re
+
+import numpy as np
 import pytest
 from scipy.special import softmax
 
@@ -6,13 +10,17 @@ from laya_jax import (
     Calibration,
     DataError,
     LayaWarning,
+    Logits,
     Report,
     Temperatures,
     calibrate,
+    compare,
     load_calibration,
 )
 from laya_jax.calibration.methods import METHODS, from_function
-from tests.support.tables import simulated
+from tests.support.shared import SHARED, needs_shared
+from tests.support.standins import read_json_lines
+from tests.support.tables import draw, simulated
 
 TABLE = simulated(600, temperature=3.0)
 
@@ -58,3 +66,90 @@ def test_what_is_no_probability_is_refused(monkeypatch):
     monkeypatch.setitem(METHODS, "raw", from_function(lambda _: lambda logits: logits.values))
     with pytest.raises(DataError, match="sum to 1"):
         calibrate(TABLE, "raw")
+
+
+def over(divisor):
+    return lambda train: lambda logits: softmax(logits.values / divisor, axis=1)
+
+
+def test_a_list_of_functions_and_names_is_judged_held_out():
+    def memorise(train):
+        seen = {row.tobytes(): label for row, label in zip(train.values, train.labels, strict=True)}
+        return lambda it: np.eye(4)[[seen.get(row.tobytes(), 0) for row in it.values]] * 0.96 + 0.01
+
+    fit = calibrate(TABLE, [memorise, over(30), over(3), "none"])
+    assert list(fit.candidates) == ["none", "memorise", "lambda", "lambda_3"]
+    assert (fit.method, fit.candidates["memorise"].accuracy < 0.35) == ("lambda_3", True)
+    assert calibrate(TABLE, {"hot": over(30), "ours": "type"}).method == "ours"
+
+
+@pytest.mark.parametrize("method", ["type", "vector", over(2)])
+def test_held_out_is_the_table_behind_the_held_out_figures(method):
+    fit = calibrate(TABLE, method)
+    assert Report.of(fit.held_out, draws=0).overall["nll"] == pytest.approx(fit.after.nll, abs=1e-6)
+    assert compare(TABLE, fit.held_out).differences["nll"].high < 0
+
+
+def test_a_fit_can_be_pickled_and_says_that_held_out_lacks_its_map():
+    fit = pickle.loads(pickle.dumps(calibrate(TABLE, "histogram")))
+    with pytest.warns(LayaWarning, match="without the fit's map"):
+        assert len(fit.held_out) == 600
+
+
+def test_the_clamp_is_kept_unless_lifted_and_its_cost_is_told():
+    table = simulated(2000, temperature=8.0)
+    kept, lifted = calibrate(table, "type"), calibrate(table, "type", clamp=None)
+    assert (
+        kept.temperatures["choice"].value
+        == calibrate(table).calibration.temperatures.by_type[0]
+        == 5
+    )
+    assert lifted.temperatures["choice"].value == pytest.approx(8, rel=0.06)
+    (told,) = re.findall(r"clamp=None.*about ([\d.]+)", " ".join(kept.notes))
+    assert float(told) == pytest.approx(kept.after.nll - lifted.after.nll, abs=0.005)
+    for scaling in calibrate(table, "vector").calibration.questions.values():
+        assert np.exp(np.log(scaling.scale).mean()) >= 0.2 - 1e-6
+
+
+def test_a_mixture_recovers_the_share_of_random_labels():
+    (logits, labels), rng = draw(6000, spread=6), np.random.default_rng(1)
+    labels = np.where(rng.random(6000) < 0.08, rng.integers(4, size=6000), labels)
+    fit = calibrate(Logits.from_logits(logits, labels))
+    assert fit.method == "mixture"
+    assert fit.calibration.mixtures["choice:3-5"] == pytest.approx(0.08, abs=0.015)
+
+
+@pytest.mark.parametrize("rows", [3000, 12_000])  # The larger is screened on one fold.
+def test_matrix_scaling_undoes_a_mixing_of_the_options(rows):
+    logits, labels = draw(rows)
+    mixed = logits @ (np.eye(4) + 0.6 * np.roll(np.eye(4), 1, 0))
+    fit = calibrate(Logits.from_logits(mixed, labels))
+    best = Report.of(Logits.from_logits(logits, labels), draws=0).overall["nll"]
+    assert (fit.method, fit.after.nll) == ("matrix", pytest.approx(best, abs=0.01))
+
+
+@needs_shared
+def test_one_vs_rest_is_chosen_for_the_recorded_spanish_set():
+    rows = read_json_lines(SHARED / "recorded/multilingual_es_phone_turns.jsonl")
+    fit = calibrate(
+        Logits.from_probabilities(*zip(*((it["probs"], it["gold"]) for it in rows), strict=True))
+    )
+    assert (fit.method, fit.after.nll < 1.34) == ("one_vs_rest", True)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"method": []}, ArgumentError, "at least one"),
+        ({"method": ["type", "vectr"]}, ArgumentError, "vector"),
+        ({"method": lambda _: 3}, TypeError, "must return a function"),
+        ({"method": over(2), "portable": True}, ArgumentError, "not portable"),
+        ({"clamp": (5, 1)}, ArgumentError, "clamp must be"),
+        ({"clamp": None, "portable": True}, ArgumentError, "upstream clamps"),
+        ({"score": "aps"}, ArgumentError, "coverage"),
+        ({"coverage": 0.9, "by": "label"}, ArgumentError, "by must be"),
+    ],
+)
+def test_refusals(options, error, message):
+    with pytest.raises(error, match=message):
+        calibrate(TABLE, **options)

@@ -1,7 +1,6 @@
 import dataclasses
 import json
 
-import jax
 import numpy as np
 import pytest
 from scipy.optimize import minimize_scalar
@@ -29,8 +28,8 @@ def test_the_tabulated_fit_is_the_exact_minimum(planted):
     exact = minimize_scalar(
         lambda log_t: -log_softmax(logits / np.exp(log_t), 1)[np.arange(1024), labels].sum()
     )
-    slope = scaling.loss_slopes(logits, np.eye(4)[labels]).sum(1)
-    assert jax.jit(scaling.best_log_temperature)(slope, 0.0, 100.0) == pytest.approx(
+    slope = scaling.tabulate_slopes(Logits.from_logits(logits, labels)).sum(0, float)
+    assert scaling.best_log_temperature(slope, np.zeros(()), 100.0) == pytest.approx(
         exact.x, abs=1e-4
     )
 

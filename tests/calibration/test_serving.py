@@ -19,9 +19,17 @@ def logits(agents):
     return evaluate(agents(), ROWS, draws=0).logits
 
 
-@pytest.mark.parametrize("method", ["type", "language", "question", "vector", "isotonic"])
-def test_predict_agrees_with_the_table(logits, new_agent, tmp_path, method):
-    fit = calibrate(logits, method, target_error=0.6, coverage=0.7)
+@pytest.mark.parametrize(
+    ("method", "options"),
+    [(method, {}) for method in ("type", "language", "question", "vector", "isotonic")]
+    + [
+        ("mixture", {"score": "aps"}),
+        ("one_vs_rest", {"score": "raps", "by": "question"}),
+        ("matrix", {"by": "class", "clamp": None}),
+    ],
+)
+def test_predict_agrees_with_the_table(logits, new_agent, tmp_path, method, options):
+    fit = calibrate(logits, method, target_error=0.6, coverage=0.7, **options)
     fit.save(tmp_path / "c.json")
     agent = new_agent(calibration=tmp_path / "c.json")
     assert agent.calibration == fit.calibration
@@ -39,6 +47,21 @@ def test_predict_agrees_with_the_table(logits, new_agent, tmp_path, method):
             assert answer["abstention_threshold"] == expected.min_confidence[at]
             in_set = [label for label, kept in zip(shares, expected.sets[at], strict=False) if kept]
             assert answer["prediction_set"] == sorted(in_set, key=shares.get, reverse=True)
+
+
+def test_a_corrected_prior_and_a_lifted_clamp_are_served_from_their_file(
+    logits, new_agent, tmp_path
+):
+    hot = laya_jax.Calibration(laya_jax.Temperatures((9.0, 0.2, 1.0)))
+    shifted = laya_jax.correct_prior(logits, {"part": {"brake": 1, "chain": 1, "tyre": 8}}, hot)
+    new_agent(calibration=shifted).save_calibration(tmp_path / "c.json")
+    agent = new_agent(calibration=tmp_path / "c.json")
+    assert (agent.calibration, shifted.is_portable) == (shifted, False)
+    served = agent.predict(ROWS[0]["state"], QUESTIONS)["answers"]["part"]["probabilities"]
+    assert list(served.values()) == pytest.approx(shifted.apply(logits).probabilities[0], abs=1e-4)
+    assert agent.logits([ROWS[0]["state"]], QUESTIONS).probabilities[0, 2] == pytest.approx(
+        served["tyre"], abs=1e-4
+    )
 
 
 def test_promises_are_made_only_where_they_were_fitted(logits, new_agent):
@@ -64,7 +87,7 @@ def test_a_file_for_other_weights_warns(logits, small_folder, tmp_path):
         ({"temperature": None}, "no 'temperature'"),
         ({"binning_map": {"noul:2": {"bins": 2, "values": [0.5]}}}, "that many 'values'"),
         ({"binning_map": {"noul:2": {"bins": 1, "values": [float("nan")]}}}, "from 0 to 1"),
-        ({"laya_jax": {"format": "laya-jax-calibration", "version": 3}}, "upgrade laya-jax"),
+        ({"laya_jax": {"format": "laya-jax-calibration", "version": 4}}, "upgrade laya-jax"),
         ({"version": 3}, "version 3.*upgrade laya-jax"),
         ({"laya_jax": {"format": "laya-jax-calibration", "version": 1, "questions": [3]}}, "valid"),
     ],

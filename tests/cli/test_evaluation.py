@@ -3,8 +3,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
+import laya_jax
 from laya_jax import DataError, Logits, read_dataset
+from laya_jax.cli.app import app
 from tests.support.requests import QUESTIONS
 from tests.support.standins import FIXTURES
 from tests.support.tables import labelled_rows
@@ -126,3 +129,53 @@ def test_another_models_outputs_are_measured_and_calibrated(run, here):
     assert "no model is run" in run("eval", *given, "-m", "absent")[2]
     assert run("calibrate", *given, "--method=type", "-o", "c.json")[0] == 0
     assert "--labels" in run("eval", "p.npy")[2]
+
+
+def test_columns_scope_and_texts_reach_the_files(tmp_path, small_folder):
+    rows = (f"secret {n},{('a', 'b', 'oos')[n % 3]},{'xy'[n % 2]}" for n in range(90))
+    (tmp_path / "d.csv").write_text("\n".join(["text,label,shop", *rows]))
+    saved, fit = tmp_path / "l.npz", tmp_path / "c.json"
+    for command in (
+        [
+            "eval",
+            tmp_path / "d.csv",
+            "-m",
+            small_folder,
+            "--keep",
+            "shop",
+            "--out-of-scope",
+            "oos",
+            "--save-texts",
+            "--save-logits",
+            saved,
+            "--bins",
+            "10",
+            "--report",
+            tmp_path / "r.json",
+        ],
+        [
+            "calibrate",
+            saved,
+            "--no-clamp",
+            "--coverage",
+            "0.8",
+            "--score",
+            "aps",
+            "--by",
+            "class",
+            "-o",
+            fit,
+        ],
+    ):
+        assert CliRunner().invoke(app, list(map(str, command))).exit_code == 0
+    report = laya_jax.Report.load(tmp_path / "r.json")
+    assert (list(report.slices["shop"]), report.config["bins"], report.figures["oos_auroc"].n) == (
+        ["x", "y"],
+        10,
+        90,
+    )
+    assert (report.worst[0]["text"][:6], laya_jax.Logits.load(saved).texts[0]) == (
+        "secret",
+        "secret 0",
+    )
+    assert [rule.score for rule in laya_jax.load_calibration(fit).set_rules.values()] == ["aps"]

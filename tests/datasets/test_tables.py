@@ -90,7 +90,7 @@ def test_the_examples_as_spreadsheets_save_them(name, encoding, dialect, above):
         return name
 
     def labelled(file):
-        return [it[:-1] for it in read_dataset(file, ROOT / "examples/questions.json").examples]
+        return [it[:6] for it in read_dataset(file, ROOT / "examples/questions.json").examples]
 
     assert labelled(saved("labelled.csv")) == labelled(ROOT / "examples/labelled.csv")
     assert [*read_inputs(saved("messages.csv"))] == [*read_inputs(ROOT / "examples/messages.csv")]

@@ -61,9 +61,9 @@ def test_damage_anywhere_is_refused_or_harmless(table, tmp_path):
 
 def test_a_newer_version_is_refused(table, monkeypatch, tmp_path):
     with monkeypatch.context() as patch:
-        patch.setattr(archive, "VERSION", 3)
+        patch.setattr(archive, "VERSION", 4)
         table.save(tmp_path / "a")
-    with pytest.raises(DataError, match=r"version 3.*upgrade"):
+    with pytest.raises(DataError, match=r"version 4.*upgrade"):
         Logits.load(tmp_path / "a")
 
 

@@ -25,7 +25,9 @@ def over(counts, share, draws=DRAWS):
 def test_intervals_hold_the_truth(task, model, rows):
     tally = tally_reports(task, model, rows, DRAWS, RESAMPLES)
     assert over(tally.missed, 0.1) == {}
-    assert min(tally.given.values()) > 0.9 * DRAWS
+    # These two say that they have no interval where mistakes, or rows to a class, are few.
+    usual = [count for name, count in tally.given.items() if name not in ("auroc", "ece_classwise")]
+    assert min(usual) > 0.9 * DRAWS
 
 
 def test_macro_f1_allows_for_a_small_class_that_was_never_answered_rightly():

@@ -4,16 +4,16 @@ from scipy.special import softmax
 from sklearn import metrics as sk
 
 from laya_jax import Logits, Report
+from laya_jax.logits.predictions import Predictions
 from laya_jax.metrics import calibration_error
 from laya_jax.metrics.bootstrap import Resampling
-from laya_jax.metrics.outcomes import Predictions
-from laya_jax.metrics.summary import summarise
+from laya_jax.metrics.summary import Measuring, summarise
 from tests.support.tables import draw, simulated
 
 
 def figures_of(table, draws=0, seed=0):
     predictions = Predictions.plain(softmax(table.values.astype(float), 1))
-    return summarise(table, predictions, draws, seed).figures
+    return summarise(table, predictions, Measuring(draws, seed)).figures
 
 
 @pytest.mark.parametrize(("seed", "rows", "options"), [(0, 400, 3), (1, 30, 12), (2, 1500, 5)])

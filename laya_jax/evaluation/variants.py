@@ -1,0 +1,108 @@
+"""Several wordings of the same questions, run against one set of labels."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from laya_jax.datasets.examples import Dataset, Example
+from laya_jax.datasets.inputs import read_questions
+from laya_jax.datasets.labels import Target
+from laya_jax.display.blocks import Document
+from laya_jax.display.displayable import Displayable
+from laya_jax.errors import ArgumentError, QuestionError, brief, located, require_type
+from laya_jax.evaluation.comparison import Comparisons, compare
+from laya_jax.evaluation.report import Report
+from laya_jax.evaluation.tables import table
+from laya_jax.prompt.questions import Question, Questions, parse_questions
+
+
+class Variants(Displayable, Mapping[str, Report]):
+    """Each wording's report, by name. Print it, or show it in a notebook.
+
+    Args:
+        reports: The reports. The first is the baseline.
+    """
+
+    def __init__(self, reports: Mapping[str, Report]) -> None:
+        self._reports = dict(reports)
+
+    @functools.cached_property
+    def comparisons(self) -> Comparisons:
+        """Each of the others paired with the first, and corrected for their number."""
+        (_, first), *others = self._reports.items()
+        return compare(first, dict(others), draws=first.config["draws"], seed=first.config["seed"])
+
+    def __getitem__(self, name: str) -> Report:
+        return self._reports[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._reports)
+
+    def __len__(self) -> int:
+        return len(self._reports)
+
+    def __repr__(self) -> str:
+        return f"Variants({list(self)})"
+
+    def _document(self) -> Document:
+        alone, paired = (
+            table(self, ["accuracy", "nll", "ece"])._document(),
+            self.comparisons._document(),
+        )
+        lead = f"{alone.lead} The baseline is {brief(next(iter(self)))}. {paired.lead}"
+        return Document("Variants", lead, [*alone.blocks, *paired.blocks])
+
+
+def read_variants(variants: Any) -> dict[str, Questions]:
+    if len(require_type("variants", variants, Mapping, '{"name": questions}')) < 2:
+        raise ArgumentError("variants takes two or more sets of questions, by name")
+    return {
+        str(name): read_questions(it) if isinstance(it, str | os.PathLike) else it
+        for name, it in variants.items()
+    }
+
+
+def reworded(dataset: Dataset, name: str, questions: Questions) -> Dataset:
+    """The same rows and labels, asked in other words under the same ids."""
+    if dataset.questions is None:
+        raise ArgumentError("variants need rows that all have the same questions")
+    with located(f"the variant {brief(name)}"):
+        old, new = (list(parse_questions(it)) for it in (dataset.questions, questions))
+        if len(old) == len(new) == 1:
+            new = [dataclasses.replace(new[0], id=old[0].id)]
+        by_id = {question.id: question for question in new}
+        if by_id.keys() != {question.id for question in old}:
+            raise QuestionError(f"it asks {brief(list(by_id))}, not {brief([q.id for q in old])}")
+        places = {question.id: _places(question, by_id[question.id]) for question in old}
+    moved = [it.id for it in old if set(it.labels) != set(by_id[it.id].labels)]
+    notes = [f"the options of {brief(moved)} are matched to the labels by position"] * bool(moved)
+    shared: dict[int, tuple[Question, ...]] = {}  # So that each is still tokenised once.
+
+    def asked(example: Example) -> Example:
+        own = shared.setdefault(
+            id(example.questions), tuple(by_id[q.id] for q in example.questions)
+        )
+        targets = (_moved(it, places[q.id]) for q, it in zip(own, example.targets, strict=True))
+        return example._replace(questions=own, targets=tuple(targets))
+
+    examples = list(map(asked, dataset.examples))
+    return dataclasses.replace(dataset, examples=examples, notes=(*dataset.notes, *notes))
+
+
+def _places(old: Question, new: Question) -> list[int]:
+    """Where each old option now stands: by name if the names are the same, or else in its place."""
+    if (old.type, len(old.labels)) != (new.type, len(new.labels)):
+        raise QuestionError(f"{brief(old.id)} must be a {old.type} with {len(old.labels)} options")
+    if set(old.labels) == set(new.labels):
+        return [new.labels.index(label) for label in old.labels]
+    if any(it in new.labels and new.labels[n] != it for n, it in enumerate(old.labels)):
+        raise QuestionError(f"{brief(old.id)} has options both renamed and moved; do only one")
+    return list(range(len(old.labels)))
+
+
+def _moved(target: Target, places: list[int]) -> Target:
+    if isinstance(target, int):
+        return places[target]
+    return tuple(share for _, share in sorted(zip(places, target, strict=False)))
