@@ -72,7 +72,7 @@ class Logits:
     tags: Column[tuple[str, ...]]
     sources: Column[Source]
     wordings: Column[Wording | None] = _ABSENT
-    texts: NDArray[np.object_] = _ABSENT
+    texts: NDArray[Any] = _ABSENT
     columns: Mapping[str, Column[Any]] = _ABSENT
     out_of_scope: NDArray[np.bool_] = _ABSENT
     reordered: Floats = _ABSENT
