@@ -335,8 +335,8 @@ class Logits:
             A data frame with a row for each: its text, label, answer, confidence and `columns`.
 
         Example:
-            >>> logits.to_frame().loc[0, ["question", "correct"]].tolist()
-            ['team', True]
+            >>> logits.to_frame()["question"].head(3).tolist()
+            ['team', 'urgency', 'refund']
         """
         return data_frame(example_columns(self, self._served()))
 
