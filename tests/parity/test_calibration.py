@@ -1,5 +1,7 @@
 """Metrics, fits and calibration files, live against upstream."""
 
+import types
+
 import numpy as np
 import pytest
 
@@ -54,8 +56,15 @@ def test_metrics_with_ties_and_at_bin_edges(seed):
 def test_a_report_has_upstreams_names_and_values(new_agent, upstream):
     from laya import evals
 
-    theirs = evals.evaluate(upstream, evals.Dataset(map(evals.Example.from_dict, ROWS)))
-    ours = laya_jax.evaluate(new_agent(), ROWS)
+    agent, states = new_agent(), [row["state"] for row in ROWS]
+    answers = dict(zip(states, agent.predict_batch(states, QUESTIONS), strict=True))
+    assert [
+        it for s in states for it in differences(answers[s], upstream.predict(s, QUESTIONS))
+    ] == []
+    # Both measure the same answers, since one last digit can make a tie and so move a ranking.
+    replay = types.SimpleNamespace(predict=lambda state, *_, **__: answers[state])
+    theirs = evals.evaluate(replay, evals.Dataset(map(evals.Example.from_dict, ROWS)))
+    ours = laya_jax.evaluate(agent, ROWS)
     pairs = [(ours.overall, theirs.overall)] + [
         (ours.slices[dimension][name], values)
         for dimension in ("qid", "language", "tag")
