@@ -104,7 +104,7 @@ def held_out(table: Logits) -> dict[str, list[float]]:
 def markdown(samples: dict[str, Any]) -> str:
     rows = []
     for name, losses in samples.items():
-        best = min(PEERS.keys() & losses.keys(), key=lambda peer: np.median(losses[peer]))
+        best = min(PEERS, key=lambda peer: np.median(losses[peer]))
         cells = (report.spread(losses[it], ".3f") for it in ("default", "lifted", best))
         rows.append([name, f"{np.median(losses['none']):.3f}", *cells, best])
     return report.table(
