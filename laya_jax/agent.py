@@ -537,7 +537,8 @@ class Agent:
         edit = self._engine.runner.edit_id
         digest = f"edited-{edit}" if edit else self._engine.digest
         config = {key: value for key, value in self.cfg.items() if key not in TABLES}
-        return Source(self.model_id, self.subfolder, self.revision, digest, config)
+        named = self.model_id, self.subfolder, self.revision
+        return Source(*named, digest, config, dtype=self.backend.dtype)
 
     def _install(self, calibration: Calibration) -> None:
         if not calibration.provenance.fitted_for.model:

@@ -88,6 +88,7 @@ class Source:
     weights: str | None = None  # A digest.
     config: Mapping[str, Any] | None = dataclasses.field(default=None, hash=False, repr=False)
     calibration: Mapping[str, Any] | None = dataclasses.field(default=None, hash=False, repr=False)
+    dtype: str | None = None  # The precision that it ran in.
 
     @property
     def name(self) -> str | None:
