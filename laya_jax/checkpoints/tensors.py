@@ -125,7 +125,7 @@ def model_tensors(model: DecisionModel) -> dict[str, np.ndarray]:
 def _held_as(path: FlaxPath, backend: Backend) -> np.dtype:
     """Kernels are multiplied in the backend's type, except in the last small steps."""
     is_operand = path[-1] == "kernel" and path[0] != "action" and path[:2] != ("scorer", "out")
-    return jnp.dtype(backend.dtype if is_operand else "float32")
+    return jnp.dtype(backend.float_dtype if is_operand else "float32")
 
 
 @functools.lru_cache(maxsize=8)

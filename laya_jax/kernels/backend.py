@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from laya_jax.errors import ArgumentError, brief, require_choice
-from laya_jax.kernels import geglu, project, residual, rope
+from laya_jax.kernels import geglu, int8, norm, project, residual, rope
 from laya_jax.kernels.attention import cudnn, hopper, splash, xla
 from laya_jax.kernels.derivatives import differentiable
 from laya_jax.kernels.mosaic import WGMMA_ROWS
@@ -18,9 +18,14 @@ from laya_jax.kernels.weights import UNTUNED, apply_linear, apply_narrow, apply_
 
 _OLDEST_PALLAS_JAX = (0, 11, 2)
 _AMPERE = 8
-_DTYPES = ("float32", "float16", "bfloat16")
+_DTYPES = ("float32", "float16", "bfloat16", "int8")
 _DEFAULT_DTYPES = {"cpu": "float32", "tpu": "bfloat16", "gpu": "float16"}
-_STATIC_ARGUMENTS = {"project": "activation", "read_normed": "epsilon", "attention": "heads"}
+_STATIC_ARGUMENTS = {
+    "project": "activation",
+    "read_normed": "epsilon",
+    "read_quantised": "epsilon",
+    "attention": "heads",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +34,7 @@ class Backend:
 
     Attributes:
         kernels: "xla", "cudnn" or "pallas".
-        dtype: The type of matrix operands. Everything else stays float32.
+        dtype: The type of matrix operands. "int8" applies to the encoder's large products alone.
         cores: The GPU's streaming multiprocessors, which persistent kernels fill exactly once.
         reason: Why these kernels were chosen.
         platform: "cpu", "gpu" or "tpu", which the ops are shaped for. By default, JAX's own.
@@ -49,6 +54,11 @@ class Backend:
         return self.kernels == "pallas"
 
     @property
+    def float_dtype(self) -> str:
+        """The type of the operands that are not int8, in which the weights are held too."""
+        return _float_dtype(self.dtype, self.platform)
+
+    @property
     def ops(self) -> "Ops":
         """The functions that the layers call. Their names and arguments may change."""
         return _jitted_ops(self)
@@ -66,11 +76,15 @@ class Ops(NamedTuple):
     project_add: Callable[..., residual.Residual]
     read_normed: Callable[..., tuple[residual.Residual, jax.Array]]
     attention: Callable[..., jax.Array]
+    # In int8, the next two make quantised operands. Otherwise they are `read_normed` and nothing.
+    read_quantised: Callable[..., tuple[residual.Residual, int8.Operand]]
+    quantise: Callable[..., int8.Operand]
     plan_attention: Callable[..., Any] = lambda mask: mask  # What `attention` takes for a mask.
     token_multiple: int = 1  # The ops take only lengths that are multiples of this.
     skips_masked_blocks: bool = False  # Then a long line of short rows costs nothing extra.
     reads_stacked_weights: bool = False  # In place. XLA would copy each layer out of its stack.
     most_kept: float = 0.75  # The last layer drops unread tokens if it keeps at most this share.
+    reads_quantised_weights: bool = False  # Others it would quantise again at each step.
     compiler_options: dict[str, Any] | None = None
 
 
@@ -78,7 +92,7 @@ class Needs(NamedTuple):
     """What a backend is asked to run."""
 
     device: Any
-    dtype: str
+    dtype: str  # Of the operands that are not int8.
     head_dims: set[int]
     mlp_width: int
 
@@ -92,14 +106,16 @@ class Implementation(NamedTuple):
 
 
 def _xla_ops(backend: Backend) -> Ops:
-    product = apply_on_cpu if backend.platform == "cpu" else apply_linear
+    product = int8.beside(apply_on_cpu if backend.platform == "cpu" else apply_linear)
     return Ops(
         partial(project.reference, product=product),
         partial(rope.reference, product=product),
         partial(geglu.reference, product=product),
         partial(residual.add_reference, product=product),
-        partial(residual.norm_reference, dtype=backend.dtype),
+        partial(norm.reference, dtype=backend.float_dtype),
         partial(xla.reference, platform=backend.platform),
+        partial(norm.quantised_reference, dtype=backend.float_dtype),
+        int8.reference,
         compiler_options=UNTUNED if backend.platform == "gpu" else None,
     )
 
@@ -107,12 +123,14 @@ def _xla_ops(backend: Backend) -> Ops:
 def _cudnn_ops(backend: Backend) -> Ops:
     plain = _xla_ops(backend)
     # What is added to the stream stays float32, since it can pass the end of float16's range.
-    return plain._replace(
+    ops = plain._replace(
         project=partial(project.reference, product=apply_narrow),
-        project_rope=rope.narrow,
-        project_geglu=differentiable(geglu.narrow, plain.project_geglu),
         attention=differentiable(cudnn.attention, plain.attention),
     )
+    if backend.dtype == "int8":
+        return ops
+    narrow_geglu = differentiable(geglu.narrow, plain.project_geglu)
+    return ops._replace(project_rope=rope.narrow, project_geglu=narrow_geglu)
 
 
 def _pallas_ops(backend: Backend) -> Ops:
@@ -128,8 +146,10 @@ def _pallas_ops(backend: Backend) -> Ops:
         differentiable(partial(rope.pallas, cores=cores), plain.project_rope),
         differentiable(partial(geglu.pallas, cores=cores), plain.project_geglu),
         partial(residual.add_pallas, cores=cores),
-        differentiable(partial(residual.norm_pallas, dtype=backend.dtype), plain.read_normed),
+        differentiable(partial(norm.pallas, dtype=backend.float_dtype), plain.read_normed),
         differentiable(hopper.attention, plain_attention),
+        partial(norm.quantised_pallas, dtype=backend.float_dtype),
+        int8.pallas,
         hopper.plan_blocks,
         token_multiple=WGMMA_ROWS,
         skips_masked_blocks=True,
@@ -182,11 +202,12 @@ def choose_backend(
 ) -> Backend:
     """Resolve "auto" for this device and model. Kernels asked for by name run or raise."""
     require_choice("kernels", kernels, ["auto", *BACKENDS])
-    needs = Needs(device, _dtype_name(dtype, device.platform), head_dims, mlp_width)
+    precision = _dtype_name(dtype, device.platform)
+    needs = Needs(device, _float_dtype(precision, device.platform), head_dims, mlp_width)
     name, reason = _first_that_runs(needs) if kernels == "auto" else _as_requested(kernels, needs)
     cores = getattr(device, "core_count", Backend.cores)
     stopgap = BACKENDS[name].stopgap if kernels == "auto" else None
-    return Backend(name, needs.dtype, cores, reason, device.platform, stopgap)
+    return Backend(name, precision, cores, reason, device.platform, stopgap)
 
 
 def _first_that_runs(needs: Needs) -> tuple[str, str]:
@@ -221,12 +242,22 @@ def is_hopper(device: Any) -> bool:
 def _jitted_ops(backend: Backend) -> Ops:
     """Each is traced once for each shape, however many layers call it."""
     ops = BACKENDS[require_choice("kernels", backend.kernels, BACKENDS)].ops(backend)
+    if backend.dtype == "int8":
+        ops = ops._replace(reads_quantised_weights=True)
+    else:
+        ops = ops._replace(read_quantised=ops.read_normed, quantise=lambda x: x)
     jitted: dict[str, Any] = {
         name: jax.jit(op, static_argnames=_STATIC_ARGUMENTS.get(name, ()))
         for name, op in ops._asdict().items()
         if callable(op) and name != "plan_attention"
     }
     return ops._replace(**jitted)
+
+
+def _float_dtype(dtype: str, platform: str) -> str:
+    if dtype != "int8":
+        return dtype
+    return "bfloat16" if platform == "tpu" else "float16"  # On a CPU too, to answer as a GPU does.
 
 
 def _dtype_name(dtype: DTypeLike, platform: str) -> str:

@@ -5,6 +5,7 @@ import math
 import jax
 import jax.numpy as jnp
 
+from laya_jax.kernels.int8 import Operand, Quantised
 from laya_jax.kernels.matmul import Finish, project_tokens
 from laya_jax.kernels.tiles import Tiles
 from laya_jax.kernels.weights import Affine, Product, apply_linear, apply_narrow
@@ -21,11 +22,12 @@ TILES = {
     1024: Tiles(128, 128, ping_pong=2, cluster=2),
     4096: Tiles(128, 192, ping_pong=2, cluster=2),
 }
+INT8_TILES = dict(TILES)
 # A minimax fit of log2(Φ(-t)) on [0, 6], highest power first.
 _LOG2_TAIL = (-0.00049162999, 0.00722398982, -0.0522096631, -0.459531636, -1.15102278, -1.0)
 
 
-def reference(x: jax.Array, gate_up: Affine, *, product: Product = apply_linear) -> jax.Array:
+def reference(x: Operand, gate_up: Affine, *, product: Product = apply_linear) -> jax.Array:
     """`gelu(gate) * up` in x's type, where gate and up are the halves of x's projection."""
     gate, up = jnp.split(product(x, gate_up), 2, axis=-1)
     # `jax.nn.gelu` goes through erfc, which takes several times as long as erf.
@@ -37,12 +39,13 @@ def narrow(x: jax.Array, gate_up: Affine) -> jax.Array:
     return (gelu(gate) * up).astype(x.dtype)
 
 
-def pallas(x: jax.Array, gate_up: Affine, *, cores: int) -> jax.Array:
+def pallas(x: Operand, gate_up: Affine, *, cores: int) -> jax.Array:
     def geglu(_: object) -> Finish:
         return lambda _, gate, up: gelu(gate) * up
 
+    table = INT8_TILES if isinstance(x, Quantised) else TILES
     return project_tokens(
-        x, gate_up, TILES, name="project_geglu", cores=cores, epilogue=geglu, halves=2
+        x, gate_up, table, name="project_geglu", cores=cores, epilogue=geglu, halves=2
     )
 
 

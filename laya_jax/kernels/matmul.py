@@ -6,6 +6,7 @@ multiply them, pass the product through an epilogue while it is still in registe
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -16,9 +17,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from laya_jax.kernels import mosaic
+from laya_jax.kernels import int8, mosaic
+from laya_jax.kernels.int8 import Operand, Quantised
 from laya_jax.kernels.mosaic import WGMMA_ROWS, Ref, Span
-from laya_jax.kernels.tiles import DEPTH, Tiles, choose_tiles
+from laya_jax.kernels.tiles import STEP_BYTES, Tiles, choose_tiles
 from laya_jax.kernels.weights import Affine, as_ref
 
 # epilogue(rows, *extras) prepares for 64 rows and returns finish(columns, *products).
@@ -28,12 +30,20 @@ Index = Any  # A Python integer, or one that is known only inside the kernel.
 
 
 class _Scratch(NamedTuple):
-    x: Ref  # [stages, rows, DEPTH]
-    weight: Ref  # [stages, columns, DEPTH]
+    x: Ref  # [stages, rows, stride]
+    weight: Ref  # [stages, columns, stride]
     out: Ref  # [warpgroups, 2, 64, chunk]
     # A waiter must see every phase of a barrier, so each team has its own for each stage.
     loaded: Ref
     consumed: Ref
+
+
+class _Terms(NamedTuple):
+    """What turns sums into the projection. Any may be None."""
+
+    row_scales: Ref
+    column_scales: Ref
+    bias: Ref
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +56,12 @@ class _Schedule:
     depth: int
     halves: int  # Two when each output column needs a column from each half of the weights.
     cores: int
+    dtype: Any  # Of the operands.
+
+    @property
+    def stride(self) -> int:
+        """How much of the summed axis a step takes."""
+        return STEP_BYTES // self.dtype.itemsize
 
     @property
     def width(self) -> int:
@@ -77,7 +93,7 @@ class _Schedule:
 
     def steps(self) -> tuple[Index, Index]:
         """This block's first step along the summed axis, and how many it takes."""
-        total, splits = self.depth // DEPTH, self.tiles.splits
+        total, splits = self.depth // self.stride, self.tiles.splits
         if splits == 1:
             return 0, total
         first = lax.div(self.split() * total, splits)
@@ -96,18 +112,22 @@ class _Schedule:
         return row, jnp.minimum(owned, self.columns - self.width), owned
 
 
+def tiles_for(x: Operand, linear: Affine, table: Mapping[int, Tiles]) -> Tiles:
+    """The tiles that `table` has for so many tokens."""
+    row_bytes = x.shape[-1] * (1 if isinstance(x, Quantised) else x.dtype.itemsize)
+    tokens, columns = math.prod(x.shape[:-1]), linear.weight.shape[0]
+    return choose_tiles(table, tokens, columns, row_bytes // STEP_BYTES)
+
+
 def project_tokens(
-    x: jax.Array, linear: Affine, table: Mapping[int, Tiles], **options: Any
+    x: Operand, linear: Affine, table: Mapping[int, Tiles], **options: Any
 ) -> jax.Array:
-    """`matmul` over [..., D], in x's type, with the tiles that `table` has for so many tokens."""
-    flat = x.reshape(-1, x.shape[-1])
-    tiles = choose_tiles(table, len(flat), *linear.weight.shape)
-    y = matmul(flat, linear, tiles=tiles, out_dtype=x.dtype, **options)
-    return y.reshape(*x.shape[:-1], -1)
+    """`matmul` in x's type, for a table of tiles that split no sum."""
+    return matmul(x, linear, tiles=tiles_for(x, linear, table), out_dtype=x.dtype, **options)[0]
 
 
 def matmul(
-    x: jax.Array,
+    x: Operand,
     linear: Affine,
     *,
     name: str,
@@ -118,26 +138,35 @@ def matmul(
     extras: tuple[jax.Array, ...] = (),
     halves: int = 1,
 ) -> jax.Array:
-    """`epilogue(x @ weight.T + bias)` for x of [M, K], as [splits, M, N] to be summed."""
-    (rows, depth), columns = x.shape, linear.weight.shape[0] // halves
+    """`epilogue(x @ weight.T + bias)` for x of [..., K], as [splits, ..., N] to be summed."""
+    if isinstance(x, Quantised):
+        quantised = int8.weight_of(linear)
+        tokens, weight = x.values, quantised.values
+        terms = _Terms(x.scales.ravel(), quantised.scales, linear.bias)
+    else:
+        tokens, weight, terms = x, linear.weight.astype(x.dtype), _Terms(None, None, linear.bias)
+    tokens = tokens.reshape(-1, x.shape[-1])
+    (rows, depth), columns = tokens.shape, weight.shape[0] // halves
     if rows % WGMMA_ROWS:
         raise ValueError(f"the Pallas kernels take tokens in multiples of 64, not {rows}")
-    schedule = _Schedule(tiles, rows, columns, depth, halves, cores)
+    schedule = _Schedule(tiles, rows, columns, depth, halves, cores, tokens.dtype)
 
-    def body(x_ref: Ref, linear_ref: Affine, extra_refs: Ref, out_ref: Ref, *refs: Ref) -> None:
+    def body(
+        x_ref: Ref, weight_ref: Ref, term_refs: _Terms, extra_refs: Ref, out_ref: Ref, *refs: Ref
+    ) -> None:
         scratch, warpgroup = _Scratch(*refs), lax.axis_index("warpgroup")
 
         @pl.when(warpgroup == tiles.warpgroups)
         def _() -> None:
             if tiles.warpgroups > 1:
                 plgpu.set_max_registers(40, action="decrease")
-            _produce(schedule, x_ref, as_ref(linear_ref.weight), scratch)
+            _produce(schedule, x_ref, as_ref(weight_ref), scratch)
 
         @pl.when(warpgroup < tiles.warpgroups)
         def _() -> None:
             if tiles.warpgroups > 1:
                 plgpu.set_max_registers(232, action="increase")
-            prepare = _with_bias(schedule, linear_ref.bias, epilogue, extra_refs)
+            prepare = _with_terms(schedule, term_refs, epilogue, extra_refs)
             _consume(schedule, prepare, out_ref.at[schedule.split()], scratch)
 
     clustered = tiles.cluster > 1
@@ -145,28 +174,28 @@ def matmul(
         body,
         name=name,
         out_type=jax.ShapeDtypeStruct((tiles.splits, rows, columns), out_dtype),
-        scratch_types=tuple(_scratch_types(schedule, x.dtype, out_dtype)),
+        scratch_types=tuple(_scratch_types(schedule, out_dtype)),
         grid=(schedule.grid,),
         grid_names=("block",),
         cluster=(tiles.cluster,) if clustered else (),
         cluster_names=("cluster",) if clustered else (),
         num_threads=tiles.warpgroups + 1,
         thread_name="warpgroup",
-    )(x, linear._replace(weight=linear.weight.astype(x.dtype)), extras)
+    )(tokens, weight, terms, extras).reshape(tiles.splits, *x.shape[:-1], columns)
 
 
-def _scratch_types(schedule: _Schedule, dtype: DTypeLike, out_dtype: DTypeLike) -> _Scratch:
-    tiles = schedule.tiles
+def _scratch_types(schedule: _Schedule, out_dtype: DTypeLike) -> _Scratch:
+    tiles, dtype = schedule.tiles, schedule.dtype
     out_bytes = tiles.warpgroups * 2 * WGMMA_ROWS * schedule.chunk * jnp.dtype(out_dtype).itemsize
-    stages = tiles.stages(pl.cdiv(schedule.depth // DEPTH, tiles.splits), out_bytes)
+    stages = tiles.stages(pl.cdiv(schedule.depth // schedule.stride, tiles.splits), out_bytes)
     consumed: Any = plgpu.Barrier(num_arrivals=tiles.cooperative, num_barriers=stages)
     if tiles.cluster > 1:
         consumed = plgpu.ClusterBarrier(
             collective_axes=("cluster",), num_arrivals=tiles.cooperative, num_barriers=stages
         )
     return _Scratch(
-        x=mosaic.swizzled((stages, tiles.rows, DEPTH), dtype),
-        weight=mosaic.swizzled((stages, tiles.columns, DEPTH), dtype),
+        x=mosaic.swizzled((stages, tiles.rows, schedule.stride), dtype),
+        weight=mosaic.swizzled((stages, tiles.columns, schedule.stride), dtype),
         out=mosaic.swizzled((tiles.warpgroups, 2, WGMMA_ROWS, schedule.chunk), out_dtype),
         loaded=plgpu.Barrier(
             num_arrivals=1 + schedule.halves, num_barriers=tiles.ping_pong * stages
@@ -189,7 +218,7 @@ def _produce(schedule: _Schedule, x_ref: Ref, weight_ref: Ref, scratch: _Scratch
             slot = lax.rem(tick, stages)
             pl.when(tick >= stages)(lambda: plgpu.barrier_wait(scratch.consumed.at[slot]))
             loaded = scratch.loaded.at[lax.rem(turn, tiles.ping_pong) * stages + slot]
-            depth = pl.ds((first_step + step) * DEPTH, DEPTH)
+            depth = pl.ds((first_step + step) * schedule.stride, schedule.stride)
             for half in range(schedule.halves):
                 plgpu.copy_gmem_to_smem(
                     weight_ref.at[pl.ds(half * schedule.columns + column, width), depth],
@@ -232,7 +261,8 @@ def _consume(schedule: _Schedule, prepare: Epilogue, out_ref: Ref, scratch: _Scr
 
             return accumulator[...]
 
-        product = pl.run_scoped(multiply, plgpu.ACC((height, tiles.columns), jnp.float32))
+        sums = jnp.int32 if schedule.dtype == jnp.int8 else jnp.float32
+        product = pl.run_scoped(multiply, plgpu.ACC((height, tiles.columns), sums))
         release((turn + 1) * steps - 1)
         row, column, owned = schedule.corner(turn)
         corner = (row + top, column, owned)
@@ -274,16 +304,30 @@ def _store(
             stored += 1
 
 
-def _with_bias(schedule: _Schedule, bias: Ref, epilogue: Epilogue | None, extras: Ref) -> Epilogue:
+def _with_terms(
+    schedule: _Schedule, terms: _Terms, epilogue: Epilogue | None, extras: Ref
+) -> Epilogue:
     def prepare(rows: Span) -> Finish:
         finish = epilogue(rows, *extras) if epilogue else lambda _, product: product
-        if bias is None:
-            return finish
+        by_row = (
+            None if terms.row_scales is None else mosaic.load_along(terms.row_scales.at[rows], 0)
+        )
 
-        def add_then_finish(columns: Span, product: jax.Array) -> jax.Array:
-            shift = mosaic.load_along(as_ref(bias).at[columns], 1) / schedule.tiles.splits
-            return finish(columns, product + mosaic.spread(shift, product, 1))
+        def projection(columns: Span, half: int, sums: jax.Array) -> jax.Array:
+            span = pl.ds(half * schedule.columns + columns.start, columns.size)
 
-        return add_then_finish
+            def by_column(ref: Ref) -> jax.Array:
+                return mosaic.spread(mosaic.load_along(as_ref(ref).at[span], 1), sums, 1)
+
+            y = sums.astype(jnp.float32)
+            if by_row is not None:
+                y = y * mosaic.spread(by_row, y, 0) * by_column(terms.column_scales)
+            if terms.bias is not None:
+                y += by_column(terms.bias) * (1 / schedule.tiles.splits)
+            return y
+
+        return lambda columns, *halves: finish(
+            columns, *(projection(columns, *each) for each in enumerate(halves))
+        )
 
     return prepare

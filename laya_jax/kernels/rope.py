@@ -7,10 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from laya_jax.kernels import mosaic
+from laya_jax.kernels.int8 import Operand, Quantised
 from laya_jax.kernels.matmul import Finish, project_tokens
 from laya_jax.kernels.mosaic import Ref, Span
 from laya_jax.kernels.project import TILES
 from laya_jax.kernels.weights import Affine, Product, apply_linear, apply_narrow, as_array
+
+INT8_TILES = dict(TILES)
 
 
 class Rotation(NamedTuple):
@@ -27,7 +30,7 @@ class Rotation(NamedTuple):
 
 
 def reference(
-    x: jax.Array, qkv: Affine, rotation: Rotation, *, product: Product = apply_linear
+    x: Operand, qkv: Affine, rotation: Rotation, *, product: Product = apply_linear
 ) -> jax.Array:
     """Project [B, L, D] to [B, L, 3D], and rotate the heads of the first two thirds."""
     q, k, v = jnp.split(product(x, qkv), 3, axis=-1)
@@ -51,8 +54,8 @@ def _joined(q: jax.Array, k: jax.Array, v: jax.Array, rotation: Rotation) -> jax
     return jnp.concatenate([rotated(q), rotated(k), v], axis=-1)
 
 
-def pallas(x: jax.Array, qkv: Affine, rotation: Rotation, *, cores: int) -> jax.Array:
-    width = x.shape[-1]
+def pallas(x: Operand, qkv: Affine, rotation: Rotation, *, cores: int) -> jax.Array:
+    width = qkv.weight.shape[0] // 3
 
     # The product arrives one head at a time, and a thread holds both members of each pair that
     # rotates together, so the rotation moves no data.
@@ -63,8 +66,9 @@ def pallas(x: jax.Array, qkv: Affine, rotation: Rotation, *, cores: int) -> jax.
         )
 
     tables = tuple(table.reshape(-1, table.shape[-1]) for table in rotation)
+    tiles = INT8_TILES if isinstance(x, Quantised) else TILES
     return project_tokens(
-        x, qkv, TILES, name="project_rope", cores=cores, epilogue=rotate, extras=tables
+        x, qkv, tiles, name="project_rope", cores=cores, epilogue=rotate, extras=tables
     )
 
 

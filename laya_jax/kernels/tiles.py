@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 
-DEPTH = 64  # One stage holds this much of the summed axis: a 128-byte swizzle of 16-bit values.
+STEP_BYTES = 128  # One stage holds this much of each row: the widest swizzle.
 _SHARED_MEMORY_BYTES = 226 * 1024
 _MAX_STAGES = 12
 
@@ -24,16 +24,16 @@ class Tiles:
         return self.cooperative * self.ping_pong
 
     def stages(self, steps: int, reserved_bytes: int) -> int:
-        """As many stages of 16-bit operands as shared memory holds."""
-        stage_bytes = 2 * DEPTH * (self.rows + self.columns)
+        """As many stages as shared memory holds."""
+        stage_bytes = STEP_BYTES * (self.rows + self.columns)
         most = min(_MAX_STAGES, (_SHARED_MEMORY_BYTES - reserved_bytes) // stage_bytes)
         return max(2, min(steps, most))
 
 
-def choose_tiles(table: Mapping[int, Tiles], rows: int, columns: int, depth: int) -> Tiles:
+def choose_tiles(table: Mapping[int, Tiles], rows: int, columns: int, steps: int) -> Tiles:
     """The entry of `table` for the most rows, up to `rows`, whose tiles fit the product."""
     for min_rows, tiles in sorted(table.items(), reverse=True):
         fits = rows % (tiles.rows * tiles.cluster) == 0 and tiles.columns <= columns
-        if min_rows <= rows and fits and tiles.splits * DEPTH <= depth:
+        if min_rows <= rows and fits and tiles.splits <= steps:
             return tiles
     return Tiles(64, 64)

@@ -35,11 +35,11 @@ Weight = jax.Array | Stacked
 class Affine(NamedTuple):
     """A projection's [out, in] kernel or a norm's scale, with its bias if it has one."""
 
-    weight: Weight
+    weight: Any  # A `Weight`, or for eight-bit products one that is `Quantised`.
     bias: Weight | None = None
 
 
-Product = Callable[[jax.Array, Affine], jax.Array]  # `apply_linear`, or one of its other forms.
+Product = Callable[[Any, Affine], jax.Array]  # `apply_linear`, or one of its other forms.
 
 
 def as_array(weight: Weight) -> jax.Array:
@@ -76,13 +76,13 @@ def _narrow_tangent(spec: str, operands: Any, tangents: Any) -> tuple[jax.Array,
 def apply_linear(x: jax.Array, linear: Affine) -> jax.Array:
     """`x @ kernel.T + bias` through XLA, with operands of x's type and a float32 result."""
     y = multiply("...i,oi->...o", x, as_array(linear.weight).astype(x.dtype))
-    return _biased(y, linear)
+    return biased(y, linear)
 
 
 def apply_narrow(x: jax.Array, linear: Affine) -> jax.Array:
     """`apply_linear` with the product rounded to x's type, so that half as many bytes are moved."""
     y = jnp.einsum("...i,oi->...o", x, as_array(linear.weight).astype(x.dtype))
-    return _biased(y.astype(jnp.float32), linear)
+    return biased(y.astype(jnp.float32), linear)
 
 
 def apply_on_cpu(x: jax.Array, linear: Affine) -> jax.Array:
@@ -91,8 +91,8 @@ def apply_on_cpu(x: jax.Array, linear: Affine) -> jax.Array:
         return apply_linear(x, linear)
     y = multiply("oi,...i->o...", as_array(linear.weight).astype(x.dtype), x)
     # Without the barrier, XLA swaps the operands back.
-    return _biased(jnp.moveaxis(lax.optimization_barrier(y), 0, -1), linear)
+    return biased(jnp.moveaxis(lax.optimization_barrier(y), 0, -1), linear)
 
 
-def _biased(y: jax.Array, linear: Affine) -> jax.Array:
+def biased(y: jax.Array, linear: Affine) -> jax.Array:
     return y if linear.bias is None else y + as_array(linear.bias)

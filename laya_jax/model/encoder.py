@@ -42,16 +42,16 @@ class EncoderLayer(nnx.Module):
     ) -> Residual:
         rotation, plan = layer_inputs[self.is_global]
         if self.attention_norm is None:
-            x = stream.total().astype(backend.dtype)
+            x = backend.ops.quantise(stream.total().astype(backend.float_dtype))
         else:
-            stream, x = self.attention_norm.read(stream, backend)
+            stream, x = self.attention_norm.read_quantised(stream, backend)
         x = backend.ops.project_rope(x, self.qkv.affine, rotation)
         x = backend.ops.attention(x, plan, heads=self.heads)
         stream = backend.ops.project_add(stream, x, self.out.affine)
 
-        stream, x = self.mlp_norm.read(stream, backend)
+        stream, x = self.mlp_norm.read_quantised(stream, backend)
         x = backend.ops.project_geglu(x, self.gate_up.affine)
-        return backend.ops.project_add(stream, x, self.down.affine)
+        return backend.ops.project_add(stream, backend.ops.quantise(x), self.down.affine)
 
 
 class Encoder(nnx.Module):

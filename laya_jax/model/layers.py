@@ -5,7 +5,9 @@ import jax.numpy as jnp
 from flax import nnx
 
 from laya_jax.kernels.backend import Backend
-from laya_jax.kernels.residual import Residual, layer_norm
+from laya_jax.kernels.int8 import Operand
+from laya_jax.kernels.norm import layer_norm
+from laya_jax.kernels.residual import Residual
 from laya_jax.kernels.weights import Affine, apply_linear
 
 _KERNEL_INIT = nnx.initializers.lecun_normal(in_axis=-1, out_axis=-2)
@@ -43,6 +45,11 @@ class LayerNorm(nnx.Module):
         """The stream, and its norm as an operand for the next projection."""
         affine = _affine(self.scale, self.bias)
         return backend.ops.read_normed(stream, affine, epsilon=self.epsilon)
+
+    def read_quantised(self, stream: Residual, backend: Backend) -> tuple[Residual, Operand]:
+        """As `read`, for a projection that takes eight bits if the backend does."""
+        affine = _affine(self.scale, self.bias)
+        return backend.ops.read_quantised(stream, affine, epsilon=self.epsilon)
 
 
 def _affine(weight: nnx.Param, bias: nnx.Param | None) -> Affine:

@@ -28,7 +28,7 @@ class Repeated(nnx.Module):
         self.first_is_global = first.is_global
         # The first layer has no attention norm, so it runs outside the loop. Its weights still lead
         # each stack, because it then needs no kernels compiled for it alone.
-        leading = _copy(first)
+        leading = copied(first)
         leading.attention_norm = first.mlp_norm
         self.block = nnx.List(_stack([leading, *rest[offset::period]]) for offset in range(period))
 
@@ -57,7 +57,7 @@ def with_stacked_layers(model: DecisionModel) -> DecisionModel:
     for period in range(1, len(rest) // 2 + 1):
         if shapes[period:] == shapes[:-period]:
             looped = len(rest) - len(rest) % period
-            stacked = _copy(model)
+            stacked = copied(model)
             layers: list[Any] = [Repeated(first, rest[:looped], period), *rest[looped:]]
             stacked.encoder.layers = nnx.List(layers)
             return stacked
@@ -79,7 +79,8 @@ def _layer(stacked: EncoderLayer, index: jax.Array | int) -> EncoderLayer:
     return jax.tree.map(lambda stack: Stacked(stack, position), stacked)
 
 
-def _copy(module: Module) -> Module:
+def copied(module: Module) -> Module:
+    """New modules around the same weights."""
     return jax.tree.map(lambda weight: weight, module)
 
 

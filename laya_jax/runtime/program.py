@@ -13,6 +13,7 @@ from laya_jax._util.jax_defaults import jax_defaults
 from laya_jax.kernels.backend import Backend
 from laya_jax.model import batch
 from laya_jax.model.network import DecisionModel
+from laya_jax.model.quantising import with_int8_weights
 from laya_jax.model.stacking import with_stacked_layers
 from laya_jax.runtime.buckets import Bucket
 from laya_jax.runtime.devices import LINES, Placement
@@ -69,10 +70,7 @@ class Program:
 
 def program_of(model: DecisionModel, placement: Placement) -> Program:
     """The model's weights may be shapes alone."""
-    is_stacked = model.backend.ops.reads_stacked_weights
-    leaves, structure = jax.tree.flatten(
-        jax.eval_shape(with_stacked_layers, model) if is_stacked else model
-    )
+    leaves, structure = jax.tree.flatten(jax.eval_shape(served, model))
     types = (jax.ShapeDtypeStruct(w.shape, w.dtype, sharding=placement.weights) for w in leaves)
     return _shared_program(structure, tuple(types), placement, model.backend)
 
@@ -87,9 +85,15 @@ def on_backend(program: Program, backend: Backend) -> Program:
 
 def weights_of(model: DecisionModel, placement: Placement) -> FlatWeights:
     """The weights as the steps of the model's program take them."""
-    if model.backend.ops.reads_stacked_weights:
-        model = with_stacked_layers(model)
-    return tuple(jax.device_put(jax.tree.leaves(model), placement.weights))
+    return tuple(jax.device_put(jax.tree.leaves(served(model)), placement.weights))
+
+
+@jax_defaults()
+def served(model: DecisionModel) -> DecisionModel:
+    """A model with the same logits, whose weights are in the form that its ops read best."""
+    ops = model.backend.ops
+    model = with_int8_weights(model) if ops.reads_quantised_weights else model
+    return with_stacked_layers(model) if ops.reads_stacked_weights else model
 
 
 _shared_program = functools.lru_cache(maxsize=64)(Program)

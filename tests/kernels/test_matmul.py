@@ -44,7 +44,7 @@ def test_every_tiling_in_use(tiles, halves, out_dtype):
 
 def test_tiles_that_do_not_fit_give_way_to_smaller_ones():
     table = {64: Tiles(64, 32, splits=4), 128: Tiles(128, 256), 256: Tiles(128, 64, cluster=2)}
-    assert choose_tiles(table, 512, 1024, 1024) == table[256]
-    assert choose_tiles(table, 384, 1024, 1024) == table[128]
-    assert choose_tiles(table, 384, 128, 1024) == table[64]
-    assert choose_tiles(table, 64, 128, 128) == Tiles(64, 64)
+    assert choose_tiles(table, 512, 1024, 16) == table[256]
+    assert choose_tiles(table, 384, 1024, 16) == table[128]
+    assert choose_tiles(table, 384, 128, 16) == table[64]
+    assert choose_tiles(table, 64, 128, 2) == Tiles(64, 64)

@@ -71,7 +71,22 @@ def test_adding_within_the_projection(backend, monkeypatch):
     weights = linear(128, 64, backend.dtype, bias=True)
     stream = backend.ops.project_add(Residual(total), x, weights)
     assert stream.partials is None
-    assert_close(stream.summed, f64(total) + product(x, weights), "float32")
+    assert stream.is_narrow == (backend.is_pallas and backend.dtype == "float16")
+    assert_close(stream.total(), f64(total) + product(x, weights), stream.summed.dtype.name)
+
+
+@pytest.mark.parametrize(("width", "bias"), [(256, False), (128, True), (192, False)])
+def test_a_narrow_stream_reaches_past_float16s_range(backend, width, bias):
+    total = normal(1, 8, width).at[0, 3, 5].set(1e6).at[0, 4].multiply(0.1)
+    stream = Residual(total).narrowed()
+    np.testing.assert_allclose(stream.total(), total, rtol=2**-11, atol=1e-6)
+
+    norm = Affine(1 + normal(width, scale=0.1), normal(width, seed=3) if bias else None)
+    centred = f64(stream.total()) - f64(stream.total()).mean(-1, keepdims=True)
+    normed = centred / np.sqrt(centred.var(-1, keepdims=True) + 1e-2) * f64(norm.weight)
+    kept, actual = backend.ops.read_normed(stream, norm, epsilon=1e-2)
+    np.testing.assert_array_equal(kept.total(), stream.total())
+    assert_close(actual, normed + (f64(norm.bias) if bias else 0), backend.dtype)
 
 
 def test_stacked_weights_are_read_from_their_layer(backend):

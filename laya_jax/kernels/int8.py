@@ -1,0 +1,123 @@
+"""Eight-bit operands: rotated, then scaled by token, or for a weight by output channel."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+from laya_jax.errors import ArgumentError
+from laya_jax.kernels import hadamard, warps
+from laya_jax.kernels.mosaic import Ref, Span
+from laya_jax.kernels.weights import Affine, Product, Weight, as_array, biased
+
+Result = TypeVar("Result")
+
+_LIMIT = 127
+_LEAST_SCALE = 1e-30  # For a row of zeros.
+_ROUNDER = 1.5 * 2**23  # Adding it leaves the nearest integer in a float32's low bits.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Quantised:
+    """Stands for an array of type `dtype`, whose rotation is about `values * scales[..., None]`."""
+
+    values: Any  # int8 [..., D], padded to a multiple of 128.
+    scales: Any  # float32 [...]
+    dtype: Any = dataclasses.field(metadata={"static": True})
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+
+Operand = jax.Array | Quantised
+
+
+def without_gradient(op: Callable[..., Result]) -> Callable[..., Result]:
+    """Rounding's derivative is zero, which would pass for an answer."""
+
+    def refuse(*_: object) -> NoReturn:
+        raise ArgumentError(
+            "gradients cannot be taken through int8 products; load the model with dtype='auto' "
+            "or 'float32'"
+        )
+
+    def call(*operands: Any, **static: Any) -> Result:
+        guarded = jax.custom_jvp(lambda *operands: op(*operands, **static))
+        guarded.defjvp(refuse)
+        return guarded(*operands)
+
+    return call
+
+
+@without_gradient
+def reference(x: jax.Array, *, dtype: DTypeLike | None = None) -> Quantised:
+    """`dtype` is the type that the result stands for, if that is not x's."""
+    rotated = hadamard.reference(x)
+    scales = _scales(jnp.abs(rotated).max(-1))
+    values = jnp.round(rotated / scales[..., None]).astype(jnp.int8)
+    return Quantised(values, scales, jnp.dtype(dtype or x.dtype))
+
+
+@without_gradient
+def pallas(x: jax.Array, *, dtype: DTypeLike | None = None) -> Quantised:
+    def body(span: Span, x_ref: Ref, *out_refs: Ref) -> None:
+        store(*out_refs, span, warps.load(x_ref, span))
+
+    wide = hadamard.padded(x)
+    flat = warps.sliced(wide.reshape(-1, wide.shape[-1]))
+    outputs = warps.kernel(body, len(flat), name="quantise", out_type=out_types(flat))(flat)
+    return from_kernel(*outputs, wide.shape, dtype or x.dtype)
+
+
+def out_types(like: jax.Array) -> list[jax.ShapeDtypeStruct]:
+    """What a kernel needs in order to `store` the tokens of a sliced array."""
+    types = (like.shape, jnp.int8), (like.shape[:1], jnp.float32)
+    return [jax.ShapeDtypeStruct(*each) for each in types]
+
+
+def store(values_ref: Ref, scales_ref: Ref, span: Span, slices: warps.Slices) -> None:
+    """Inside a kernel, rotate and quantise some tokens."""
+    rotated = hadamard.in_registers(slices)
+    scales = _scales(warps.largest(rotated))
+    scales_ref[span] = scales * len(slices) ** -0.5
+    inverse = warps.spread(1 / scales)
+    # The conversion instructions run at an eighth of the rate of a multiply-add.
+    rounded = [lax.bitcast_convert_type(it * inverse + _ROUNDER, jnp.int32) for it in rotated]
+    warps.store(values_ref, span, rounded)
+
+
+def from_kernel(
+    values: jax.Array, scales: jax.Array, shape: tuple[int, ...], dtype: DTypeLike
+) -> Quantised:
+    return Quantised(values.reshape(shape), scales.reshape(shape[:-1]), jnp.dtype(dtype))
+
+
+def weight_of(linear: Affine) -> Quantised:
+    """A compiled step's weights are quantised beforehand, and any others here."""
+    weight: Weight | Quantised = linear.weight
+    return weight if isinstance(weight, Quantised) else reference(as_array(weight))
+
+
+def beside(product: Product) -> Product:
+    """A product that takes quantised tokens too, and leaves all others to `product`."""
+    return functools.partial(_apply, product)
+
+
+def _apply(product: Product, x: Operand, linear: Affine) -> jax.Array:
+    if not isinstance(x, Quantised):
+        return product(x, linear)
+    weight = weight_of(linear)
+    values = as_array(weight.values)
+    sums = jnp.einsum("...i,oi->...o", x.values, values, preferred_element_type=jnp.int32)
+    return biased(sums * x.scales[..., None] * as_array(weight.scales), linear)
+
+
+def _scales(largest: jax.Array) -> jax.Array:
+    return jnp.maximum(largest * (1 / _LIMIT), _LEAST_SCALE)

@@ -1,0 +1,78 @@
+"""Kernels that give each token a warp, which holds its channels in registers as slices of 128.
+
+Sums over a token then need no shared memory and no barrier, and any two slices can be combined
+without moving data.
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from laya_jax.kernels import mosaic
+from laya_jax.kernels.mosaic import Ref, Span
+
+SLICE = 128
+_WARPS = 4
+_CHANNELS = (8, 4, 4)  # A slice, as eight groups of four threads that each hold four neighbours.
+_SHAPE = (_WARPS, *_CHANNELS)
+
+Slices = list[jax.Array]  # Each is float32 [warps, 8, 4, 4].
+
+
+def sliced(x: jax.Array) -> jax.Array:
+    """[..., D] as [..., D / 128, 8, 4, 4], the form in which these kernels take it."""
+    return x.reshape(*x.shape[:-1], -1, *_CHANNELS)
+
+
+def kernel(body: Callable[..., None], tokens: int, *, name: str, out_type: Any) -> Any:
+    """Run `body(span, *refs)` for each few tokens."""
+
+    def block(*refs: Ref) -> None:
+        # Last tokens first: those are the ones that the previous kernel left in the cache.
+        body(pl.ds(tokens - _WARPS * (1 + lax.axis_index("block")), _WARPS), *refs)
+
+    grid = (tokens // _WARPS,)
+    return mosaic.kernel(block, name=name, out_type=out_type, grid=grid, grid_names=("block",))
+
+
+def load(ref: Ref, span: Span) -> Slices:
+    """Some tokens of a `sliced` array."""
+    parts = (ref.at[span, index] for index in range(ref.shape[1]))
+    return [mosaic.load(part, _layout()).astype(jnp.float32) for part in parts]
+
+
+def load_shared(ref: Ref) -> Slices:
+    """A `sliced` vector that is the same for every token."""
+    parts = (mosaic.load(ref.at[index], _layout().reduce(0)) for index in range(ref.shape[0]))
+    return [spread(part, (1, 2, 3)) for part in parts]
+
+
+def store(ref: Ref, span: Span, slices: Slices) -> None:
+    for index, part in enumerate(slices):
+        ref[span, index] = part.astype(ref.dtype)
+
+
+def spread(x: jax.Array, axes: Sequence[int] = (0,)) -> jax.Array:
+    """As a whole slice, of which x has the given axes. By default, a value for each token."""
+    return plgpu.layout_cast(lax.broadcast_in_dim(x, _SHAPE, axes), _layout())
+
+
+def mean(slices: Slices) -> jax.Array:
+    return functools.reduce(operator.add, slices).sum(3).sum(2).sum(1) * (1 / (SLICE * len(slices)))
+
+
+def largest(slices: Slices) -> jax.Array:
+    """Each token's largest magnitude."""
+    return functools.reduce(jnp.maximum, map(jnp.abs, slices)).max(3).max(2).max(1)
+
+
+def _layout() -> Any:
+    tiling = plgpu.Tiling((_SHAPE,))
+    return plgpu.Layout.TILED(tiling, warp_dims=(-4,), lane_dims=(-3, -2), vector_dim=-1)
