@@ -19,7 +19,8 @@ from laya_jax.errors import ArgumentError, DataError, brief, warn
 from laya_jax.evaluation import run
 from laya_jax.evaluation.comparison import compare
 from laya_jax.evaluation.gate import Gate
-from laya_jax.evaluation.report import Report, require_settings, with_texts
+from laya_jax.evaluation.report import Report, with_texts
+from laya_jax.evaluation.settings import require_settings
 from laya_jax.logits.reading import kind_of_file, labelled_logits
 from laya_jax.logits.table import Logits
 from laya_jax.metrics.calibration_error import BINS

@@ -12,7 +12,8 @@ from laya_jax.display.blocks import Document, Notes, Table, interval, number, p_
 from laya_jax.display.displayable import Displayable
 from laya_jax.errors import ArgumentError, DataError, brief
 from laya_jax.evaluation.provenance import calibration_notes, in_sample_notes, predicted
-from laya_jax.evaluation.report import Report, measuring
+from laya_jax.evaluation.report import Report
+from laya_jax.evaluation.settings import measuring
 from laya_jax.logits.column import Indices
 from laya_jax.logits.predictions import Predictions
 from laya_jax.logits.reading import labelled_logits

@@ -5,10 +5,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-import numpy as np
-
 from laya_jax._util.files import StrPath, as_dicts, read_json, require_format
-from laya_jax._util.progress import tracked
 from laya_jax.calibration.abstention import MinConfidence, parse_thresholds
 from laya_jax.calibration.fit import CalibrationSource, resolve_calibration
 from laya_jax.display.blocks import Document
@@ -17,21 +14,21 @@ from laya_jax.display.writers import save_report
 from laya_jax.errors import (
     ArgumentError,
     DataError,
-    InputTypeError,
     brief,
     require_count,
-    require_type,
     suggestion,
     warn,
 )
 from laya_jax.evaluation import layout
+from laya_jax.evaluation.mistakes import WORST_ERRORS, most_confident_errors, worst_errors
 from laya_jax.evaluation.provenance import (
     calibration_notes,
     in_sample_notes,
     mismatch_notes,
     predicted,
 )
-from laya_jax.evaluation.slices import MAX_SLICES, slices_of, title_of
+from laya_jax.evaluation.settings import measuring, require_settings as require_settings
+from laya_jax.evaluation.slices import MAX_SLICES, measure_slices, slices_of, title_of
 from laya_jax.logits.examples import data_frame, example_columns
 from laya_jax.logits.predictions import Predictions
 from laya_jax.logits.reading import labelled_logits
@@ -42,13 +39,13 @@ from laya_jax.metrics.calibration_error import BINS
 from laya_jax.metrics.classes import Confusion
 from laya_jax.metrics.diagrams import Curve, SmoothedReliability
 from laya_jax.metrics.outcomes import Outcomes, in_scope, subset
-from laya_jax.metrics.registry import MetricFunction, described, with_own
+from laya_jax.metrics.registry import MetricFunction
 from laya_jax.metrics.sample import confidence_rows
-from laya_jax.metrics.summary import Figure, Measuring, Summary, figure_of, summarise
+from laya_jax.metrics.summary import Figure, figure_of, summarise
 
 FORMAT, VERSION = "laya-jax-report", 2
 Figures = dict[str, Figure]
-_MAX_CUTS, _MAX_BINS, _WORST_ERRORS = 5, 1000, 20
+_MAX_CUTS = 5
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
@@ -134,7 +131,7 @@ class Report(Displayable):
         how = measuring(draws, seed, bins, metrics, labelled, answers)
         figures, caveats, sample = summary = summarise(table, predictions, how)
         slices = slices_of(table)
-        slice_figures, all_have_intervals = _slice_figures(slices, summary, table, predictions, how)
+        slice_figures, all_have_intervals = measure_slices(slices, summary, table, predictions, how)
         if not caveats and not all_have_intervals:
             caveats = ("some slices lack intervals, having too few states in all or for an option",)
         rows, outcomes = confidence_rows(labelled), Outcomes.of(labelled, answers)
@@ -221,7 +218,7 @@ class Report(Displayable):
         """
         return data_frame(example_columns(*self._require_run()))
 
-    def errors(self, count: int = _WORST_ERRORS) -> Any:
+    def errors(self, count: int = WORST_ERRORS) -> Any:
         """List the most confident mistakes, which are often wrong labels. This needs pandas.
 
         Args:
@@ -233,7 +230,7 @@ class Report(Displayable):
         Raises:
             DataError: If the report was read from JSON.
         """
-        rows = _most_confident_errors(*self._require_run(), require_count("count", count, 0))
+        rows = most_confident_errors(*self._require_run(), require_count("count", count, 0))
         frame = data_frame(example_columns(*subset(*self._require_run(), rows)))
         return frame.set_axis(rows)
 
@@ -331,71 +328,7 @@ def with_texts(report: Report) -> Report:
     """The report with its worst errors, for a file that was asked to hold texts."""
     if report.worst:
         return report
-    logits, predictions = report._require_run()
-    if not any(text is not None for text in logits.texts):
-        raise DataError("these logits hold no texts; save them with texts=True or --save-texts")
-    rows = _most_confident_errors(logits, predictions, _WORST_ERRORS)
-    columns = example_columns(*subset(logits, predictions, rows))
-    names = ("text", "question", "label", "answer", "confidence")
-    lists = (np.array(columns[name], object).tolist() for name in names)
-    worst = (dict(zip(names, row, strict=True)) for row in zip(*lists, strict=True))
-    return dataclasses.replace(report, worst=tuple(worst))
-
-
-def require_settings(bins: int, metrics: Mapping[str, MetricFunction] | None) -> None:
-    """What can be checked before a model has run."""
-    if require_count("bins", bins) > _MAX_BINS:
-        raise ArgumentError(f"bins must be at most {_MAX_BINS:,}, not {bins:,}")
-    for name, function in require_type("metrics", metrics or {}, Mapping, '{"name": f}').items():
-        if not isinstance(name, str) or name in {"n", *described()}:
-            raise ArgumentError(f"{brief(name)} cannot name a metric; it is taken, or no string")
-        if not callable(function):
-            raise InputTypeError(f"the metric {name!r} must be a function, not {brief(function)}")
-
-
-def measuring(
-    draws: int,
-    seed: int,
-    bins: int,
-    metrics: Mapping[str, MetricFunction] | None,
-    labelled: Logits,
-    predictions: Predictions,
-) -> Measuring:
-    """The settings, checked."""
-    require_settings(bins, metrics)
-    table = with_own(metrics, predictions.probabilities, labelled)
-    return Measuring(
-        require_count("draws", draws, 0), require_count("seed", seed, 0), int(bins), table
-    )
-
-
-def _slice_figures(
-    slices: Mapping[str, Mapping[str, np.ndarray]],
-    overall: Summary,
-    table: Logits,
-    predictions: Predictions,
-    how: Measuring,
-) -> tuple[dict[str, dict[str, Figures]], bool]:
-    """With whether all have their intervals."""
-    wanted = [
-        (dimension, name, rows)
-        for dimension, groups in slices.items()
-        for name, rows in itertools.islice(groups.items(), MAX_SLICES)
-        if not table.out_of_scope[rows].all()
-    ]
-    known = {np.arange(len(table)).tobytes(): overall[:2]}  # Dimensions often cut alike.
-    found: dict[str, dict[str, Figures]] = {}
-    for dimension, name, rows in tracked(wanted, "measuring", "slices"):
-        if (key := rows.tobytes()) not in known:
-            known[key] = summarise(*subset(table, predictions, rows), how)[:2]
-        found.setdefault(dimension, {})[name] = known[key][0]
-    return found, not any(notes for _, notes in known.values())
-
-
-def _most_confident_errors(logits: Logits, predictions: Predictions, count: int) -> np.ndarray:
-    is_wrong = (predictions.answers(logits.questions) != logits.labels) & ~logits.out_of_scope
-    rows = np.flatnonzero(is_wrong)
-    return rows[np.argsort(-predictions.confidence[rows], kind="stable")[:count]]
+    return dataclasses.replace(report, worst=worst_errors(*report._require_run()))
 
 
 def _known(name: str, names: Iterable[str]) -> str:

@@ -1,13 +1,18 @@
 """The subsets of a table that a report gives figures for."""
 
 import collections
-from collections.abc import Callable, Iterable
+import itertools
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
+from laya_jax._util.progress import tracked
 from laya_jax.logits.column import Column, Indices
+from laya_jax.logits.predictions import Predictions
 from laya_jax.logits.table import Logits
+from laya_jax.metrics.outcomes import subset
+from laya_jax.metrics.summary import Figure, Measuring, Summary, summarise
 
 MAX_SLICES = 100  # In each dimension, the largest.
 _FEW_VALUES = 20
@@ -27,6 +32,29 @@ def slices_of(logits: Logits) -> dict[str, dict[str, Indices]]:
             if len(column.values) <= max(_FEW_VALUES, logits.states.max() / 2)  # Not ids or prose.
         },
     }
+
+
+def measure_slices(
+    slices: Mapping[str, Mapping[str, Indices]],
+    overall: Summary,
+    table: Logits,
+    predictions: Predictions,
+    how: Measuring,
+) -> tuple[dict[str, dict[str, dict[str, Figure]]], bool]:
+    """The figures of the largest slices, and whether all have their intervals."""
+    wanted = [
+        (dimension, name, rows)
+        for dimension, groups in slices.items()
+        for name, rows in itertools.islice(groups.items(), MAX_SLICES)
+        if not table.out_of_scope[rows].all()
+    ]
+    known = {np.arange(len(table)).tobytes(): overall[:2]}  # Dimensions often cut alike.
+    found: dict[str, dict[str, dict[str, Figure]]] = {}
+    for dimension, name, rows in tracked(wanted, "measuring", "slices"):
+        if (key := rows.tobytes()) not in known:
+            known[key] = summarise(*subset(table, predictions, rows), how)[:2]
+        found.setdefault(dimension, {})[name] = known[key][0]
+    return found, not any(notes for _, notes in known.values())
 
 
 def title_of(dimension: str) -> str:
