@@ -45,7 +45,7 @@ def test_logits_version_2():
 
 def test_calibration_version_2():
     calibration = laya_jax.load_calibration(FORMATS / "calibration_v2.json")
-    assert all(calibration.provenance)  # The fixture uses every part that this version added.
+    assert all(calibration.provenance[:9])  # The fixture uses every part that this version added.
     (applied,) = Report.of(FORMATS / "logits_v2.npz", calibration, draws=0).config["calibrations"]
     assert (applied["reached"]["scalings by question"], applied["fitted_share"]) == (180, 1)
 
@@ -100,6 +100,21 @@ def test_version_3_of_logits_and_calibration_and_2_of_reports():
     assert all([saved.class_figures, saved.set_sizes, saved.smoothed, saved.worst])
     assert "oos_auroc" in saved.overall
     assert_holds(Report.of(logits, calibration, draws=0).overall, saved.overall)
+
+
+def test_version_4_of_logits_and_calibration():
+    logits = Logits.load(FORMATS / "logits_v4.npz")
+    calibration = laya_jax.load_calibration(FORMATS / "calibration_v4.json")
+    assert (len(logits), logits.sources[0].dtype) == (40, "bfloat16")
+    assert calibration.provenance.dtype == "bfloat16"
+    assert calibration.provenance.mismatch(logits.sources[0]) is None
+
+
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_earlier_versions_record_no_precision(version):
+    logits = Logits.load(FORMATS / f"logits_v{version}.npz")
+    calibration = laya_jax.load_calibration(FORMATS / f"calibration_v{version}.json")
+    assert {calibration.provenance.dtype, *(it.dtype for it in logits.sources)} == {None}
 
 
 def test_calibration_version_1():

@@ -25,7 +25,7 @@ from laya_jax.logits.sketch import Sketch
 from laya_jax.logits.table import Logits
 
 UPSTREAM_VERSION = 2
-FORMAT, VERSION = "laya-jax-calibration", 3
+FORMAT, VERSION = "laya-jax-calibration", 4
 _TRANSFORMS = {"scale": Scaling, "matrix": MatrixScaling, "slope": OneVsRest}  # By first field.
 
 
@@ -81,6 +81,7 @@ def to_json(calibration: Calibration) -> dict[str, Any]:
         "file": provenance.file,
         "model": provenance.fitted_for.weights and provenance.fitted_for.name,
         "weights": provenance.fitted_for.weights,
+        "dtype": provenance.dtype,
         "fitted_buckets": None if provenance.buckets is None else sorted(provenance.buckets),
         "fitted_on": provenance.fitted_on.encode(),
         "fitted_on_is_complete": provenance.is_complete,
@@ -195,8 +196,10 @@ def _key(entry: Mapping[str, Any]) -> QuestionKey:
 
 
 def _provenance(document: Mapping[str, Any], own: Mapping[str, Any]) -> Provenance:
-    """Version 1 has only the checkpoint's identity."""
-    buckets = own.get("fitted_buckets")
+    """Version 1 has only the checkpoint's identity, and the precision is there since version 4."""
+    buckets, dtype = own.get("fitted_buckets"), own.get("dtype")
+    if not isinstance(dtype, str | None):
+        raise ValueError(f"'dtype' must name a precision, not {brief(dtype)}")
     return Provenance(
         method=own.get("method"),
         file=own.get("file"),
@@ -212,6 +215,7 @@ def _provenance(document: Mapping[str, Any], own: Mapping[str, Any]) -> Provenan
         guaranteed_on=Sketch.decode(own.get("promised_on", "")),
         scaled={_key(entry): _wordings(entry) for entry in own.get("questions", ())},
         guaranteed={entry["id"]: _wordings(entry) for entry in own.get("promised_wordings", ())},
+        dtype=dtype,
     )
 
 

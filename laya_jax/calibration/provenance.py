@@ -30,6 +30,9 @@ class Provenance(NamedTuple):
     guaranteed_on: Sketch = Sketch()  # The rows behind the guarantees.
     scaled: Mapping[QuestionKey, Wordings] = {}
     guaranteed: Mapping[QuestionId | None, Wordings] = {}
+    # The precision of the logits that it was fitted on. `fitted_for` cannot tell it, because an
+    # agent puts itself there for temperatures that nobody fitted on its logits.
+    dtype: str | None = None
 
     @property
     def name(self) -> str | None:
@@ -38,20 +41,27 @@ class Provenance(NamedTuple):
         return f"{fit} in {self.file}" if fit and self.file else fit or self.file
 
     def mismatch(self, source: Source) -> str | None:
-        """In words, if it was fitted for another checkpoint than this."""
+        """In words, if it was fitted for another checkpoint than this, or in another precision."""
+        name = self.name or "the calibration"
+        if not self._is_for(source):  # Then the same precision would mend nothing.
+            return (
+                f"{name} was fitted for another checkpoint, {brief(self.fitted_for.name)}, or "
+                f"other weights; it is applied to {brief(source.name)} all the same"
+            )
+        if self.dtype and source.dtype and self.dtype != source.dtype:
+            return (
+                f"{name} was fitted in {self.dtype} and is applied in {source.dtype}, so its "
+                "probabilities and any guarantees may be off; fit it again on logits from "
+                f"{source.dtype}, or run the model in {self.dtype}"
+            )
+        return None
+
+    def _is_for(self, source: Source) -> bool:
         own = self.fitted_for
         if own.weights:
-            is_same = not source.model or same_weights(own.weights, source.weights)
-        else:
-            names = [(it.model, it.subfolder, it.config) for it in (own, source)]
-            is_same = not (own.model and source.model) or names[0] == names[1]
-        if is_same:
-            return None
-        return (
-            f"{self.name or 'the calibration'} was fitted for another checkpoint, "
-            f"{brief(own.name)}, or other weights; it is applied to {brief(source.name)} all the "
-            "same"
-        )
+            return not source.model or same_weights(own.weights, source.weights)
+        names = [(it.model, it.subfolder, it.config) for it in (own, source)]
+        return not (own.model and source.model) or names[0] == names[1]
 
 
 class TrainingRows(NamedTuple):

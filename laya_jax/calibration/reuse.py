@@ -13,7 +13,7 @@ from laya_jax.calibration.provenance import TrainingRows, wordings_by
 from laya_jax.calibration.rules import Calibration, changed_buckets, refitting
 from laya_jax.calibration.temperatures import Temperatures
 from laya_jax.errors import DataError, warn
-from laya_jax.logits.origin import Source
+from laya_jax.logits.origin import Source, precisions
 from laya_jax.logits.sketch import Sketch, in_words, row_hashes
 from laya_jax.logits.table import Logits
 
@@ -72,7 +72,7 @@ def baseline_for(
 
 
 def recording_fit(new: Calibration, old: Calibration, table: Logits, method: str) -> Calibration:
-    """`new`, with a record of the checkpoint and the rows that it was fitted for and on."""
+    """`new`, with a record of the checkpoint, the precision and the rows behind it."""
     source = max(table.sources.values, key=lambda it: len(it.weights or ""), default=Source())
     known = new.provenance._replace(fitted_for=dataclasses.replace(source, calibration=None))
     if method != "none":
@@ -82,9 +82,13 @@ def recording_fit(new: Calibration, old: Calibration, table: Logits, method: str
             buckets=(known.buckets or frozenset()) | changed_buckets(old, new.temperatures),
             fitted_on=known.fitted_on.union(Sketch.of(row_hashes(table))),
             is_complete=known.is_complete or not (old.questions or old.binning),
+            dtype=_precision(table),
         )
     elif not known.name:
         known = known._replace(method=method)
+    if known.dtype and not (new.min_confidence or new.set_floors or new.set_rules):
+        # A fit that is left as it is has been tried in this precision. Its guarantees have not.
+        known = known._replace(dtype=_precision(table))
     return dataclasses.replace(new, provenance=known)
 
 
@@ -113,6 +117,7 @@ def with_guarantees(
         provenance=known._replace(
             guaranteed={**known.guaranteed, **wordings} if has_ids else {},
             guaranteed_on=known.guaranteed_on.union(Sketch.of(row_hashes(rows))),
+            dtype=_precision(rows),
         ),
     )
 
@@ -133,6 +138,12 @@ def _untempered(served: Calibration, table: Logits) -> Calibration:
         languages={code: it for code, it in served.languages.items() if code not in spoken},
         provenance=served.provenance._replace(method=None, file=None),
     )
+
+
+def _precision(table: Logits) -> str | None:
+    """None if the rows record no precision, or several."""
+    found = precisions(table.sources.values)
+    return found[0] if len(found) == 1 else None
 
 
 def _repeated_share(table: Logits) -> float:

@@ -18,11 +18,13 @@ Figures = Mapping[str, Figure]
 
 _MAX_DRAWN_CLASSES, _MAX_CONFUSIONS, _MAX_WORDINGS = 20, 15, 10
 _LONGEST_TEXT = 300
+_MODEL_KEYS = ("revision", "weights", "dtype")
 
 
 def document(report: "Report") -> Document:
     config = report.config
-    models = ", ".join(model["name"] or "another model" for model in config["models"])
+    # One model is listed once for each precision and calibration that it ran with.
+    models = ", ".join(dict.fromkeys(it["name"] or "another model" for it in config["models"]))
     data = f" on {config['data']}" if "data" in config else ""
     lead = f"{models}{data}: {report.overall['n']:,} answers about {config['states']:,} states."
     if outside := config.get("out_of_scope"):
@@ -112,7 +114,7 @@ def _worst(errors: tuple[dict[str, Any], ...]) -> Table:
 
 def _record(config: Mapping[str, Any]) -> Iterator[list[str]]:
     for model in config["models"]:
-        known = [f"{key} {model[key]}" for key in ("revision", "weights") if model.get(key)]
+        known = [f"{key} {model[key]}" for key in _MODEL_KEYS if model.get(key)]
         yield ["model", ", ".join([model["name"] or "another model", *known])]
     for calibration in config.get("calibrations", ()):
         yield ["calibration", calibration["name"]]

@@ -87,7 +87,7 @@ def mismatch_notes(given: Calibration, table: Logits, config: Mapping[str, Any])
 def _model(source: Source, rows: Logits) -> dict[str, Any]:
     trained = TrainingRows.of(source.config).trained_on.share_of(rows)
     identity = {"name": source.name, "revision": source.revision, "weights": source.weights}
-    return identity | {"trained_share": trained}
+    return identity | {"dtype": source.dtype, "trained_share": trained}
 
 
 def _calibration(calibration: Calibration, rows: Logits, unnamed: str) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from laya_jax.errors import DataError
 from laya_jax.logits.column import Column
 from laya_jax.logits.origin import QuestionKey, Source, Wording
 
-FORMAT, VERSION = "laya-jax-logits", 3
+FORMAT, VERSION = "laya-jax-logits", 4
 ARRAYS = (
     *("values", "targets", "action", "state_index", "state_digest", "truncated", "flips"),
     *("out_of_scope", "reordered"),
@@ -25,7 +25,7 @@ COLUMNS: dict[str, Any] = {
     "cuts": tuple,
     "languages": lambda language: language,
     "tags": tuple,
-    "sources": lambda fields: Source(**fields),
+    "sources": lambda fields: Source(**fields),  # With a `dtype` since version 4.
     "wordings": lambda fields: fields and Wording(fields[0], *map(tuple, fields[1:])),
     "orders": lambda orders: tuple(map(tuple, orders)),
 }

@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from laya_jax.prompt.questions import Label, Question, QuestionId, QuestionType, option_bucket
@@ -99,4 +99,10 @@ class Source:
         if not self.model or str(self.weights).startswith(_DERIVED):
             return dataclasses.replace(self, calibration=None)
         weights = f"{_DERIVED}{self.weights}"  # So that a fit to them is not taken for the model's.
-        return Source(f"{self.name} (derived)", None, self.revision, weights, self.config)
+        name = f"{self.name} (derived)"
+        return Source(name, None, self.revision, weights, self.config, dtype=self.dtype)
+
+
+def precisions(sources: Iterable[Source]) -> list[str]:
+    """The precisions that these sources record, each once and in alphabetical order."""
+    return sorted({source.dtype for source in sources if source.dtype})

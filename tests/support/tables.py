@@ -1,10 +1,14 @@
 """Simulated logits whose true calibration is known, and labelled rows to evaluate."""
 
+import dataclasses
 import random
 
 import numpy as np
 
 from laya_jax import Logits
+from laya_jax.calibration import file
+from laya_jax.logits.column import Column
+from laya_jax.logits.origin import Source
 from tests.support.requests import QUESTIONS, words
 
 
@@ -17,6 +21,13 @@ def draw(rows, options=4, temperature=1.0, seed=0, spread=2.0):
 
 def simulated(rows, options=4, temperature=1.0, seed=0, spread=2.0, **about):
     return Logits.from_logits(*draw(rows, options, temperature, seed, spread), **about)
+
+
+def in_precision(table, dtype, calibration=None):
+    """The table as a checkpoint that ran in this precision would record it."""
+    served = calibration and file.to_json(calibration)
+    source = Source("a model", weights="0123", calibration=served, dtype=dtype)
+    return dataclasses.replace(table, sources=Column.filled(source, len(table)))
 
 
 def labelled_rows(count, seed=0):
