@@ -38,10 +38,11 @@ from .errors import (
     StateError as StateError,
     UnsupportedError as UnsupportedError,
 )
+from .evaluation.changes import Changes as Changes
+from .evaluation.compare import compare as compare
 from .evaluation.comparison import (
     Comparison as Comparison,
     Comparisons as Comparisons,
-    compare as compare,
 )
 from .evaluation.learning import LearningCurve as LearningCurve, learning_curve as learning_curve
 from .evaluation.report import Report as Report

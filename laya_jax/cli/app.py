@@ -12,6 +12,7 @@ import typer
 from laya_jax._util.version import __version__
 from laya_jax.cli import options, terminal
 from laya_jax.cli.calibrate import calibrate
+from laya_jax.cli.compare import compare
 from laya_jax.cli.convert import convert
 from laya_jax.cli.evaluate import evaluate
 from laya_jax.cli.predict import predict
@@ -22,7 +23,7 @@ from laya_jax.errors import LayaError
 BAD_INPUT, FAILURE = 2, 1
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for function in (predict, evaluate, calibrate, train, serve, convert):
+for function in (predict, evaluate, compare, calibrate, train, serve, convert):
     app.command("eval" if function is evaluate else None)(options.as_command(function))
 
 

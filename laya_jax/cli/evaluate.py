@@ -17,7 +17,7 @@ from laya_jax.datasets.sources import ReadOptions
 from laya_jax.display.writers import WRITERS, save_report
 from laya_jax.errors import ArgumentError, DataError, brief, warn
 from laya_jax.evaluation import run
-from laya_jax.evaluation.comparison import compare
+from laya_jax.evaluation.compare import compare
 from laya_jax.evaluation.gate import Gate
 from laya_jax.evaluation.report import Report, with_texts
 from laya_jax.evaluation.settings import require_settings

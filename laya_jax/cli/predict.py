@@ -1,6 +1,7 @@
 """`laya-jax predict`."""
 
 import contextlib
+import dataclasses
 import io
 import itertools
 import os
@@ -9,7 +10,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import typer
 from rich.console import Console
@@ -24,7 +25,11 @@ from laya_jax.datasets.inputs import Input, read_inputs, read_questions
 from laya_jax.datasets.readers import name_of
 from laya_jax.datasets.sources import ReadOptions
 from laya_jax.errors import ArgumentError, DataError
+from laya_jax.logits.column import Column
+from laya_jax.logits.fields import cell, user_columns
+from laya_jax.logits.table import Logits
 from laya_jax.prompt.prompts import HeadMaxLen, require_budgets
+from laya_jax.prompt.questions import Questions
 from laya_jax.prompt.states import parse_state
 
 
@@ -52,6 +57,7 @@ def predict(
         questions: Ask the questions in this JSON file, in place of a trained model's own.
         source: Read texts from this file, in place of standard input.
         output: Write the results to this file, as JSON Lines or as a .csv, .tsv or .parquet table.
+            A .npz file gets their logits, for compare.
         text_column: Read the text from this column: a name, a position from 1, or a dotted path.
             Repeat it for a pair of texts.
         keep: Copy this column or field of the input to the output.
@@ -74,6 +80,15 @@ def predict(
     writers.require_format(output)
     options.check_outputs([output], [questions, source, loading.calibration])
     inputs, total = _inputs(text, source, reading, text_column, keep or ())
+    if output and output.suffix.lower() == ".npz":
+        if min_confidence is not None or loading.route or loading.model == "auto":
+            raise ArgumentError("a .npz file takes one model's logits, and no --min-confidence")
+        table = _logits(
+            list(inputs), cast(Agent, loading.load()), asked, lang, max_len, head_max_len
+        )
+        table.save(output)
+        terminal.say_saved([output])
+        return
 
     with atomic_file(output) if output else contextlib.nullcontext(sys.stdout) as out:
         agent = loading.load()
@@ -133,6 +148,25 @@ def _inputs(
     if not (first := list(itertools.islice(inputs, 1))):
         raise DataError(f"{name_of(file)} holds no texts")
     return itertools.chain(first, inputs), total
+
+
+def _logits(
+    inputs: Sequence[Input],
+    agent: Agent,
+    questions: Questions,
+    lang: str | None,
+    max_len: int | None,
+    head_max_len: HeadMaxLen,
+) -> Logits:
+    """With the kept columns, and the language, which selects the temperatures that are served."""
+    states = (it.state for it in inputs)
+    table = agent.logits(states, questions, max_len=max_len, head_max_len=head_max_len)
+    kept = {
+        name: Column.of(cell(it.kept.get(name)) for it in inputs).take(table.state_index)
+        for name in inputs[0].kept
+    }
+    languages = Column.filled(lang, len(table))
+    return dataclasses.replace(table, languages=languages, columns=user_columns(kept))
 
 
 def _own_stdin() -> io.BufferedReader:

@@ -3,22 +3,23 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from laya_jax.datasets.examples import Dataset, Example
 from laya_jax.datasets.inputs import read_questions
 from laya_jax.datasets.labels import Target
 from laya_jax.display.blocks import Document
-from laya_jax.display.displayable import Displayable
 from laya_jax.errors import ArgumentError, QuestionError, brief, located, require_type
-from laya_jax.evaluation.comparison import Comparisons, compare
+from laya_jax.evaluation.by_name import ByName
+from laya_jax.evaluation.compare import compare
+from laya_jax.evaluation.comparison import Comparisons
 from laya_jax.evaluation.report import Report
 from laya_jax.evaluation.tables import table
 from laya_jax.prompt.questions import Question, Questions, parse_questions
 
 
-class Variants(Displayable, Mapping[str, Report]):
+class Variants(ByName[Report]):
     """Each wording's report, by name. Print it, or show it in a notebook.
 
     Args:
@@ -26,25 +27,13 @@ class Variants(Displayable, Mapping[str, Report]):
     """
 
     def __init__(self, reports: Mapping[str, Report]) -> None:
-        self._reports = dict(reports)
+        super().__init__(reports)
 
     @functools.cached_property
     def comparisons(self) -> Comparisons:
         """Each of the others paired with the first, and corrected for their number."""
-        (_, first), *others = self._reports.items()
+        (_, first), *others = self.items()
         return compare(first, dict(others), draws=first.config["draws"], seed=first.config["seed"])
-
-    def __getitem__(self, name: str) -> Report:
-        return self._reports[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._reports)
-
-    def __len__(self) -> int:
-        return len(self._reports)
-
-    def __repr__(self) -> str:
-        return f"Variants({list(self)})"
 
     def _document(self) -> Document:
         alone, paired = (

@@ -88,16 +88,21 @@ def read_logits(
     return table_of(found, options, name)
 
 
-def labelled_logits(
-    source: Logits | StrPath, name: str = "the table", *, with_out_of_scope: bool = False
-) -> Logits:
-    """The rows that have a label. Leaving out any that should have had one is said in a warning."""
+def given_logits(source: Logits | StrPath) -> Logits:
+    """A table that a caller gave as it is, or as a file."""
     if not isinstance(source, Logits | str | os.PathLike):
         raise InputTypeError(
             f"give Logits, such as report.logits, or a file of them, not {type(source).__name__}"
         )
+    return source if isinstance(source, Logits) else read_logits(source)
+
+
+def labelled_logits(
+    source: Logits | StrPath, name: str = "the table", *, with_out_of_scope: bool = False
+) -> Logits:
+    """The rows that have a label. Leaving out any that should have had one is said in a warning."""
     if not isinstance(source, Logits):
-        source, name = read_logits(source), str(source)
+        source, name = given_logits(source), str(source)
     missing = source.labels == UNLABELLED
     if missing.all():
         raise DataError(

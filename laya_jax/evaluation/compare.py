@@ -1,0 +1,199 @@
+"""`compare`: two runs on the same rows, with what changed and intervals on their differences."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, overload
+
+from laya_jax._util.files import StrPath
+from laya_jax._util.progress import tracked
+from laya_jax.errors import ArgumentError, DataError, brief, require_count
+from laya_jax.evaluation.changes import changes_between
+from laya_jax.evaluation.comparison import Comparison, Comparisons, Difference
+from laya_jax.evaluation.pairing import Rows, paired, pairs_by_text, require_same_labels
+from laya_jax.evaluation.provenance import calibration_notes, in_sample_notes, predicted
+from laya_jax.evaluation.report import Report
+from laya_jax.evaluation.settings import measuring, require_settings
+from laya_jax.logits.arrays import UNLABELLED
+from laya_jax.logits.origin import precisions
+from laya_jax.logits.reading import given_logits
+from laya_jax.logits.table import Logits
+from laya_jax.metrics.bootstrap import DRAWS, difference, missing_intervals
+from laya_jax.metrics.calibration_error import BINS
+from laya_jax.metrics.outcomes import Outcomes, in_scope
+from laya_jax.metrics.registry import MetricFunction
+
+Run = Report | Logits | StrPath
+Candidates = Mapping[str, Run] | list[Run] | tuple[Run, ...]
+
+
+class _Side(NamedTuple):
+    """One of the two runs."""
+
+    name: str  # "baseline" or "candidate".
+    rows: Rows
+    config: Mapping[str, Any]  # As a report's.
+    report: Report | None = None
+
+
+class _Settings(NamedTuple):
+    draws: int
+    seed: int
+    metrics: Mapping[str, MetricFunction] | None
+    bins: int | None
+
+
+@overload
+def compare(baseline: Run, candidate: Run, **options: Any) -> Comparison: ...
+@overload
+def compare(baseline: Run, candidate: Candidates, **options: Any) -> Comparisons: ...
+def compare(  # type: ignore[misc]
+    baseline: Run,
+    candidate: Run | Candidates,
+    *,
+    draws: int = DRAWS,
+    seed: int = 0,
+    metrics: Mapping[str, MetricFunction] | None = None,
+    bins: int | None = None,
+) -> Comparison | Comparisons:
+    """Pair runs' rows by text and question id, and measure what changed from one to the other.
+
+    Args:
+        baseline: A report, logits with or without labels, or a file of them.
+        candidate: Another such; or several, in a list or by name.
+        draws: The number of bootstrap draws, which resample the same states in each run.
+        seed: Fixes the draws.
+        metrics, bins: As for `Report.of`. By default, those that the reports were made with.
+
+    Returns:
+        The changes in answers and probabilities; and from the rows that both runs label, the
+        candidate's value less the baseline's for each metric. For several candidates, that for each
+        by name, with p-values that are corrected for their number.
+
+    Raises:
+        DataError: If the runs share no row that can be compared, or label one differently.
+
+    Example:
+        >>> laya_jax.compare(logits, logits).p_values["accuracy"]
+        1.0
+        >>> unlabelled = agent.logits(["My card was stolen."], questions)
+        >>> laya_jax.compare(unlabelled, unlabelled).changes
+        Changes(n=3, changed=0, share=0.0, mean=0.0, largest=0.0)
+    """
+    # Checked here, so that a bad setting is refused even where no metric will use it.
+    require_settings(BINS if bins is None else bins, metrics)
+    settings = _Settings(
+        require_count("draws", draws, 0), require_count("seed", seed, 0), metrics, bins
+    )
+    old = _side("baseline", baseline)
+    if isinstance(candidate, list | tuple):
+        candidate = {f"candidate {number}": run for number, run in enumerate(candidate, start=1)}
+    if not isinstance(candidate, Mapping):
+        return _compare(old, _side("candidate", candidate), settings)
+    if not candidate:
+        raise ArgumentError("give at least one candidate")
+    each = tracked(candidate.items(), "comparing", "candidates")
+    return Comparisons(
+        {str(name): _compare(old, _side("candidate", run), settings) for name, run in each}
+    )
+
+
+def _side(name: str, run: Run) -> _Side:
+    if isinstance(run, Report):
+        return _Side(name, Rows(run.logits, run.predictions), run.config, run)
+    if not len(table := given_logits(run)):
+        raise DataError(f"the {name} has no rows")
+    predictions, config = predicted(table, None)
+    return _Side(name, Rows(table, predictions), config)
+
+
+def _compare(baseline: _Side, candidate: _Side, settings: _Settings) -> Comparison:
+    sides = baseline, candidate
+    old, new = paired(baseline.rows, candidate.rows)
+    if not (count := len(old.logits)):
+        ids = (sorted({str(key.id) for key in it.rows.logits.questions.values}) for it in sides)
+        raise DataError(
+            "the two runs share no row with the same text and question; they ask "
+            + " and ".join(map(brief, ids))
+        )
+    changes, on_options = changes_between(old, new)
+    notes = (*_notes_on_runs(sides, old.logits, new.logits), *on_options)
+
+    # Paired anew, so that a labelled row is not spent on an unlabelled repeat of its text.
+    labelled = paired(baseline.rows.labelled(), candidate.rows.labelled())
+    if all(_has_labels(it.logits) for it in labelled):
+        measured = _measure(sides, *labelled, settings)
+        if unlabelled := count - len(labelled[0].logits):
+            notes += (f"the metrics leave out {unlabelled:,} rows that lack a label in either run",)
+        return dataclasses.replace(measured, notes=(*notes, *measured.notes), changes=changes)
+    if changes is None:
+        raise DataError("the two runs share no labelled row, and their options cannot be matched")
+    return Comparison(count, None, None, {}, (*notes, *_notes_on_no_labels(sides)), {}, changes)
+
+
+def _measure(sides: tuple[_Side, _Side], old: Rows, new: Rows, settings: _Settings) -> Comparison:
+    """All that needs labels, from paired rows that have them."""
+    require_same_labels(old.logits, new.logits)
+    draws, seed, metrics, bins = settings
+    reports = [side.report for side in reversed(sides) if side.report]  # So the baseline's win.
+    if metrics is None:
+        metrics = {name: it for report in reports for name, it in report._metrics.items()}
+    if bins is None:
+        bins = reports[-1].config.get("bins", BINS) if reports else BINS
+    notes = [f"in the {it.name}, {note}" for it in sides for note in in_sample_notes(it.config)]
+    if any(report.config.get("bins", BINS) != bins for report in reports):
+        notes.append(f"both runs are measured in {bins} bins here, unlike a report of theirs")
+
+    how = measuring(draws, seed, bins, metrics, *in_scope(*old))
+    before, after = (how.estimates(*run, old.logits.states)[0] for run in (old, new))
+    gained = Outcomes.of(*in_scope(*new)).correct - Outcomes.of(*in_scope(*old)).correct
+    unbounded = [name for name, it in how.metrics.items() if not it.is_bounded]
+    estimates = {
+        name: difference(before[name], after[name], is_bounded=name not in unbounded)
+        for name in before
+        if name in after
+    }
+    differences = {
+        name: Difference(
+            before[name].value, after[name].value, it.value, *(it.interval or (None, None))
+        )
+        for name, it in estimates.items()
+    }
+    return Comparison(
+        len(gained),
+        int((gained > 0).sum()),
+        int((gained < 0).sum()),
+        differences,
+        (*notes, *missing_intervals(estimates)),
+        {name: it.p_value for name, it in differences.items()},
+    )
+
+
+def _has_labels(table: Logits) -> bool:
+    return bool((table.labels != UNLABELLED).any())
+
+
+def _notes_on_runs(sides: tuple[_Side, _Side], old: Logits, new: Logits) -> Iterator[str]:
+    for side in sides:
+        if own := len(side.rows.logits) - len(old):
+            yield f"left out {own:,} rows that only the {side.name} has"
+        yield from (f"in the {side.name}, {note}" for note in calibration_notes(side.config))
+    before, after = (" and ".join(precisions(it.sources.values)) for it in (old, new))
+    if before and after and before != after:
+        yield f"the baseline ran in {before} and the candidate in {after}"
+    asked = old.questions.zip(old.wordings.zip(new.wordings)).values
+    if reworded := {key.id: None for key, pair in asked if all(pair) and pair[0] != pair[1]}:
+        yield f"the two runs word these questions differently: {brief(list(reworded))}"
+
+
+def _notes_on_no_labels(sides: tuple[_Side, _Side]) -> Iterator[str]:
+    match [side.name for side in sides if not _has_labels(side.rows.logits)]:
+        case []:
+            cause = "no row has a label in both runs"
+        case [name]:
+            cause = f"the {name} has no labels"
+        case _:
+            cause = "neither run has labels"
+    yield f"{cause}, so accuracy and the other metrics are left out"
+    # With labels, rows that were paired wrongly would show by disagreeing.
+    if not pairs_by_text(*(side.rows.logits for side in sides)):
+        yield "a run does not record its texts, so the rows are paired by position"
