@@ -72,7 +72,7 @@ class Ops(NamedTuple):
 
     project: Callable[..., jax.Array]
     project_rope: Callable[..., jax.Array]
-    project_geglu: Callable[..., jax.Array]
+    project_geglu: Callable[..., int8.Operand]
     project_add: Callable[..., residual.Residual]
     read_normed: Callable[..., tuple[residual.Residual, jax.Array]]
     attention: Callable[..., jax.Array]

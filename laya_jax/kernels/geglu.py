@@ -5,6 +5,7 @@ import math
 import jax
 import jax.numpy as jnp
 
+from laya_jax.kernels import hadamard, int8
 from laya_jax.kernels.int8 import Operand, Quantised
 from laya_jax.kernels.matmul import Finish, project_tokens
 from laya_jax.kernels.tiles import Tiles
@@ -22,16 +23,16 @@ TILES = {
     1024: Tiles(128, 128, ping_pong=2, cluster=2),
     4096: Tiles(128, 192, ping_pong=2, cluster=2),
 }
-INT8_TILES = dict(TILES)
 # A minimax fit of log2(Φ(-t)) on [0, 6], highest power first.
 _LOG2_TAIL = (-0.00049162999, 0.00722398982, -0.0522096631, -0.459531636, -1.15102278, -1.0)
 
 
-def reference(x: Operand, gate_up: Affine, *, product: Product = apply_linear) -> jax.Array:
-    """`gelu(gate) * up` in x's type, where gate and up are the halves of x's projection."""
+def reference(x: Operand, gate_up: Affine, *, product: Product = apply_linear) -> Operand:
+    """`gelu(gate) * up` in x's form, where gate and up are the halves of x's projection."""
     gate, up = jnp.split(product(x, gate_up), 2, axis=-1)
     # `jax.nn.gelu` goes through erfc, which takes several times as long as erf.
-    return (0.5 * gate * (1 + jax.lax.erf(gate * math.sqrt(0.5))) * up).astype(x.dtype)
+    y = 0.5 * gate * (1 + jax.lax.erf(gate * math.sqrt(0.5))) * up
+    return int8.reference(y, dtype=x.dtype) if isinstance(x, Quantised) else y.astype(x.dtype)
 
 
 def narrow(x: jax.Array, gate_up: Affine) -> jax.Array:
@@ -39,14 +40,16 @@ def narrow(x: jax.Array, gate_up: Affine) -> jax.Array:
     return (gelu(gate) * up).astype(x.dtype)
 
 
-def pallas(x: Operand, gate_up: Affine, *, cores: int) -> jax.Array:
-    def geglu(_: object) -> Finish:
-        return lambda _, gate, up: gelu(gate) * up
+def pallas(x: Operand, gate_up: Affine, *, cores: int) -> Operand:
+    def projected(finish: Finish) -> jax.Array:
+        options = {"name": "project_geglu", "cores": cores, "halves": 2}
+        return project_tokens(x, gate_up, TILES, epilogue=lambda _: finish, **options)
 
-    table = INT8_TILES if isinstance(x, Quantised) else TILES
-    return project_tokens(
-        x, gate_up, table, name="project_geglu", cores=cores, epilogue=geglu, halves=2
-    )
+    if not isinstance(x, Quantised):
+        return projected(lambda _, gate, up: gelu(gate) * up)
+    # A token's scale depends on all its tiles, so the epilogue can only begin the quantising.
+    begun = projected(lambda _, gate, up: hadamard.begin_in_tile(gelu(gate) * up))
+    return int8.pallas(begun, is_begun=True)
 
 
 def gelu(x: jax.Array) -> jax.Array:

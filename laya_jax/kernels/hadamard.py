@@ -1,7 +1,8 @@
 """The rotation that spreads an outlier over many channels before they are quantised.
 
-Both operands of a product take it, which leaves the product unchanged. It mixes the channels that
-are cheapest for a warp to mix: each 16 neighbours, and the same channel of every slice of 128.
+Both operands of a product take it, which leaves the product unchanged. It has three stages, each
+over channels that one thread can hold: four that lie eight apart, four neighbours, and the same
+channel of every slice of 128.
 """
 
 import functools
@@ -17,7 +18,8 @@ from laya_jax.kernels.warps import SLICE, Slices
 from laya_jax.kernels.weights import multiply
 
 _REFLECTION = np.eye(4, dtype=np.float32) - 0.5  # A Hadamard matrix, which one sum applies.
-_NEIGHBOURS = np.kron(_REFLECTION, _REFLECTION)
+_WITHIN = np.kron(np.kron(_REFLECTION, np.eye(2, dtype=np.float32)), _REFLECTION)  # Two stages.
+_APART, _NEIGHBOURS = 2, 4  # Their axes in a slice of `warps`.
 
 
 def padded(x: jax.Array) -> jax.Array:
@@ -30,20 +32,31 @@ def reference(x: jax.Array) -> jax.Array:
     slices = padded(x).astype(jnp.float32).reshape(*x.shape[:-1], -1, SLICE)
     across = functools.reduce(np.kron, map(_hartley, _factors(slices.shape[-2])), np.eye(1))
     mixed = multiply("...sc,ts->...tc", slices, jnp.asarray(across, jnp.float32))
-    groups = mixed.reshape(*x.shape[:-1], -1, len(_NEIGHBOURS))
-    return multiply("...c,dc->...d", groups, jnp.asarray(_NEIGHBOURS)).reshape(*x.shape[:-1], -1)
+    groups = mixed.reshape(*x.shape[:-1], -1, len(_WITHIN))
+    return multiply("...c,dc->...d", groups, jnp.asarray(_WITHIN)).reshape(*x.shape[:-1], -1)
 
 
-def in_registers(slices: Slices) -> Slices:
-    """The rotation times the square root of the number of slices, which saves a multiplication."""
+def begin_in_tile(tile: jax.Array) -> jax.Array:
+    """The first stage, on a product's registers, where it moves no data."""
+    parts = [tile[:, start : start + 8] for start in range(0, tile.shape[1], 8)]
+    fours = [parts[start : start + 4] for start in range(0, len(parts), 4)]
+    sums = [functools.reduce(operator.add, four) for four in fours]
+    return jnp.concatenate([it - 0.5 * sums[index // 4] for index, it in enumerate(parts)], axis=1)
+
+
+def begin(slices: Slices) -> Slices:
+    """The first stage, on a warp's registers, where it takes two shuffles for each value."""
+    return [part - 0.5 * warps.sum_along(part, _APART) for part in slices]
+
+
+def finish(slices: Slices) -> Slices:
+    """The other stages, but for a division by the square root of the number of slices."""
     stride = len(slices)
     for size in _factors(len(slices)):
         stride //= size
         matrix = (_hartley(size) * size**0.5).round(9)
         slices = [_mixed(slices, index, stride, matrix) for index in range(len(slices))]
-    for axis, others in ((3, (0, 1, 2)), (2, (0, 1, 3))):
-        slices = [part - warps.spread(0.5 * part.sum(axis), others) for part in slices]
-    return slices
+    return [part - 0.5 * warps.sum_along(part, _NEIGHBOURS) for part in slices]
 
 
 def _mixed(slices: Slices, index: int, stride: int, matrix: NDArray[np.float64]) -> jax.Array:

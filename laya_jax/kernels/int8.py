@@ -66,9 +66,11 @@ def reference(x: jax.Array, *, dtype: DTypeLike | None = None) -> Quantised:
 
 
 @without_gradient
-def pallas(x: jax.Array, *, dtype: DTypeLike | None = None) -> Quantised:
+def pallas(x: jax.Array, *, dtype: DTypeLike | None = None, is_begun: bool = False) -> Quantised:
+    """`is_begun` says that x has had the rotation's first stage."""
+
     def body(span: Span, x_ref: Ref, *out_refs: Ref) -> None:
-        store(*out_refs, span, warps.load(x_ref, span))
+        store(*out_refs, span, warps.load(x_ref, span), is_begun=is_begun)
 
     wide = hadamard.padded(x)
     flat = warps.sliced(wide.reshape(-1, wide.shape[-1]))
@@ -82,9 +84,11 @@ def out_types(like: jax.Array) -> list[jax.ShapeDtypeStruct]:
     return [jax.ShapeDtypeStruct(*each) for each in types]
 
 
-def store(values_ref: Ref, scales_ref: Ref, span: Span, slices: warps.Slices) -> None:
+def store(
+    values_ref: Ref, scales_ref: Ref, span: Span, slices: warps.Slices, *, is_begun: bool = False
+) -> None:
     """Inside a kernel, rotate and quantise some tokens."""
-    rotated = hadamard.in_registers(slices)
+    rotated = hadamard.finish(slices if is_begun else hadamard.begin(slices))
     scales = _scales(warps.largest(rotated))
     scales_ref[span] = scales * len(slices) ** -0.5
     inverse = warps.spread(1 / scales)

@@ -7,7 +7,7 @@ multiply them, pass the product through an epilogue while it is still in registe
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -282,26 +282,30 @@ def _store(
     """Finish and store a product in chunks, through two buffers that take turns."""
     (row, column, owned), width, chunk = corner, schedule.width, schedule.chunk
     drain = functools.partial(plgpu.wait_smem_to_gmem, 0, wait_read_only=True)
-    drain()
-    stored = 0
-    for top in range(0, product.shape[0], WGMMA_ROWS):
+
+    def finished(top: int) -> Iterator[tuple[Span, int, jax.Array]]:
         rows = pl.ds(row + top, WGMMA_ROWS)
         finish = prepare(rows)
         for left in range(0, width, chunk):
-            columns, buffer = pl.ds(column + left, chunk), buffers.at[stored % 2]
             starts = range(left, schedule.tiles.columns, width)
             halves = [product[top : top + WGMMA_ROWS, start : start + chunk] for start in starts]
-            value = finish(columns, *halves).astype(out_ref.dtype)
-            if stored >= 2:
-                plgpu.wait_smem_to_gmem(1, wait_read_only=True)
-            buffer[...] = value
-            plgpu.commit_smem()
-            copy = functools.partial(plgpu.copy_smem_to_gmem, buffer, out_ref.at[rows, columns])
-            if left < -schedule.columns % width:  # Overlap, if this tile is the last of its rows.
-                lax.cond(column == owned, copy, drain)
-            else:
-                copy()
-            stored += 1
+            yield rows, left, finish(pl.ds(column + left, chunk), *halves).astype(out_ref.dtype)
+
+    # No load moves past a store's barrier, so 64 rows are all finished before any is stored.
+    tops = range(0, product.shape[0], WGMMA_ROWS)
+    chunks = (each for top in tops for each in list(finished(top)))
+    for index, (rows, left, value) in enumerate(chunks):
+        buffer = buffers.at[index % 2]
+        if index != 1:
+            plgpu.wait_smem_to_gmem(min(index, 1), wait_read_only=True)
+        buffer[...] = value
+        plgpu.commit_smem()
+        target = out_ref.at[rows, pl.ds(column + left, chunk)]
+        copy = functools.partial(plgpu.copy_smem_to_gmem, buffer, target)
+        if left < -schedule.columns % width:  # Overlap, if this tile is the last of its rows.
+            lax.cond(column == owned, copy, drain)
+        else:
+            copy()
 
 
 def _with_terms(

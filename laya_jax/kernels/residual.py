@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from laya_jax.kernels import mosaic
 from laya_jax.kernels.derivatives import differentiable
-from laya_jax.kernels.int8 import Operand, Quantised
+from laya_jax.kernels.int8 import Operand
 from laya_jax.kernels.matmul import Finish, matmul, tiles_for
 from laya_jax.kernels.mosaic import Ref, Span
 from laya_jax.kernels.tiles import Tiles
@@ -30,8 +30,8 @@ TILES = {
     640: Tiles(64, 128),
     1536: Tiles(128, 128, cooperative=2),
     3072: Tiles(128, 128, ping_pong=2, cluster=2),
+    8192: Tiles(128, 128, ping_pong=2),
 }
-INT8_TILES = dict(TILES)
 # A pretrained stream passes 28,000, and float16 ends at 65,504. In sixteens it ends at a million.
 _NARROW_UNIT = 16
 
@@ -74,7 +74,7 @@ def add_reference(
 
 def add_pallas(stream: Residual, x: Operand, linear: Affine, *, cores: int) -> Residual:
     """Differentiable as it stands, since the form of its result depends on the tiles."""
-    tiles = tiles_for(x, linear, INT8_TILES if isinstance(x, Quantised) else TILES)
+    tiles = tiles_for(x, linear, TILES)
     if tiles.ping_pong > 1:  # One warpgroup's reads of the stream hide behind the other's products.
         fused = functools.partial(_fused_pallas, tiles=tiles, cores=cores)
         held = stream.narrowed() if x.dtype == jnp.float16 else stream.settled()

@@ -11,9 +11,11 @@ from laya_jax.kernels.int8 import Operand, Quantised
 from laya_jax.kernels.matmul import Finish, project_tokens
 from laya_jax.kernels.mosaic import Ref, Span
 from laya_jax.kernels.project import TILES
+from laya_jax.kernels.tiles import Tiles
 from laya_jax.kernels.weights import Affine, Product, apply_linear, apply_narrow, as_array
 
-INT8_TILES = dict(TILES)
+# Scales and angles need registers too, so eight-bit sums are given fewer.
+INT8_TILES = TILES | {4096: Tiles(64, 256, ping_pong=2, cluster=2)}
 
 
 class Rotation(NamedTuple):

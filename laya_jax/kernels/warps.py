@@ -20,14 +20,14 @@ from laya_jax.kernels.mosaic import Ref, Span
 
 SLICE = 128
 _WARPS = 4
-_CHANNELS = (8, 4, 4)  # A slice, as eight groups of four threads that each hold four neighbours.
+_CHANNELS = (4, 4, 2, 4)  # A slice. The last axis lies within a thread, and the others across them.
 _SHAPE = (_WARPS, *_CHANNELS)
 
-Slices = list[jax.Array]  # Each is float32 [warps, 8, 4, 4].
+Slices = list[jax.Array]  # Each is float32 [warps, 4, 4, 2, 4].
 
 
 def sliced(x: jax.Array) -> jax.Array:
-    """[..., D] as [..., D / 128, 8, 4, 4], the form in which these kernels take it."""
+    """[..., D] as [..., D / 128, 4, 4, 2, 4], the form in which these kernels take it."""
     return x.reshape(*x.shape[:-1], -1, *_CHANNELS)
 
 
@@ -51,7 +51,7 @@ def load(ref: Ref, span: Span) -> Slices:
 def load_shared(ref: Ref) -> Slices:
     """A `sliced` vector that is the same for every token."""
     parts = (mosaic.load(ref.at[index], _layout().reduce(0)) for index in range(ref.shape[0]))
-    return [spread(part, (1, 2, 3)) for part in parts]
+    return [spread(part, range(1, len(_SHAPE))) for part in parts]
 
 
 def store(ref: Ref, span: Span, slices: Slices) -> None:
@@ -61,18 +61,30 @@ def store(ref: Ref, span: Span, slices: Slices) -> None:
 
 def spread(x: jax.Array, axes: Sequence[int] = (0,)) -> jax.Array:
     """As a whole slice, of which x has the given axes. By default, a value for each token."""
-    return plgpu.layout_cast(lax.broadcast_in_dim(x, _SHAPE, axes), _layout())
+    return plgpu.layout_cast(lax.broadcast_in_dim(x, _SHAPE, tuple(axes)), _layout())
+
+
+def sum_along(part: jax.Array, axis: int) -> jax.Array:
+    """A slice in which each value is replaced by the sum along that axis."""
+    return spread(part.sum(axis), [other for other in range(len(_SHAPE)) if other != axis])
 
 
 def mean(slices: Slices) -> jax.Array:
-    return functools.reduce(operator.add, slices).sum(3).sum(2).sum(1) * (1 / (SLICE * len(slices)))
+    total = _by_token(jnp.sum, functools.reduce(operator.add, slices))
+    return total * (1 / (SLICE * len(slices)))
 
 
 def largest(slices: Slices) -> jax.Array:
     """Each token's largest magnitude."""
-    return functools.reduce(jnp.maximum, map(jnp.abs, slices)).max(3).max(2).max(1)
+    return _by_token(jnp.max, functools.reduce(jnp.maximum, map(jnp.abs, slices)))
+
+
+def _by_token(reduce: Callable[..., jax.Array], part: jax.Array) -> jax.Array:
+    while part.ndim > 1:  # Mosaic reduces one axis at a time.
+        part = reduce(part, -1)
+    return part
 
 
 def _layout() -> Any:
     tiling = plgpu.Tiling((_SHAPE,))
-    return plgpu.Layout.TILED(tiling, warp_dims=(-4,), lane_dims=(-3, -2), vector_dim=-1)
+    return plgpu.Layout.TILED(tiling, warp_dims=(-5,), lane_dims=(-4, -3, -2), vector_dim=-1)

@@ -51,7 +51,7 @@ class EncoderLayer(nnx.Module):
 
         stream, x = self.mlp_norm.read_quantised(stream, backend)
         x = backend.ops.project_geglu(x, self.gate_up.affine)
-        return backend.ops.project_add(stream, backend.ops.quantise(x), self.down.affine)
+        return backend.ops.project_add(stream, x, self.down.affine)
 
 
 class Encoder(nnx.Module):

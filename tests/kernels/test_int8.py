@@ -20,8 +20,8 @@ from tests.support.pallas import pallas_running
 
 IN_USE = dict.fromkeys(
     (tiles, halves)
-    for op, halves in ((rope, 1), (geglu, 2), (residual, 1))
-    for tiles in op.INT8_TILES.values()
+    for table, halves in ((rope.INT8_TILES, 1), (geglu.TILES, 2), (residual.TILES, 1))
+    for tiles in table.values()
 )
 
 
@@ -36,13 +36,15 @@ def restored(quantised):
     return f64(quantised.values) * f64(quantised.scales)[..., None]
 
 
-def assert_quantises(quantised, exact):
+def assert_quantises(quantised, exact, rounding=5e-6):
     """Each token's largest value is ±127, and every value is the nearest step."""
     rotated = f64(hadamard.reference(jnp.asarray(exact, jnp.float32)))
     steps = np.abs(rotated).max(-1) / 127
     assert quantised.values.dtype == np.int8
-    np.testing.assert_allclose(quantised.scales, steps, rtol=1e-5)
-    assert np.abs(f64(quantised.values) - rotated / steps[..., None]).max() < 0.501
+    np.testing.assert_allclose(quantised.scales, steps, rtol=2 * rounding)
+    assert (
+        np.abs(f64(quantised.values) - rotated / steps[..., None]).max() < 0.5 + 2 * 127 * rounding
+    )
 
 
 @pytest.mark.parametrize("width", [64, 192, 768, 1024, 1152, 2624])
@@ -107,7 +109,7 @@ def test_every_tiling_in_use(tiles, halves):
 
 
 def test_each_projection_is_its_float_form_on_the_restored_operands(backend, monkeypatch):
-    monkeypatch.setattr(residual, "INT8_TILES", {64: Tiles(64, 64, ping_pong=2)})
+    monkeypatch.setattr(residual, "TILES", {64: Tiles(64, 64, ping_pong=2)})
     x = int8.reference(normal(1, 64, 128, dtype="float16"))
     rotation, stream = Rotation.at(jnp.arange(64)[None], 64, 10_000), Residual(normal(1, 64, 384))
     weights = int8.reference(linear(384, 128, "float16").weight)
@@ -115,10 +117,18 @@ def test_each_projection_is_its_float_form_on_the_restored_operands(backend, mon
     ops, operands = backend.ops, (x, Affine(weights))
     for actual, expected in (
         (ops.project_rope(*operands, rotation), rope.reference(*floats, rotation)),
-        (ops.project_geglu(*operands), geglu.reference(*floats)),
         (ops.project_add(stream, *operands).total(), stream.summed + product(*floats)),
     ):
         assert_close(actual, f64(expected), "float16")
+
+
+@pytest.mark.parametrize(("tokens", "width"), [(64, 192), (512, 384)])
+def test_geglu_gives_a_quantised_result(backend, tokens, width):
+    x = int8.reference(normal(1, tokens, 128, dtype="float16"))
+    weights = int8.reference(linear(2 * width, 128, "float16").weight)
+    floats = jnp.asarray(restored(x), "float32"), Affine(jnp.asarray(restored(weights), "float32"))
+    actual = backend.ops.project_geglu(x, Affine(weights))
+    assert_quantises(actual, geglu.reference(*floats), rounding=2**-11)  # Through float16.
 
 
 def test_an_outlier_that_the_weights_ignore_does_little_harm():
