@@ -16,6 +16,7 @@ import laya_jax
 from laya_jax._util.lru import LRU
 from laya_jax.runtime import builds, executables
 from laya_jax.runtime.buckets import default_ladder
+from tests.support.outliers import write_with_outliers
 from tests.support.pallas import needs_hopper
 from tests.support.requests import NOUL, QUESTIONS, text_of
 from tests.support.standins import BYTE_LEVEL, FULL_SIZE, ROOT, write_standin, write_variant
@@ -81,6 +82,37 @@ def test_each_bucket_agrees_with_float32(wide, kernels, config, bucket, empty_ca
     np.testing.assert_allclose(actual.action, actions, atol=FLOAT16_ERROR)
     for _ in range(20):  # A result that moves is a race.
         np.testing.assert_array_equal(agent.logits(states, NOUL).values, actual.values)
+
+
+@pytest.fixture(scope="module")
+def with_outliers(tmp_path_factory):
+    """The stand-in's folder, and the CPU's logits for `TEXTS` in float32 and in int8."""
+    folder = write_with_outliers(tmp_path_factory.mktemp("outliers"), LARGE, BYTE_LEVEL)
+    agents = (laya_jax.load(folder, "cpu", dtype=name) for name in ("float32", "int8"))
+    return folder, *(agent.logits(TEXTS, QUESTIONS).values for agent in agents)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "int8"])
+@pytest.mark.parametrize(
+    ("kernels", "token_budget"),
+    [("pallas", 512), ("pallas", 4096), ("pallas", 16_384), ("cudnn", 4096), ("xla", 4096)],
+)
+def test_a_pretrained_models_outliers_do_no_harm(with_outliers, kernels, token_budget, dtype):
+    folder, exact, reference = with_outliers
+    agent = laya_jax.load(folder, kernels=kernels, dtype=dtype, token_budget=token_budget)
+    actual = agent.logits(TEXTS * 8, QUESTIONS).values.reshape(8, *exact.shape)
+    assert agent.stats.rows == 8 * len(exact)  # None ran again for want of a finite result.
+    is_option = np.isfinite(exact)
+    actual, exact, reference = (it[..., is_option] for it in (actual, exact, reference))
+    if dtype == "float16":
+        np.testing.assert_allclose(actual - exact, 0, atol=FLOAT16_ERROR)
+    else:
+        # Both round the weights alike, and each rounds the activations its own way.
+        errors = (actual - exact, actual - reference, reference - exact)
+        own, apart, expected = (np.sqrt(np.mean(np.square(it))) for it in errors)
+        assert max(own, apart) < 1.5 * expected
+    again = agent.logits(TEXTS * 8, QUESTIONS).values.reshape(8, *is_option.shape)
+    np.testing.assert_array_equal(again[..., is_option], actual)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float16", FLOAT16_ERROR), ("bfloat16", 4e-2)])

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from benchmarks import calibrators, check, comparisons, intervals, report
+from benchmarks import calibrators, check, comparisons, intervals, quantisation, report
 from benchmarks.contenders import Contender, ours
 from benchmarks.workloads import Texts, passages
 from laya_jax.kernels.backend import BACKENDS, Implementation
@@ -55,9 +55,8 @@ def test_texts_are_new_and_of_exact_length(checkpoints, agent, tmp_path):
 def test_the_documented_figures_are_those_of_the_saved_samples(name):
     samples = json.loads((ROOT / f"benchmarks/results/{name}.json").read_text())
     documented = "\n".join(page.read_text() for page in (ROOT / "docs").glob("*.md")).splitlines()
-    markdown = {"intervals": intervals, "calibrators": calibrators}.get(
-        name.split("-")[0], report
-    ).markdown
+    own = {"intervals": intervals, "calibrators": calibrators, "quantisation": quantisation}
+    markdown = own.get(name.split("-")[0], report).markdown
     rows = [line for line in markdown(samples).splitlines() if line.startswith("|")]
     assert rows
     assert [row for row in rows if row not in documented] == []

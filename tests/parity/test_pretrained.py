@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import laya_jax
-from laya_jax.checkpoints import formats, hub
+from tests.support import pretrained
 from tests.support.oracle import assert_matches, record
 from tests.support.standins import FULL_SIZE, ROOT, write_standin
 from tests.support.upstream import Upstream
@@ -18,16 +18,12 @@ STORY = " ".join(f"Parcel {n} reached depot {n % 9} late, so it was sent on." fo
 
 @pytest.fixture(scope="module")
 def full_size(tmp_path_factory, modernbert_tokenizer):
-    source = hub.download(
-        "answerdotai/ModernBERT-large", ["model.safetensors"], revision=None, token=None
-    )
-    pretrained = formats.read_laya(source).tensors
-    tensors = {name.replace("model.", "encoder.", 1): value for name, value in pretrained.items()}
+    tensors = pretrained.tensors()
     folder = tmp_path_factory.mktemp("full")
     write_standin(folder, FULL_SIZE, modernbert_tokenizer, tensors=tensors)
     agent = laya_jax.load(folder, "cpu")
     loaded = agent.model.encoder.layers[27].down.kernel[...]
-    np.testing.assert_allclose(loaded, pretrained["model.layers.27.mlp.Wo.weight"], 1e-3, 1e-6)
+    np.testing.assert_allclose(loaded, tensors["encoder.layers.27.mlp.Wo.weight"], 1e-3, 1e-6)
     return agent, Upstream(folder)
 
 
@@ -44,6 +40,13 @@ def test_full_size(full_size, length):
     expected = record(upstream, request)
     assert expected["rows"][0].startswith(f"{length} tokens")
     assert_matches(agent, request, expected, logit_tolerance=1e-3)
+
+
+def test_int8_stays_close_to_float32():
+    """These few rows bound the mean. `benchmarks.quantisation` counts the answers that change."""
+    data = laya_jax.read_dataset(ROOT / "examples/labelled.csv", ROOT / "examples/questions.json")
+    task = pretrained.MaskedWords([it.state.text for it in data.examples] * 2, rows=16)
+    assert 0.001 < task.changes(laya_jax.Backend("xla", "int8")).mean <= 0.015
 
 
 def script(name, *arguments):

@@ -8,8 +8,8 @@ from flax import nnx
 
 from laya_jax import Backend, DecisionModel
 from laya_jax.model.batch import view
-from laya_jax.model.stacking import with_stacked_layers
 from laya_jax.runtime.buckets import Bucket, default_ladder
+from laya_jax.runtime.program import served
 from tests.support.pallas import CAN_LOWER
 from tests.support.standins import FULL_SIZE
 
@@ -19,17 +19,19 @@ BASE = dataclasses.replace(LARGE, width=768, heads=12, mlp_width=1152, option_la
 
 @pytest.mark.skipif(not CAN_LOWER, reason="the kernels need JAX 0.11.2")
 @pytest.mark.parametrize(
-    ("config", "bucket"),
-    [(LARGE, bucket) for bucket in default_ladder("gpu", True, 512, None, 1).buckets]
-    + [(BASE, Bucket(1, 64)), (BASE, Bucket(1, 512)), (BASE, Bucket(2, 8192))],
+    ("config", "dtype", "bucket"),
+    [(LARGE, "float16", bucket) for bucket in default_ladder("gpu", True, 512, None, 1).buckets]
+    + [(BASE, "float16", bucket) for bucket in (Bucket(1, 64), Bucket(1, 512), Bucket(2, 8192))]
+    + [(LARGE, "int8", bucket) for bucket in (Bucket(1, 64), Bucket(1, 512), Bucket(2, 8192))]
+    + [(BASE, "int8", Bucket(1, 4096))],
     ids=lambda value: getattr(value, "width", str(value)),
 )
-def test_every_bucket_lowers_to_pallas_kernels(config, bucket):
-    backend = Backend("pallas", "float16")
+def test_every_bucket_lowers_to_pallas_kernels(config, dtype, bucket):
+    backend = Backend("pallas", dtype)
     model = nnx.eval_shape(lambda: DecisionModel(config, backend, rngs=nnx.Rngs(0)))
 
     def step(model, buffer):
-        return with_stacked_layers(model)(view(buffer, bucket.length, bucket.option_slots))
+        return served(model)(view(buffer, bucket.length, bucket.option_slots))
 
     with jax.enable_x64(config is BASE):  # Which would widen the kernels' indices.
         traced = jax.jit(step).trace(model, jax.ShapeDtypeStruct(bucket.buffer_shape, "int32"))
