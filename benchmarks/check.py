@@ -15,7 +15,7 @@ from benchmarks.workloads import QUESTIONS, Texts
 from laya_jax.agent import engine_of
 from laya_jax.checkpoints.checkpoint import Checkpoint, read_checkpoint
 from laya_jax.kernels.backend import BACKENDS
-from laya_jax.runtime.buckets import Size, best_bucket
+from laya_jax.runtime.buckets import Sizes, best_bucket
 
 # The largest logit error that rounding explains.
 TOLERANCE = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 5e-2}
@@ -68,10 +68,9 @@ def _start_compiles(agent: laya_jax.Agent, states: list[str], *, for_speed: bool
     """Side by side, since they are most of the check's time."""
     runner = engine_of(agent).runner
     lengths = (agent.encode(states, QUESTIONS, max_len=2048).segments > 0).sum(1)
-    sizes = [Size(int(length), 3) for length in lengths]
-    jobs = [sizes, *([[Size(64, 3)], [Size(512, 3)] * 64] if for_speed else [])]
+    jobs = [lengths.tolist(), *([[64], [512] * 64] if for_speed else [])]
     for job in jobs:
-        runner._scheduler.own.start(best_bucket(job, runner.ladder))
+        runner.start_compiling(best_bucket(Sizes(job, [3] * len(job)), runner.ladder))
 
 
 def _speeds(agents: dict[str, laya_jax.Agent], texts: Texts) -> dict[str, Any]:

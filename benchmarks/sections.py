@@ -34,7 +34,6 @@ from benchmarks.device_time import kernel_microseconds
 from benchmarks.workloads import LENGTHS, QUESTIONS, Texts, passages
 from laya_jax.agent import engine_of
 from laya_jax.datasets.inputs import read_inputs
-from laya_jax.prompt.states import parse_states
 from laya_jax.runtime import builds
 from laya_jax.runtime.buckets import LENGTHS as LINE_LENGTHS
 
@@ -128,12 +127,11 @@ def dense(bench: Bench) -> dict[str, Any]:
     agent, engine = bench.agent, engine_of(bench.agent)
     agent.warmup()
     prompts = engine.builder.prepare(QUESTIONS).prompts
-    states = parse_states(bench.rows_of(512, 32))
-    rows = list(engine.builder.rows((state, prompts) for state in states))
+    rows = engine.builder.rows(bench.rows_of(512, 32), [prompts] * 32)
     steps = []
     for _ in range(30):
         time.sleep(0.05)  # The device is otherwise held back by its power limit, as it is below.
-        steps.append(round(1e3 * timed(lambda: list(engine.runner.run(rows)))[0], 3))
+        steps.append(round(1e3 * timed(lambda: list(engine.runner.run([rows])))[0], 3))
     batches = [bench.rows_of(512, 32 * 40) for _ in range(4)]
     sustained = compare_batches([contenders.ours(agent)], batches)
     return {"step_ms": steps, "sustained": sustained, "matmul_tflops": kernels.matmul_tflops()}

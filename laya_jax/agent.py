@@ -35,10 +35,11 @@ from laya_jax.logits.table import Logits
 from laya_jax.logits.tabulate import tabulate
 from laya_jax.model.batch import Batch, unpacked
 from laya_jax.model.network import DecisionModel
+from laya_jax.prompt.chunks import Work
 from laya_jax.prompt.prompts import HeadMaxLen
 from laya_jax.prompt.questions import Questions
 from laya_jax.prompt.rows import PreparedQuestions
-from laya_jax.prompt.states import State, parse_state, parse_states
+from laya_jax.prompt.states import State, check_states, parse_state
 from laya_jax.runtime.buckets import Bucket
 from laya_jax.runtime.devices import Device, Devices, choose_placement
 from laya_jax.runtime.disk_cache import private_folder
@@ -217,7 +218,7 @@ class Agent:
             >>> [result["answers"]["refund"]["noul"] > 0.5 for result in results]
             [False, True]
         """
-        checked = list(parse_states(given_states(states, text_column, questions)))
+        checked = list(check_states(given_states(states, text_column, questions)))
         prepared = self._prepare(questions, lang, max_len, head_max_len, min_confidence)
         results = self._answer(((it, prepared) for it in checked), batch_size, len(questions))
         return list(tracked(results, "answering", "texts", len(checked)))
@@ -247,7 +248,7 @@ class Agent:
         Raises:
             LayaError: As `predict_batch` does. A bad state raises after the results before it.
         """
-        checked = parse_states(given_states(states, text_column, questions))
+        checked = check_states(given_states(states, text_column, questions))
         prepared = self._prepare(questions, lang, max_len, head_max_len, min_confidence)
         work = ((state, prepared) for state in checked)
         return until_failure(lambda good: self._answer(good, batch_size, len(questions)), work)
@@ -359,10 +360,9 @@ class Agent:
             ('team', 'urgency', 'refund')
         """
         prepared = self._engine.builder.prepare(questions, max_len, head_max_len)
-        states = given_states(states, text_column, questions)
-        work = [(state, prepared) for state in parse_states(states)]
+        checked = list(check_states(given_states(states, text_column, questions)))
         return tabulate(
-            tracked(self._engine.run(work), "answering", "texts", len(work)), self.source
+            self._engine.run((it, prepared) for it in checked), self.source, len(checked)
         )
 
     def encode(
@@ -386,9 +386,8 @@ class Agent:
             LayaError: As `predict_batch` does.
         """
         prompts = self._engine.builder.prepare(questions, max_len, head_max_len).prompts
-        states = given_states(states, text_column, questions)
-        work = ((state, prompts) for state in parse_states(states))
-        return unpacked(list(self._engine.builder.rows(work)))
+        checked = list(check_states(given_states(states, text_column, questions)))
+        return unpacked(self._engine.builder.rows(checked, [prompts] * len(checked)))
 
     def warmup(self, shapes: Iterable[Sequence[int]] | None = None) -> float:
         """Compile ahead of the first request.
@@ -566,14 +565,11 @@ class Agent:
         return PreparedQuestions(parsed, prompts, rules)
 
     def _answer(
-        self,
-        work: Iterable[tuple[State, PreparedQuestions]],
-        batch_size: int | None = None,
-        rows_each: int = 1,
+        self, work: Work, batch_size: int | None = None, rows_each: int = 1
     ) -> Iterator[Result]:
         unlimited = batch_size is None or (isinstance(batch_size, int) and batch_size <= 0)
         max_rows = None if unlimited else require_count("batch_size", batch_size) * rows_each
-        return (decode(prepared, rows) for _, prepared, rows in self._engine.run(work, max_rows))
+        return (result for done in self._engine.run(work, max_rows) for result in decode(*done))
 
     if not TYPE_CHECKING:
         __getattr__ = absent_attribute

@@ -51,23 +51,39 @@ class Dataset:
         return f"Dataset({self.name!r}, {len(self)} examples)"
 
 
-def digest_examples(examples: Sequence[Example], *settings: object) -> str:
+class ExampleDigest:
     """Tells one job from another, so that only the same job resumes.
 
     Saved training states hold this digest, so the same examples must always give the same one.
     """
-    digest = hashlib.blake2b(repr(settings).encode(), digest_size=12)
-    numbers: dict[int, int] = {}
-    for state, questions, targets, language, tags, model, *_ in examples:
-        if id(questions) not in numbers:
-            asked = [
-                (q.id, q.type, q.instructions, q.labels, q.options, q.order) for q in questions
-            ]
-            digest.update(ascii(asked).encode())
-            numbers[id(questions)] = len(numbers)
-        about = f"{numbers[id(questions)]}{targets}{language}{tags}{model}{state.keeps_end}"
-        digest.update(f"{about}{len(state.text)}:{state.text}".encode(errors="surrogatepass"))
-    return digest.hexdigest()
+
+    def __init__(self, examples: Sequence[Example], *settings: object) -> None:
+        self._examples, self._done = examples, 0
+        self._hash = hashlib.blake2b(repr(settings).encode(), digest_size=12)
+        self._numbers: dict[int, int] = {}
+
+    def advance(self, stop: int) -> None:
+        """Take in the examples before `stop` now, so that less is left for `finish`."""
+        update, numbers = self._hash.update, self._numbers
+        examples = self._examples[self._done : stop]
+        for state, questions, targets, language, tags, model, _, _ in examples:
+            if id(questions) not in numbers:
+                asked = [
+                    (q.id, q.type, q.instructions, q.labels, q.options, q.order) for q in questions
+                ]
+                update(ascii(asked).encode())
+                numbers[id(questions)] = len(numbers)
+            about = f"{numbers[id(questions)]}{targets}{language}{tags}{model}{state.keeps_end}"
+            update(f"{about}{len(state.text)}:{state.text}".encode(errors="surrogatepass"))
+        self._done = max(self._done, stop)
+
+    def finish(self) -> str:
+        self.advance(len(self._examples))
+        return self._hash.hexdigest()
+
+
+def digest_examples(examples: Sequence[Example], *settings: object) -> str:
+    return ExampleDigest(examples, *settings).finish()
 
 
 def prepare_examples(
@@ -75,14 +91,19 @@ def prepare_examples(
     examples: Sequence[Example],
     max_len: int | None = None,
     head_max_len: HeadMaxLen = None,
-) -> list[tuple[State, PreparedQuestions]]:
-    """Tokenise all questions first, so that one which cannot fit is refused before any row runs."""
+    asked: Sequence[tuple[Question, ...]] | None = None,
+) -> list[PreparedQuestions]:
+    """Tokenise all questions first, so that one which cannot fit is refused before any row runs.
+
+    `asked` has questions for each example, which take the place of its own.
+    """
+    asked = [example.questions for example in examples] if asked is None else asked
     known = {}  # Examples share their tuple of questions wherever they can.
-    for example in examples:
-        if (key := id(example.questions)) not in known:
+    for example, questions in zip(examples, asked, strict=True):
+        if id(questions) not in known:
             with located(example.location):
-                known[key] = builder.tokenise(example.questions, max_len, head_max_len)
-    return [(example.state, known[id(example.questions)]) for example in examples]
+                known[id(questions)] = builder.tokenise(questions, max_len, head_max_len)
+    return list(map(known.__getitem__, map(id, asked)))
 
 
 def questions_of(examples: Sequence[Example]) -> list[Question]:

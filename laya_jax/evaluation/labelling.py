@@ -1,49 +1,58 @@
 """A run's outputs joined to the data's labels and columns."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from laya_jax.datasets.examples import OUT_OF_SCOPE, Dataset, Example
-from laya_jax.evaluation.models import ExampleOutput
+from laya_jax.evaluation.models import Asked
 from laya_jax.logits.column import Column
 from laya_jax.logits.fields import cell, user_columns
 from laya_jax.logits.table import Logits
-from laya_jax.logits.tabulate import tabulate
 
 
-def labelled_table(examples: Sequence[Example], outputs: Iterator[ExampleOutput]) -> Logits:
-    """An example's rows may be followed by their copies in other option orders."""
-    sources, states, copies, orders = [], [], [], []
-    for example, (source, state, prepared, rows) in zip(examples, outputs, strict=True):
-        count = len(example.questions)
-        sources.append(source)
-        states.append((state, prepared, rows[:count]))
-        for first in range(count, min(2 * count, len(rows))):
-            copies.append([row.logits for row in rows[first::count]])
-            orders.append(tuple(question.order for question in prepared.questions[first::count]))
-    table = tabulate(states, sources[0])
-    for row, target in enumerate(target for example in examples for target in example.targets):
+def labelled_table(table: Logits, examples: Sequence[Example], asked: Asked) -> Logits:
+    """In `table` and `asked`, an example's questions may be followed by copies in other orders."""
+    labels = Column.of([target for example in examples for target in example.targets])
+    if len(table) > len(labels):
+        table = _with_copies_aside(table, examples, asked)
+    targets = np.zeros((len(labels.values), table.values.shape[1]), np.float32)
+    for shares, target in zip(targets, labels.values, strict=True):
         if isinstance(target, int):
-            table.targets[row, target] = 1
-        elif target == OUT_OF_SCOPE:
-            table.out_of_scope[row] = True
+            shares[target] = 1
         else:
-            table.targets[row, : len(target)] = target
-    table = dataclasses.replace(
+            shares[: len(target)] = target
+    return dataclasses.replace(
         table,
-        languages=Column.of(example.language for example in examples).take(table.state_index),
-        tags=Column.of(example.tags for example in examples).take(table.state_index),
-        sources=Column.of_objects(sources, lambda source: source).take(table.state_index),
+        targets=targets[labels.codes],
+        out_of_scope=labels.has(OUT_OF_SCOPE),
+        languages=Column.of([example.language for example in examples]).take(table.state_index),
+        tags=Column.of([example.tags for example in examples]).take(table.state_index),
     )
-    if not copies:
-        return table
-    reordered = np.full((len(table), len(copies[0]), table.values.shape[1]), -np.inf, np.float32)
-    for row, logits in enumerate(copies):
-        reordered[row, :, : len(logits[0])] = logits
-    flips = (reordered.argmax(2) != table.values.argmax(1)[:, None]).mean(1, np.float32)
-    return dataclasses.replace(table, reordered=reordered, orders=Column.of(orders), flips=flips)
+
+
+def _with_copies_aside(table: Logits, examples: Sequence[Example], asked: Asked) -> Logits:
+    """Move the copies' logits from rows of their own into `reordered`."""
+    counts = np.array([len(example.questions) for example in examples])
+    rounds = len(table) // counts.sum()
+    # An example has `rounds` times as many rows as questions, and its own come first.
+    skipped = (rounds - 1) * (counts.cumsum() - counts)
+    own = np.arange(counts.sum()) + skipped.repeat(counts)
+    reordered = table.values[own[:, None] + counts.repeat(counts)[:, None] * np.arange(1, rounds)]
+    table = table[own]
+
+    orders = {}
+    for key, questions in dict(zip(map(id, asked), asked, strict=True)).items():
+        count = len(questions) // rounds
+        copies = (questions[first::count] for first in range(count, 2 * count))
+        orders[key] = [tuple(question.order for question in each) for each in copies]
+    return dataclasses.replace(
+        table,
+        reordered=reordered,
+        orders=Column.of([each for questions in asked for each in orders[id(questions)]]),
+        flips=(reordered.argmax(2) != table.values.argmax(1)[:, None]).mean(1, np.float32),
+    )
 
 
 def with_data(table: Logits, dataset: Dataset) -> Logits:

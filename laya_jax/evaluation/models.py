@@ -1,19 +1,31 @@
 """An agent and a router, as a run sees either."""
 
-import itertools
-from collections.abc import Iterator, Sequence
-from typing import Any
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from laya_jax._util.version import __version__
 from laya_jax.agent import Agent, engine_of
 from laya_jax.datasets.examples import Example, prepare_examples
 from laya_jax.errors import ArgumentError, DataError, warn
-from laya_jax.logits.origin import Source
-from laya_jax.prompt.rows import PreparedQuestions, RowLogits
-from laya_jax.prompt.states import State
+from laya_jax.logits.column import Column
+from laya_jax.logits.table import Logits
+from laya_jax.logits.tabulate import joined, table_of
+from laya_jax.prompt.prompts import HeadMaxLen
+from laya_jax.prompt.questions import Question
 from laya_jax.routing.router import Router, by_model
 
-ExampleOutput = tuple[Source, State, PreparedQuestions, list[RowLogits]]
+Asked = Sequence[tuple[Question, ...]]  # For each example, the questions that are put to the model.
+
+
+class RunSettings(NamedTuple):
+    max_len: int | None
+    head_max_len: HeadMaxLen
+    chunk_size: int
+    job_tokens: int | None  # The rough size of the whole run, if that can be resumed.
+    count_done: Callable[[int], None]  # Is told of each further number of examples.
 
 
 def assigned(model: Agent | Router, examples: Sequence[Example]) -> Sequence[Example]:
@@ -36,37 +48,63 @@ def identity(model: Agent | Router, examples: Sequence[Example]) -> list[object]
 
 def rough_tokens(examples: Sequence[Example], max_len: int | None) -> int:
     """From the texts' lengths, at four characters to a token."""
-    return sum(
-        min(max_len or 512, len(example.state.text) // 4 + 15 + 4 * len(question.options))
-        for example in examples
-        for question in example.questions
-    )
+    questions = [example.questions for example in examples]
+    characters = np.array([len(example.state.text) for example in examples], np.intp)
+    options = np.array([len(it.options) for own in questions for it in own], np.intp)
+    tokens = characters.repeat(list(map(len, questions))) // 4 + 15 + 4 * options
+    return int(np.minimum(tokens, max_len or 512).sum())
 
 
-def outputs(
-    model: Agent | Router,
-    examples: Sequence[Example],
-    budgets: Sequence[Any],
-    chunk_size: int,
-    job_tokens: int | None,
-) -> Iterator[ExampleOutput]:
-    """In order. `job_tokens` is the rough size of the whole run, if that can be resumed."""
-    chunks = (examples[start : start + chunk_size] for start in range(0, len(examples), chunk_size))
+def tables(
+    model: Agent | Router, examples: Sequence[Example], asked: Asked, settings: RunSettings
+) -> Iterator[Logits]:
+    """An unlabelled table for each `chunk_size` examples, in order."""
+    size = settings.chunk_size
+    chunks = [slice(start, start + size) for start in range(0, len(examples), size)]
     if isinstance(model, Router):  # It finishes each chunk before it begins the next.
         for chunk in chunks:
-            named = [(str(example.model), example) for example in chunk]
-            yield from by_model(
-                model,
-                named,
-                lambda agent, own: outputs(agent, own, budgets, chunk_size, job_tokens),
-            )
+            yield _routed_table(model, examples[chunk], asked[chunk], settings)
         return
     source, engine = model.source, engine_of(model)
-    work = iter(prepare_examples(engine.builder, examples, *budgets))
+    states = [example.state for example in examples]
+    budgets = settings.max_len, settings.head_max_len
+    prepared = prepare_examples(engine.builder, examples, *budgets, asked)
+    parts, done = [], 0
     # Where no step spans two chunks, a resumed run has the very steps of an unbroken one.
-    parts = (itertools.islice(work, len(chunk)) for chunk in chunks)
-    for part in parts if engine.runner.deterministic else [work]:
-        yield from ((source, *output) for output in engine.run(part, job_tokens=job_tokens))
+    for span in chunks if engine.runner.deterministic else [slice(None)]:
+        work = zip(states[span], prepared[span], strict=True)
+        for part, outputs in engine.run(work, job_tokens=settings.job_tokens, cut_every=size):
+            parts.append(table_of(part, outputs, source))
+            done += len(part.states)
+            settings.count_done(len(part.states))
+            if done % size == 0 or done == len(examples):
+                yield joined(parts)
+                parts = []
+
+
+def _routed_table(
+    router: Router, examples: Sequence[Example], asked: Asked, settings: RunSettings
+) -> Logits:
+    parts: list[Logits] = []
+    order: list[int] = []  # The examples as they were answered, model by model.
+
+    def answer(agent: Agent, own: list[int]) -> list[int]:
+        parts.extend(tables(agent, [examples[i] for i in own], [asked[i] for i in own], settings))
+        order.extend(own)
+        return own
+
+    by_model(router, [(str(it.model), index) for index, it in enumerate(examples)], answer)
+    table = joined(parts)
+    state_index = np.array(order)[table.state_index]
+    table = dataclasses.replace(table, state_index=state_index)
+    table = table[state_index.argsort(kind="stable")]
+    # Or the order of a report's slices would depend on which models were loaded.
+    recoded: dict[str, Any] = {
+        name: Column.of(column.codes.tolist()).map(column.values.__getitem__)
+        for name, column in vars(table).items()
+        if isinstance(column, Column)
+    }
+    return dataclasses.replace(table, **recoded)
 
 
 def _routed(router: Router, example: Example) -> Example:

@@ -2,9 +2,8 @@
 
 import dataclasses
 import functools
-import itertools
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from typing import Any
@@ -17,7 +16,7 @@ from laya_jax._util.progress import progress_bar
 from laya_jax.agent import Agent
 from laya_jax.calibration.abstention import MinConfidence, parse_thresholds
 from laya_jax.datasets.columns import ColumnName, TextColumns
-from laya_jax.datasets.examples import Dataset, Example, digest_examples
+from laya_jax.datasets.examples import Dataset, Example, ExampleDigest, digest_examples
 from laya_jax.datasets.labelled import read_dataset
 from laya_jax.datasets.readers import Data
 from laya_jax.errors import require_count, require_type, warn
@@ -30,7 +29,6 @@ from laya_jax.evaluation.chunks import (
     share_of,
 )
 from laya_jax.evaluation.labelling import labelled_table, with_data
-from laya_jax.evaluation.models import ExampleOutput
 from laya_jax.evaluation.report import Report, require_settings
 from laya_jax.evaluation.variants import Variants, read_variants, reworded
 from laya_jax.logits import archive
@@ -199,6 +197,10 @@ class _Evaluation:
         identity = models.identity(self.model, self.examples)
         return digest_examples(self.examples, identity, settings, archive.VERSION)
 
+    @functools.cached_property
+    def _data_digest(self) -> ExampleDigest:
+        return ExampleDigest(self.examples)
+
     def record(self) -> dict[str, Any]:
         """What it takes to repeat the run, beyond the model and the questions."""
         given = {name: getattr(self, name) for name in ("max_len", "head_max_len", "option_orders")}
@@ -208,7 +210,7 @@ class _Evaluation:
             found["backend"] = (
                 f"{backend.kernels} in {backend.dtype} on {self.model.device.device_kind}"
             )
-        return found | {"data_digest": digest_examples(self.examples), "jax": jax.__version__}
+        return found | {"data_digest": self._data_digest.finish(), "jax": jax.__version__}
 
     def run(self, store: ChunkStore | None, progress: Progress) -> tuple[Logits, int]:
         """The whole table, and how many examples this process found already answered."""
@@ -220,45 +222,45 @@ class _Evaluation:
         resumed = sum(len(self.chunks[number]) for number in tables)
         progress(resumed, total)
 
-        def counted(outputs: Iterator[ExampleOutput]) -> Iterator[ExampleOutput]:
-            for done, output in enumerate(outputs, start=resumed + 1):
-                progress(done, total)
-                yield output
+        done = resumed
 
-        asked = self._reordered([index for number in waiting for index in self.chunks[number]])
-        budgets = self.max_len, self.head_max_len
-        size = (
-            models.rough_tokens(self.examples, self.max_len) * (1 + self.option_orders)
-            if store
-            else None
-        )
-        outputs = counted(models.outputs(self.model, asked, budgets, self.chunk_size, size))
+        def count_done(count: int) -> None:
+            nonlocal done
+            done += count
+            progress(done, total)
+
+        indices = [index for number in waiting for index in self.chunks[number]]
+        examples, asked = [self.examples[index] for index in indices], self._asked(indices)
+        rounds, size = 1 + self.option_orders, self.chunk_size
+        tokens = models.rough_tokens(self.examples, self.max_len) * rounds if store else None
+        settings = models.RunSettings(self.max_len, self.head_max_len, size, tokens, count_done)
         writes = []
         with ThreadPoolExecutor(1) as writer:  # So that the device never waits for the disk.
-            for number in waiting:
-                examples = [self.examples[index] for index in self.chunks[number]]
-                tables[number] = labelled_table(examples, itertools.islice(outputs, len(examples)))
+            # The body of this loop runs while the device has the next steps.
+            for place, table in enumerate(models.tables(self.model, examples, asked, settings)):
+                number, own = waiting[place], slice(place * size, (place + 1) * size)
+                tables[number] = labelled_table(table, examples[own], asked[own])
                 if store:
                     writes.append(writer.submit(store.keep, number, tables[number]))
+                self._data_digest.advance(self.chunks[number].stop)
         for write in writes:
             write.result()
         return Logits.concatenate(gather(tables, len(self.chunks))), resumed
 
-    def _reordered(self, indices: Sequence[int]) -> list[Example]:
-        """The examples, each with its questions followed by their copies in other orders."""
+    def _asked(self, indices: Sequence[int]) -> models.Asked:
+        """For each of these examples, its questions followed by their copies in other orders."""
+        asked = [self.examples[index].questions for index in indices]
         if not self.option_orders:
-            return [self.examples[index] for index in indices]
+            return asked
         known: dict[tuple[int, int], tuple[Question, ...]] = {}
-        examples = []
-        for index in indices:
-            example = self.examples[index]
-            key = id(example.questions), index % _ORDERINGS
+        for place, (index, questions) in enumerate(zip(indices, asked, strict=True)):
+            key = id(questions), index % _ORDERINGS
             if key not in known:
                 rng = np.random.default_rng([self.seed, key[1]])
-                copies = [_shuffled(each, rng) for each in example.questions * self.option_orders]
-                known[key] = (*example.questions, *copies)
-            examples.append(example._replace(questions=known[key]))
-        return examples
+                copies = [_shuffled(each, rng) for each in questions * self.option_orders]
+                known[key] = (*questions, *copies)
+            asked[place] = known[key]
+        return asked
 
 
 def _shuffled(question: Question, rng: np.random.Generator) -> Question:

@@ -1,13 +1,13 @@
 """A checkpoint on a device: from states and questions to finite logits in declared order."""
 
+import collections
 import functools
-import itertools
-import math
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
@@ -17,11 +17,10 @@ from laya_jax.checkpoints.tensors import abstract_model, build_model
 from laya_jax.errors import ArgumentError, DeviceMemoryError, NonFiniteError, brief, require_count
 from laya_jax.kernels.backend import choose_backend
 from laya_jax.model.network import DecisionModel
+from laya_jax.prompt.chunks import Chunk, Outputs, Work, tokenised
 from laya_jax.prompt.prompts import MAX_LEN
-from laya_jax.prompt.questions import Question
-from laya_jax.prompt.rows import PreparedQuestions, RowBuilder, RowLogits
-from laya_jax.prompt.states import State
-from laya_jax.runtime.buckets import LENGTHS, Size, best_bucket, default_ladder
+from laya_jax.prompt.rows import RowBuilder, Rows
+from laya_jax.runtime.buckets import LENGTHS, Sizes, best_bucket, default_ladder
 from laya_jax.runtime.devices import Placement, when_out_of_memory
 from laya_jax.runtime.runner import Runner
 
@@ -63,22 +62,35 @@ class Engine:
 
     def run(
         self,
-        work: Iterable[tuple[State, PreparedQuestions]],
+        work: Work,
         max_rows: int | None = None,
         job_tokens: int | None = None,
-    ) -> Iterator[tuple[State, PreparedQuestions, list[RowLogits]]]:
-        """The work again, in order and with its rows. It is drawn a few steps ahead."""
-        ahead, behind = itertools.tee(work)
-        rows = self.builder.rows((state, prepared.prompts) for state, prepared in ahead)
-        outputs = self.runner.run(rows, max_rows, job_tokens)
-        for index, (state, prepared) in enumerate(behind):
-            own = [self._rerun_unless_finite(next(outputs), index, it) for it in prepared.questions]
-            yield state, prepared, own
+        cut_every: int | None = None,
+    ) -> Iterator[tuple[Chunk, Outputs]]:
+        """The work in chunks, in order, each with its logits. It is drawn a few steps ahead.
+
+        A chunk ends after each multiple of `cut_every` states. `Runner.run` takes the other two.
+        """
+        running: collections.deque[Chunk] = collections.deque()
+        step_tokens = self.runner.ladder.batched[-1].tokens
+
+        def rows() -> Iterator[Rows]:
+            for chunk in tokenised(self.builder, work, step_tokens, cut_every):
+                running.append(chunk)
+                yield chunk.rows
+
+        done = 0
+        for outputs in self.runner.run(rows(), max_rows, job_tokens):
+            chunk = running.popleft()
+            if not _is_finite(chunk.rows, outputs):
+                yield from self._rerun_non_finite(chunk, outputs, done)
+            yield chunk, outputs
+            done += len(chunk.states)
 
     def warm_up(self, shapes: Iterable[Sequence[int]] | None) -> float:
         start, ladder = time.perf_counter(), self.runner.ladder
         if shapes is None:
-            longest = best_bucket([Size(self.builder.budget.max_len, 1)], ladder)
+            longest = best_bucket(Sizes([self.builder.budget.max_len], [1]), ladder)
             # Up to 1,024 tokens, a CPU's finer lengths save too little to be waited for.
             lengths = {*LENGTHS, longest.length, ladder.batched[-1].length}
             usual = (b for b in ladder.buckets if b in ladder.batched or b <= longest)
@@ -103,18 +115,38 @@ class Engine:
         self.runner.set_model(model)
         self.runner.acquire_model()
 
-    def _rerun_unless_finite(
-        self, output: RowLogits, state_index: int, question: Question
-    ) -> RowLogits:
-        for is_alone in (False, True):
-            if is_alone:  # One row's NaN spreads along its line, so the fault may be another's.
-                (output,) = self.runner.run([output.row])
-            if math.isfinite(sum(output.logits) + sum(output.action_logits)):
-                return output
-        raise NonFiniteError(
-            f"the logits for state {state_index}, question {brief(question.id)} are not "
-            f"finite: {_why_not_finite(self.runner.model)}"
-        )
+    def _rerun_non_finite(
+        self, chunk: Chunk, outputs: Outputs, first_state: int
+    ) -> Iterator[tuple[Chunk, Outputs]]:
+        """Mend `outputs` in place; or failing that, yield the states before the fault and raise.
+
+        One row's NaN spreads along its line, so the fault may be another's: each runs again alone.
+        """
+        begin = 0
+        for state, prepared in enumerate(chunk.prepared):
+            for row, question in enumerate(prepared.questions, start=begin):
+                own = chunk.rows[row : row + 1]
+                if _is_finite(own, outputs.of_rows(slice(row, row + 1))):
+                    continue
+                (alone,) = self.runner.run([own])
+                if not _is_finite(own, alone):
+                    if state:
+                        sound = chunk.states[:state], chunk.prepared[:state], chunk.rows[:begin]
+                        yield Chunk(*sound), outputs.of_rows(slice(begin))
+                    raise NonFiniteError(
+                        f"the logits for state {first_state + state}, question "
+                        f"{brief(question.id)} are not finite: {_why_not_finite(self.runner.model)}"
+                    )
+                outputs.logits[row, : own.option_counts[0]] = alone.logits
+                outputs.action_logits[row] = alone.action_logits
+            begin += len(prepared.questions)
+
+
+def _is_finite(rows: Rows, outputs: Outputs) -> bool:
+    """Whether only the padding is not."""
+    finite = np.count_nonzero(np.isfinite(outputs.logits))
+    finite += np.count_nonzero(np.isfinite(outputs.action_logits))
+    return bool(finite == sum(rows.option_counts) + outputs.action_logits.size)
 
 
 def _why_not_finite(model: DecisionModel) -> str:
@@ -129,8 +161,9 @@ def _why_not_finite(model: DecisionModel) -> str:
     return f"a value overflowed {model.backend.dtype}{advice}"
 
 
-def _rows_of(shape: Sequence[int]) -> list[Size]:
+def _rows_of(shape: Sequence[int]) -> Sizes:
     if not isinstance(shape, Sequence) or len(shape) < 2:
         raise ArgumentError(f"warmup takes a list of (rows, tokens) pairs, not of {brief(shape)}")
     rows, tokens = require_count("rows", shape[0]), require_count("tokens", shape[1])
-    return [Size(min(tokens, MAX_LEN), 1)] * min(rows, MAX_LEN)
+    count = min(rows, MAX_LEN)
+    return Sizes([min(tokens, MAX_LEN)] * count, [1] * count)

@@ -1,51 +1,55 @@
-"""Gathering rows into a table as they leave the model."""
+"""Gathering chunks of rows into a table as they leave the model."""
 
-import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import numpy as np
 
+from laya_jax._util.progress import progress_bar
 from laya_jax.logits.column import Column
 from laya_jax.logits.origin import QuestionKey, Source, Wording, digest_of
 from laya_jax.logits.table import Logits
-from laya_jax.prompt.rows import PreparedQuestions, RowLogits
-from laya_jax.prompt.states import State
+from laya_jax.prompt.chunks import Chunk, Outputs
+from laya_jax.prompt.rows import Rows
+from laya_jax.prompt.states import texts_of
 
 
-def tabulate(
-    work: Iterable[tuple[State, PreparedQuestions, Sequence[RowLogits]]], source: Source
-) -> Logits:
-    """An unlabelled table. Token ids are dropped as they come, so memory holds little else."""
-    texts, sizes, questions, cuts, truncated = [], [], [], [], []
-    logits, actions = array.array("f"), array.array("f")
-    for state, prepared, rows in work:
-        texts.append(state.text)
-        sizes.append(len(rows))
-        for question, output in zip(prepared.questions, rows, strict=False):
-            questions.append(question)
-            cuts.append(output.row.prompt.truncations)
-            truncated.append(output.row.dropped > 0)
-            logits.extend(output.logits)
-            actions.extend(output.action_logits)
+def tabulate(answered: Iterable[tuple[Chunk, Outputs]], source: Source, total: int) -> Logits:
+    """One table of `total` states. Each chunk's part is made while the device runs later ones."""
+    tables, done = [], 0
+    with progress_bar("answering", "texts") as update:
+        for chunk, outputs in answered:
+            tables.append(table_of(chunk, outputs, source))
+            update(done := done + len(chunk.states), total)
+    if not tables:
+        return table_of(Chunk([], [], Rows.empty()), Outputs.empty(), source)
+    return joined(tables)
 
-    keys, count = Column.of_objects(questions, QuestionKey.of), len(questions)
-    widths = keys.array(lambda key: len(key.options), np.intp)
-    values = np.full((count, widths.max(initial=0)), -np.inf, np.float32)
-    values[np.arange(values.shape[1]) < widths[:, None]] = logits
-    state_index = np.repeat(np.arange(len(sizes)), np.array(sizes, np.intp))
+
+def joined(tables: list[Logits]) -> Logits:
+    return tables[0] if len(tables) == 1 else Logits.concatenate(tables)
+
+
+def table_of(chunk: Chunk, outputs: Outputs, source: Source) -> Logits:
+    """An unlabelled table, which holds no token ids."""
+    texts, count = texts_of(chunk.states), len(chunk.rows)
+    state_index = np.arange(len(texts)).repeat([len(it.questions) for it in chunk.prepared])
+    questions = [question for prepared in chunk.prepared for question in prepared.questions]
+    # By identity, since a question is slow to hash and a few recur.
+    distinct = dict(zip(map(id, questions), questions, strict=True))
+    asked = Column.of(map(id, questions))
     return Logits(
-        values=values,
-        targets=np.zeros_like(values),
-        action=np.array(actions, np.float32).reshape(count, -1 if count else 0),
+        values=outputs.logits,
+        targets=np.zeros_like(outputs.logits),
+        action=outputs.action_logits,
         state_index=state_index,
         state_digest=np.fromiter(map(digest_of, texts), np.uint64)[state_index],
-        truncated=np.array(truncated, np.bool_),
+        truncated=chunk.rows.truncated,
         flips=np.full(count, np.nan, np.float32),
-        questions=keys,
-        cuts=Column.of(cuts),
+        questions=asked.map(lambda address: QuestionKey.of(distinct[address])),
+        cuts=Column.of(chunk.rows.prompts).map(lambda prompt: prompt.truncations),
         languages=Column.filled(None, count),
         tags=Column.filled((), count),
         sources=Column.filled(source, count),
-        wordings=Column.of_objects(questions, Wording.of),
+        wordings=asked.map(lambda address: Wording.of(distinct[address])),
         texts=np.array(texts, object)[state_index],
     )

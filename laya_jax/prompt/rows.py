@@ -1,11 +1,13 @@
-"""Rows: one for each state and question, `prompt state SEP`."""
+"""Rows: one for each state and question, `prompt state SEP`, held as columns."""
 
+import array
 import dataclasses
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from laya_jax._util.lru import LRU, by_value
 from laya_jax.errors import brief, warn
@@ -19,40 +21,60 @@ from laya_jax.prompt.prompts import (
     build_prompt,
 )
 from laya_jax.prompt.questions import CACHED_REQUESTS, Question, parse_questions
-from laya_jax.prompt.states import State
+from laya_jax.prompt.states import CheckedState, State, texts_of
 from laya_jax.prompt.tokenizer import PIECE_CHARS, Tokenizer
 
-Paired = TypeVar("Paired")
-
 CACHED_PROMPTS = 512
-_CHUNK_STATES = 128
+_NO_IDS = np.empty(0, np.int32)
 
 
-@dataclasses.dataclass(frozen=True, slots=True, eq=False)
-class Row:
-    prompt: Prompt
-    tail: Ids  # What fits of the state, then SEP. Empty if the prompt fills the row.
-    state_tokens: int  # The state's length before cutting.
+@dataclasses.dataclass(slots=True, eq=False)
+class Rows:
+    """Each list has an entry for each row. On a few rows, lists are far quicker than arrays."""
+
+    state_ids: Ids  # The states' tokens end to end. The rows about one state share them.
+    state_starts: list[int]  # Where the tokens that the row keeps begin among those.
+    prompts: list[Prompt]
+    lengths: list[int]  # The prompt, the kept tokens, and SEP unless the prompt fills the row.
+    option_counts: list[int]
+    state_tokens: list[int]  # The state's length before cutting.
+    kept: list[int]  # How many of the state's tokens the model sees.
 
     def __len__(self) -> int:
-        return len(self.prompt.tokens) + len(self.tail)
+        return len(self.lengths)
+
+    def __getitem__(self, rows: slice) -> "Rows":
+        columns: Any = (getattr(self, name)[rows] for name in _COLUMNS)
+        return Rows(self.state_ids, *columns)
+
+    @staticmethod
+    def empty(state_ids: Ids = _NO_IDS) -> "Rows":
+        return Rows(state_ids, [], [], [], [], [], [])
+
+    @staticmethod
+    def concatenate(parts: Sequence["Rows"]) -> "Rows":
+        if len(parts) == 1:
+            return parts[0]
+        joined, offset = Rows.empty(np.concatenate([it.state_ids for it in parts])), 0
+        for part in parts:
+            joined.state_starts += [start + offset for start in part.state_starts]
+            for name in _COLUMNS[1:]:
+                getattr(joined, name).extend(getattr(part, name))
+            offset += len(part.state_ids)
+        return joined
 
     @property
-    def tokens(self) -> Ids:
-        return np.concatenate([self.prompt.tokens, self.tail])
-
-    @property
-    def dropped(self) -> int:
-        """How many of the state's tokens the model does not see."""
-        return self.state_tokens - max(0, len(self.tail) - 1)
+    def truncated(self) -> NDArray[np.bool_]:
+        return np.less(self.kept, self.state_tokens)
 
 
-class RowLogits(NamedTuple):
-    """A row with its untempered logits, in its question's declared option order."""
+_COLUMNS = tuple(field.name for field in dataclasses.fields(Rows))[1:]
 
-    row: Row
-    logits: list[float]
-    action_logits: list[float]
+
+class EncodedStates(NamedTuple):
+    ids: Ids  # End to end. Of a very long state, only the part that some row may keep.
+    ends: list[int]  # Where each state's ids stop.
+    counts: list[int]  # Each state's whole length.
 
 
 class PreparedQuestions(NamedTuple):
@@ -99,42 +121,54 @@ class RowBuilder:
             self._prompts.put(key, prompt)
         return prompt
 
-    def rows(self, work: Iterable[tuple[State, Sequence[Prompt]]]) -> Iterator[Row]:
-        """Each state's rows in turn. States are drawn and tokenised a few at a time."""
-        for chunk in _chunks(work):
-            short = [state.text for state, _ in chunk if len(state.text) <= PIECE_CHARS]
-            encoded = iter(self.tokenizer.encode(short))
-            for state, prompts in chunk:
-                if len(state.text) <= PIECE_CHARS:
-                    ids = next(encoded)
-                    count = len(ids)
-                else:
-                    keep = max((prompt.room for prompt in prompts), default=0) + 1
-                    ids, count = self.tokenizer.encode_end(state.text, keep, last=state.keeps_end)
-                for prompt in prompts:
-                    if state.is_other_conversation and count >= prompt.room:
-                        warn(
-                            "a state that looks like a conversation is too long and loses its end, "
-                            "where the newest turns are; pass the turns as a list, which keeps its "
-                            "end, or raise max_len"
-                        )
-                    yield Row(prompt, self._tail(ids, prompt.room, state.keeps_end), count)
+    def rows(self, states: Sequence[CheckedState], prompts: Sequence[Sequence[Prompt]]) -> Rows:
+        """A row for each of each state's own prompts, states outermost."""
+        return join(states, prompts, self.encode(states, prompts))
 
-    def _tail(self, ids: list[int], room: int, keeps_end: bool) -> Ids:
-        if room == 0:
-            return np.empty(0, np.int32)
-        kept = ids[max(0, len(ids) - (room - 1)) :] if keeps_end else ids[: room - 1]
-        return np.array([*kept, self.tokenizer.sep_id], np.int32)
+    def encode(
+        self, states: Sequence[CheckedState], prompts: Sequence[Sequence[Prompt]]
+    ) -> EncodedStates:
+        """The slow half of `rows`. It mostly releases the GIL, and never warns."""
+        texts = texts_of(states)
+        short = self.tokenizer.encode_each([text for text in texts if len(text) <= PIECE_CHARS])
+        ids, ends, counts = array.array("i"), [], []
+        for state, text, own in zip(states, texts, prompts, strict=True):
+            if len(text) <= PIECE_CHARS:
+                found = next(short)
+                count = len(found)
+            else:
+                keep = max((prompt.room for prompt in own), default=0) + 1
+                keeps_end = isinstance(state, State) and state.keeps_end
+                found, count = self.tokenizer.encode_end(text, keep, last=keeps_end)
+            ids.fromlist(found)
+            ends.append(len(ids))
+            counts.append(count)
+        return EncodedStates(np.frombuffer(ids, np.int32), ends, counts)
 
 
-def _chunks(work: Iterable[tuple[State, Paired]]) -> Iterator[list[tuple[State, Paired]]]:
-    chunk: list[tuple[State, Paired]] = []
-    characters = 0
-    for state, paired in work:
-        chunk.append((state, paired))
-        characters += len(state.text)
-        if len(chunk) == _CHUNK_STATES or characters > 4 * PIECE_CHARS:
-            yield chunk
-            chunk, characters = [], 0
-    if chunk:
-        yield chunk
+def join(
+    states: Sequence[CheckedState], prompts: Sequence[Sequence[Prompt]], encoded: EncodedStates
+) -> Rows:
+    """Cut each state to the room that each of its prompts leaves."""
+    rows, start = Rows.empty(encoded.ids), 0
+    for state, own, end, count in zip(states, prompts, encoded.ends, encoded.counts, strict=True):
+        for prompt in own:
+            first, kept, tail = start, count, count + 1
+            if tail > prompt.room:
+                kept, tail = max(0, prompt.room - 1), prompt.room
+                if isinstance(state, State) and state.keeps_end:
+                    first = end - kept
+                elif isinstance(state, State) and state.is_other_conversation:
+                    warn(
+                        "a state that looks like a conversation is too long and loses its end, "
+                        "where the newest turns are; pass the turns as a list, which keeps its "
+                        "end, or raise max_len"
+                    )
+            rows.state_starts.append(first)
+            rows.prompts.append(prompt)
+            rows.lengths.append(len(prompt.tokens) + tail)
+            rows.option_counts.append(len(prompt.shown_at))
+            rows.state_tokens.append(count)
+            rows.kept.append(kept)
+        start = end
+    return rows

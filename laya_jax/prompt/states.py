@@ -25,6 +25,10 @@ class State:
     is_other_conversation: bool = False  # In another container, which keeps its start.
 
 
+# A bare text stands for a state that is no conversation. The garbage collector never visits one.
+CheckedState = str | State
+
+
 def parse_state(state: object, name: str = "the state", *, warns: bool = True) -> State:
     """Check one state. `name` says where it came from, for errors."""
     if state is None:
@@ -48,6 +52,15 @@ def parse_state(state: object, name: str = "the state", *, warns: bool = True) -
 
 
 def parse_states(states: Iterable[object]) -> Iterator[State]:
+    """Like `check_states`, with each in full."""
+    return (State(it, False) if isinstance(it, str) else it for it in check_states(states))
+
+
+def texts_of(states: Iterable[CheckedState]) -> list[str]:
+    return [state if isinstance(state, str) else state.text for state in states]
+
+
+def check_states(states: Iterable[object]) -> Iterator[CheckedState]:
     """Check the container at once, and each state as it is drawn."""
     # These iterate, but over characters, keys or column names, or in no fixed order.
     misleading = isinstance(states, str | bytes | Mapping | set | frozenset)
@@ -58,14 +71,17 @@ def parse_states(states: Iterable[object]) -> Iterator[State]:
             + ("name its column with text_column=" if hasattr(states, "columns") else fix)
         )
 
-    def parsed() -> Iterator[State]:
+    def checked() -> Iterator[CheckedState]:
         has_warned = False
         for index, state in enumerate(states):
-            checked = parse_state(state, f"states[{index}]", warns=not has_warned)
-            has_warned |= checked.text in _MISSING and not isinstance(state, str)
-            yield checked
+            if type(state) is str and len(state) <= MAX_STATE_CHARS and not unicode_problem(state):
+                yield state
+                continue
+            parsed = parse_state(state, f"states[{index}]", warns=not has_warned)
+            has_warned |= parsed.text in _MISSING and not isinstance(state, str)
+            yield parsed if parsed.keeps_end or parsed.is_other_conversation else parsed.text
 
-    return parsed()
+    return checked()
 
 
 def unicode_problem(text: str) -> str | None:

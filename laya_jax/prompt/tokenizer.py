@@ -2,6 +2,8 @@
 
 import array
 import functools
+import itertools
+import operator
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -15,9 +17,11 @@ from laya_jax.prompt.words import WordCache, splits_at_spaces
 
 # The library needs about 150 bytes for each character it holds, so long texts go in pieces.
 PIECE_CHARS = 65_536
+BATCH_CHARS = 4 * PIECE_CHARS
 # A single space between two words starts a new token in byte-level and Metaspace tokenizers alike.
 _WORD_GAP = re.compile(r"(?<=\w) (?=\w)")
 _REMEMBERED = 20_000
+_IDS = operator.attrgetter("ids")
 _ROLES = ("cls_token", "sep_token", "mask_token")
 
 
@@ -56,13 +60,19 @@ class Tokenizer:
         return max(self.backend.get_vocab().values())
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        """The ids of each text. The mask token is blanked, so that text cannot forge a marker."""
+        """The ids of each text."""
+        return list(self.encode_each(texts))
+
+    def encode_each(self, texts: Sequence[str]) -> Iterator[list[int]]:
+        """One list at a time. The mask token is blanked, so that text cannot forge a marker."""
         cleaned = [text.replace(self.mask_token, " ") for text in texts]
         # Several texts are spread over the library's threads. One cannot be.
         if len(cleaned) == 1 and self._words:
-            return [self._words.encode(cleaned[0])]
-        encodings = self.backend.encode_batch_fast(cleaned, add_special_tokens=False)
-        return [encoding.ids for encoding in encodings]
+            return map(self._words.encode, cleaned)
+        return itertools.chain.from_iterable(map(self._encode_batch, _batches(cleaned)))
+
+    def _encode_batch(self, texts: list[str]) -> Iterator[list[int]]:
+        return map(_IDS, self.backend.encode_batch_fast(texts, add_special_tokens=False))
 
     def encode_all(self, text: str) -> array.array:
         """Every id of a text of any length, compactly."""
@@ -94,6 +104,15 @@ class RememberingTokenizer(Tokenizer):
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         return list(map(self._encode_one, texts))
+
+
+def _batches(texts: list[str]) -> Iterator[list[str]]:
+    """Halves, until the library can hold each in bounded memory."""
+    if len(texts) <= 1 or sum(map(len, texts)) <= BATCH_CHARS + PIECE_CHARS:
+        yield texts
+    else:
+        yield from _batches(texts[: len(texts) // 2])
+        yield from _batches(texts[len(texts) // 2 :])
 
 
 def _pieces(text: str) -> Iterator[str]:

@@ -52,6 +52,21 @@ class Size(NamedTuple):
     option_count: int
 
 
+class Sizes(NamedTuple):
+    """The sizes of several rows, oldest first, as columns."""
+
+    tokens: Sequence[int]
+    option_counts: Sequence[int]
+
+    @property
+    def oldest(self) -> Size:
+        return Size(self.tokens[0], self.option_counts[0])
+
+    @property
+    def longest(self) -> Size:
+        return Size(*max(zip(self.tokens, self.option_counts, strict=True)))
+
+
 @dataclasses.dataclass(frozen=True)
 class Ladder:
     """Single lines of each length, then ever more lines of one length, up to a token budget."""
@@ -112,20 +127,28 @@ def default_ladder(
     return Ladder(LENGTHS[-1] if skips_masked_blocks else usual, budget, devices, lengths)
 
 
-def pack(sizes: Sequence[Size], bucket: Bucket) -> list[list[int]]:
+def pack(sizes: Sizes, bucket: Bucket) -> list[list[int]]:
     """The indices of the rows in each line: in arrival order, each goes where it first fits.
 
     Rows that fit nowhere are left out. They lead the next step, so none waits for long.
     """
+    needed = sizes.tokens
+    if (smallest := min(needed)) < bucket.footprint(0, max(sizes.option_counts)):
+        least = {count: bucket.footprint(0, count) for count in set(sizes.option_counts)}
+        needed = list(map(max, needed, map(least.__getitem__, sizes.option_counts)))
     lines: list[list[int]] = [[] for _ in range(bucket.lines)]
-    room = [bucket.length] * bucket.lines
-    for index, size in enumerate(sizes):
-        needed = bucket.footprint(*size)
-        for line, free in enumerate(room):
-            if needed <= free:
-                lines[line].append(index)
-                room[line] -= needed
+    left: Sequence[int] = range(len(needed))
+    for line in lines:
+        room, skipped, candidates = bucket.length, [], iter(left)
+        for index in candidates:
+            if needed[index] > room:
+                skipped.append(index)
+                continue
+            line.append(index)
+            room -= needed[index]
+            if room < smallest:
                 break
+        left = [*skipped, *candidates]
     return lines
 
 
@@ -133,13 +156,13 @@ def holds(bucket: Bucket, size: Size) -> bool:
     return bucket.footprint(*size) <= bucket.length
 
 
-def best_bucket(sizes: Sequence[Size], ladder: Ladder) -> Bucket:
+def best_bucket(sizes: Sizes, ladder: Ladder) -> Bucket:
     """The smallest bucket for all the rows; failing that, the largest usual one for the first."""
-    full = ladder.batched[-1]
-    if not holds(full, sizes[0]):
-        return next(bucket for bucket in ladder.buckets if holds(bucket, sizes[0]))
-    tokens = sum(size.tokens for size in sizes)
+    full, oldest = ladder.batched[-1], sizes.oldest
+    if not holds(full, oldest):
+        return next(bucket for bucket in ladder.buckets if holds(bucket, oldest))
+    tokens, count = sum(sizes.tokens), len(sizes.tokens)
     for bucket in ladder.batched[:-1]:
-        if bucket.tokens >= tokens and sum(map(len, pack(sizes, bucket))) == len(sizes):
+        if bucket.tokens >= tokens and sum(map(len, pack(sizes, bucket))) == count:
             return bucket
     return full

@@ -19,14 +19,16 @@ from laya_jax._util.files import StrPath
 from laya_jax.errors import DeviceMemoryError
 from laya_jax.model import batch
 from laya_jax.model.network import DecisionModel
-from laya_jax.prompt.rows import Row, RowLogits
+from laya_jax.prompt.chunks import Outputs
+from laya_jax.prompt.rows import Rows
 from laya_jax.runtime import executables
-from laya_jax.runtime.buckets import Bucket, Ladder, Size, best_bucket, pack
+from laya_jax.runtime.buckets import Bucket, Ladder, Size, Sizes, best_bucket, pack
 from laya_jax.runtime.costs import Costs
 from laya_jax.runtime.devices import Placement, when_out_of_memory
 from laya_jax.runtime.disk_cache import DiskCache
 from laya_jax.runtime.executables import Executables
 from laya_jax.runtime.program import FlatWeights, Program, on_backend, program_of, weights_of
+from laya_jax.runtime.queue import RowQueue
 from laya_jax.runtime.scheduler import Choice, Scheduler
 from laya_jax.runtime.stats import Counters
 from laya_jax.runtime.transfers import StagedInput, transfers_for
@@ -56,12 +58,6 @@ def stop_if_abandoned() -> None:
         raise AbandonedError
 
 
-class _QueuedRow(NamedTuple):
-    number: int
-    row: Row
-    size: Size
-
-
 class _Loaded(NamedTuple):
     """What steps need of a model, as of the moment when its variables held `values`."""
 
@@ -73,19 +69,20 @@ class _Loaded(NamedTuple):
 
 
 class _PendingStep(NamedTuple):
-    lines: list[list[_QueuedRow]]
+    lines: list[list[int]]  # The rows' numbers in the queue.
+    tokens: int
     staged: StagedInput
     output: jax.Array
 
 
 class _OutOfMemoryError(Exception):
-    def __init__(self, bucket: Bucket, queued_rows: list[_QueuedRow]) -> None:
-        self.bucket, self.queued_rows = bucket, queued_rows
+    def __init__(self, bucket: Bucket, lines: list[list[int]]) -> None:
+        self.bucket, self.lines = bucket, lines
 
 
-def _noticing_memory(bucket: Bucket, queued_rows: list[_QueuedRow]) -> AbstractContextManager[None]:
+def _noticing_memory(bucket: Bucket, lines: list[list[int]]) -> AbstractContextManager[None]:
     """Turn a failed allocation into an error that says which rows must run again."""
-    return when_out_of_memory(lambda: _OutOfMemoryError(bucket, queued_rows))
+    return when_out_of_memory(lambda: _OutOfMemoryError(bucket, lines))
 
 
 class Runner:
@@ -160,6 +157,10 @@ class Runner:
         ]
         return None if is_same else loaded.id
 
+    def start_compiling(self, bucket: Bucket) -> None:
+        """Begin on a bucket's executable in the background."""
+        self._current().scheduler.own.start(bucket)
+
     def warm_up(self, buckets: Sequence[Bucket]) -> None:
         """Compile the buckets side by side, and run each once, until one proves too large."""
         loaded, buckets = self._current(), sorted(buckets, key=operator.attrgetter("tokens"))
@@ -169,46 +170,47 @@ class Runner:
                     loaded.scheduler.own.start(coming)
                 with _noticing_memory(bucket, []):
                     staged = self._transfers.take(bucket)
-                    batch.fill(staged.ids, [], bucket.length, bucket.option_slots)
+                    batch.clear(staged.ids, bucket.length)
                     output = loaded.scheduler.own.get(bucket)(loaded.weights, staged.argument)
                     self._transfers.read(staged, output)
         except _OutOfMemoryError as failure:
             self._shrink(failure.bucket, Size(1, 1))
 
     def run(
-        self, rows: Iterable[Row], max_rows: int | None = None, job_tokens: int | None = None
-    ) -> Iterator[RowLogits]:
-        """Each row's logits, in order. Rows are drawn only as they are needed.
+        self, chunks: Iterable[Rows], max_rows: int | None = None, job_tokens: int | None = None
+    ) -> Iterator[Outputs]:
+        """Each chunk's logits, in order. Chunks are drawn only as they are needed.
 
         `job_tokens` is the rough size of a job that may be resumed, of which these rows are a part.
         """
-        loaded = self._current()
-        source = (
-            _QueuedRow(number, row, Size(len(row), len(row.prompt.markers)))
-            for number, row in enumerate(rows)
-        )
-        waiting: list[_QueuedRow] = []
+        loaded, queue = self._current(), RowQueue()
+        source: Iterator[Rows] | None = iter(chunks)
         pending: collections.deque[_PendingStep] = collections.deque()
-        finished: dict[int, RowLogits] = {}
-        due, previous = 0, None
-        while self._top_up(waiting, source) or pending:
+        previous = None
+        while source or queue:
             stop_if_abandoned()
+            step_tokens = self.ladder.batched[-1].tokens
+            window = step_tokens + _SPARE_TOKENS
+            # An idle device loses more by waiting for spare rows than by a few gaps.
+            enough = window if previous or step_tokens < _SPARE_TOKENS else step_tokens + 1
             try:
-                if waiting and len(pending) < _STEPS_IN_FLIGHT:
-                    sizes = [queued.size for queued in waiting[:max_rows]]
+                if source and queue.waiting_tokens < enough:
+                    if (rows := next(source, None)) is None:
+                        source = None
+                    else:
+                        queue.put(rows)
+                elif queue.waiting_tokens and len(pending) < _STEPS_IN_FLIGHT:
+                    sizes = queue.oldest(window, max_rows)
                     choice = self._choose(loaded.scheduler, sizes, previous, job_tokens)
-                    pending.append(self._dispatch(loaded.weights, waiting, sizes, choice))
+                    pending.append(self._dispatch(loaded.weights, queue, sizes, choice))
                     previous = choice.bucket
                 else:
-                    finished.update(self._collect(pending.popleft()))
+                    self._collect(pending.popleft(), queue)
             except _OutOfMemoryError as failure:
-                waiting[:] = sorted(
-                    waiting + failure.queued_rows, key=operator.attrgetter("number")
-                )
-                self._shrink(failure.bucket, waiting[0].size)
-            while due in finished:
-                yield finished.pop(due)
-                due += 1
+                queue.put_back(failure.lines)
+                self._shrink(failure.bucket, queue.oldest(window, 1).oldest)
+            while outputs := queue.pop_finished():
+                yield outputs
 
     def _current(self) -> _Loaded:
         """Take up any weights that were changed in place since the last call."""
@@ -221,27 +223,19 @@ class Runner:
                     self.set_model(self.model)
         return self._loaded
 
-    def _top_up(self, waiting: list[_QueuedRow], source: Iterator[_QueuedRow]) -> bool:
-        missing = self.ladder.batched[-1].tokens + _SPARE_TOKENS
-        missing -= sum(queued.size.tokens for queued in waiting)
-        while missing > 0 and (queued := next(source, None)):
-            waiting.append(queued)
-            missing -= queued.size.tokens
-        return bool(waiting)
-
     def _choose(
         self,
         scheduler: Scheduler,
-        sizes: list[Size],
+        sizes: Sizes,
         previous: Bucket | None,
         job_tokens: int | None,
     ) -> Choice:
         ladder = self.ladder
         wanted = best_bucket(sizes, ladder)
         if self.deterministic:
-            choice = scheduler.repeatable(sizes[0], ladder, wanted, previous)
+            choice = scheduler.repeatable(sizes.oldest, ladder, wanted, previous)
         elif job_tokens is not None:
-            choice = scheduler.for_job(sizes[0], ladder, job_tokens)
+            choice = scheduler.for_job(sizes.oldest, ladder, job_tokens)
         else:
             choice = scheduler.soonest(sizes, ladder, wanted)
         if choice != (scheduler.own, wanted):
@@ -249,47 +243,35 @@ class Runner:
         return choice
 
     def _dispatch(
-        self, weights: FlatWeights, waiting: list[_QueuedRow], sizes: list[Size], choice: Choice
+        self, weights: FlatWeights, queue: RowQueue, sizes: Sizes, choice: Choice
     ) -> _PendingStep:
-        """Start a step on some of the waiting rows, and strike them from the list."""
+        """Start a step on some of the oldest rows, which then no longer wait."""
         bucket = choice.bucket
         with _noticing_memory(bucket, []):
             executable = choice.executables.for_step(bucket)
-            lines = [[waiting[index] for index in line] for line in pack(sizes, bucket)]
+            lines = queue.locate(pack(sizes, bucket))
             staged = self._transfers.take(bucket)
-            rows = [[queued.row for queued in line] for line in lines]
-            batch.fill(staged.ids, rows, bucket.length, bucket.option_slots)
+            batch.fill(staged.ids, queue.rows, lines, bucket.length, bucket.option_slots)
             output = executable(weights, staged.argument)
-        dispatched = {queued.number for line in lines for queued in line}
-        waiting[:] = [queued for queued in waiting if queued.number not in dispatched]
-        return _PendingStep(lines, staged, output)
+        return _PendingStep(*queue.start(lines), staged, output)
 
-    def _collect(self, step: _PendingStep) -> dict[int, RowLogits]:
-        bucket, queued_rows = step.staged.bucket, [queued for line in step.lines for queued in line]
-        with _noticing_memory(bucket, queued_rows):
+    def _collect(self, step: _PendingStep, queue: RowQueue) -> None:
+        bucket = step.staged.bucket
+        with _noticing_memory(bucket, step.lines):
             output = self._transfers.read(step.staged, step.output)
-        tokens = sum(queued.size.tokens for queued in queued_rows)
-        self.counters.add(
-            steps=1, rows=len(queued_rows), tokens=tokens, padded_tokens=bucket.tokens
-        )
-
-        outputs = {}
-        for line, values in zip(step.lines, output, strict=True):
-            actions = values[bucket.option_slots :].reshape(bucket.rows, -1)
-            slot = 0
-            for index, (number, row, size) in enumerate(line):
-                logits = values[slot : slot + size.option_count].tolist()
-                logits = [logits[shown] for shown in row.prompt.shown_at]
-                outputs[number] = RowLogits(row, logits, actions[index].tolist())
-                slot += size.option_count
-        return outputs
+        rows = sum(map(len, step.lines))
+        self.counters.add(steps=1, rows=rows, tokens=step.tokens, padded_tokens=bucket.tokens)
+        queue.finish(step.lines, bucket, output)
 
     def _shrink(self, failed: Bucket, oldest: Size) -> None:
         """Halve the token budget for good, after the device could not hold a bucket."""
         ladder = self.ladder
         halved = min(ladder.token_budget, failed.tokens // ladder.devices // 2)
         smaller = dataclasses.replace(ladder, token_budget=halved, is_cramped=True)
-        if best_bucket([oldest], smaller).tokens >= failed.tokens:
+        if (
+            best_bucket(Sizes([oldest.tokens], [oldest.option_count]), smaller).tokens
+            >= failed.tokens
+        ):
             raise DeviceMemoryError(
                 f"the device has no memory for a row of {oldest.tokens} tokens; lower max_len, "
                 "or free the memory that other arrays or programs hold"

@@ -2,13 +2,13 @@
 
 import collections
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from laya_jax.errors import gist, warn
 from laya_jax.runtime import builds
-from laya_jax.runtime.buckets import LENGTHS, Bucket, Ladder, Size, holds
+from laya_jax.runtime.buckets import LENGTHS, Bucket, Ladder, Size, Sizes, holds
 from laya_jax.runtime.costs import Costs
 from laya_jax.runtime.executables import Executables
 
@@ -40,20 +40,20 @@ class Scheduler:
         bucket = ladder.general_for(Size(1, 1))
         (self.own if self.own.is_ready(bucket) else self._quick_to_compile).start(bucket)
 
-    def soonest(self, sizes: Sequence[Size], ladder: Ladder, wanted: Bucket) -> Choice:
+    def soonest(self, sizes: Sizes, ladder: Ladder, wanted: Bucket) -> Choice:
         """The choice that answers soonest. If it is not ready, it is worth waiting for."""
         self._settle_background()
         ideal = Choice(self.own, wanted)
         if self.own.is_ready(wanted):
             return ideal
-        waiting = sum(size.tokens for size in sizes)
+        waiting = sum(sizes.tokens)
         # More rows usually follow those that overflow a step, so they are not priced as a tail.
         tokens = waiting if waiting <= wanted.tokens else waiting - waiting % wanted.tokens
 
         def loss(choice: Choice) -> float:
             return self._seconds(choice, tokens, ladder) - self._seconds(ideal, tokens, ladder)
 
-        usable = ladder.usable_for(sizes[0])
+        usable = ladder.usable_for(sizes.oldest)
         choices = (
             Choice(kind, it)
             for kind in dict.fromkeys([self.own, self._quick_to_compile])
@@ -87,11 +87,11 @@ class Scheduler:
         return large if slow - quick > self._costs.compile / 2 else small
 
     def _first(
-        self, sizes: Sequence[Size], ladder: Ladder, wanted: Bucket, loss: Callable[[Choice], float]
+        self, sizes: Sizes, ladder: Ladder, wanted: Bucket, loss: Callable[[Choice], float]
     ) -> Choice:
         """One compile that serves this call's longest row, and most of the calls to come."""
-        general = Choice(self._quick_to_compile, ladder.general_for(max(sizes)))
-        is_usable = general.bucket in ladder.usable_for(sizes[0])
+        general = Choice(self._quick_to_compile, ladder.general_for(sizes.longest))
+        is_usable = general.bucket in ladder.usable_for(sizes.oldest)
         is_cheap = is_usable and loss(general) <= self._costs.compile / 4
         return general if is_cheap else general._replace(bucket=wanted)
 

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,9 +15,9 @@ from laya_jax.errors import brief, located
 from laya_jax.model import batch
 from laya_jax.prompt.prompts import Budget, OptionLayout, Prompt, build_prompt
 from laya_jax.prompt.questions import QUESTION_TYPES, Question
-from laya_jax.prompt.rows import Row, RowBuilder
+from laya_jax.prompt.rows import RowBuilder, Rows
 from laya_jax.prompt.tokenizer import RememberingTokenizer, Tokenizer
-from laya_jax.runtime.buckets import LENGTHS, Bucket, Size, holds, pack
+from laya_jax.runtime.buckets import LENGTHS, Bucket, Size, Sizes, holds, pack
 from laya_jax.training.config import TrainConfig
 from laya_jax.training.losses import Targets
 
@@ -38,12 +38,17 @@ class Item(NamedTuple):
 
 
 class _Drawn(NamedTuple):
-    row: Row
-    shares: list[float]
+    rows: Rows
+    shares: list[list[float]]  # Each row's target, in slot order.
+
+    def sizes(self, indices: Sequence[int]) -> Sizes:
+        lengths, counts = self.rows.lengths, self.rows.option_counts
+        return Sizes([lengths[row] for row in indices], [counts[row] for row in indices])
 
     @property
-    def size(self) -> Size:
-        return Size(len(self.row), len(self.shares))
+    def longest_first(self) -> list[int]:
+        """The order that packs best."""
+        return sorted(range(len(self.rows)), key=lambda row: -self.rows.lengths[row])
 
 
 class Batches:
@@ -72,26 +77,26 @@ class Batches:
 
         # One draw of everything finds the lengths, and whatever cannot fit, before work begins.
         self.truncations: dict[str, None] = {}  # What the budget cut, in words.
-        self.truncated, sizes, rng = 0, [], random.Random(config.seed)
+        self.truncated, tokens, sizes, rng = 0, [], set[Size](), random.Random(config.seed)
         for start in range(0, len(self.items), 4096):
             items = self.items[start : start + 4096]
-            for item, drawn in zip(items, self._draw(items, rng), strict=True):
-                sizes.append(drawn.size)
-                self.truncated += drawn.row.dropped > 0
-                if drawn.row.prompt.truncations:
-                    cuts = "; ".join(drawn.row.prompt.truncations)
+            rows = self._draw(items, rng).rows
+            tokens += rows.lengths
+            sizes.update(map(Size, rows.lengths, rows.option_counts))
+            self.truncated += int(rows.truncated.sum())
+            for item, prompt in zip(items, rows.prompts, strict=True):
+                if prompt.truncations:
+                    cuts = "; ".join(prompt.truncations)
                     self.truncations[f"question {brief(item.question.id)}: {cuts}"] = None
-        self._tokens = np.array([size.tokens for size in sizes])
+        self._tokens = np.array(tokens)
         roomy = min(_USUAL_LINE, _ROWS_TO_A_LINE * self._tokens.mean())
-        self.length = _line_for(set(sizes), roomy)
+        self.length = _line_for(sizes, roomy)
 
     def choose_bucket(self, token_budget: int, devices: int) -> Bucket:
         """Equal micro-batches within the budget, which together just hold a typical update."""
         endless = Bucket(self._config.batch_size, self.length)
-        lines = max(
-            sum(map(bool, pack([drawn.size for drawn in self._update(number)], endless)))
-            for number in range(min(self.updates, _SURVEYED_UPDATES))
-        )
+        surveyed = map(self._update, range(min(self.updates, _SURVEYED_UPDATES)))
+        lines = max(sum(map(bool, pack(it.sizes(it.longest_first), endless))) for it in surveyed)
         parts = math.ceil(lines / (devices * max(1, token_budget // self.length)))
         return Bucket(devices * math.ceil(lines / parts / devices), self.length)
 
@@ -100,15 +105,16 @@ class Batches:
         return [self.items[index] for index in self._epoch(epoch)[place] if index >= 0]
 
     def micro_batches(self, number: int, bucket: Bucket) -> list[MicroBatch]:
-        waiting, packed = self._update(number), []
+        drawn, packed = self._update(number), []
+        waiting = drawn.longest_first
         while waiting:
-            sizes = [drawn.size for drawn in waiting]
+            sizes = drawn.sizes(waiting)
             # Sampled options can make a row longer than any that was seen at first.
-            roomy = bucket._replace(length=_line_for(sizes[:1], bucket.length))
-            lines = pack(sizes, roomy)
-            packed.append(self._fill([[waiting[index] for index in line] for line in lines], roomy))
-            placed = {index for line in lines for index in line}
-            waiting = [drawn for index, drawn in enumerate(waiting) if index not in placed]
+            roomy = bucket._replace(length=_line_for([sizes.oldest], bucket.length))
+            lines = [[waiting[index] for index in line] for line in pack(sizes, roomy)]
+            packed.append(self._fill(drawn, lines, roomy))
+            placed = {row for line in lines for row in line}
+            waiting = [row for row in waiting if row not in placed]
         return packed
 
     def _deal(self, epoch: int) -> np.ndarray:
@@ -122,18 +128,16 @@ class Batches:
         padded = np.pad(ranked, (0, -len(ranked) % self.per_epoch), constant_values=-1)
         return rng.permuted(padded.reshape(-1, self.per_epoch), axis=1).T
 
-    def _update(self, number: int) -> list[_Drawn]:
-        """Longest first, which packs best."""
-        drawn = self._draw(self.items_of(number), random.Random(f"{self._config.seed} {number}"))
-        return sorted(drawn, key=lambda each: -len(each.row))
+    def _update(self, number: int) -> _Drawn:
+        return self._draw(self.items_of(number), random.Random(f"{self._config.seed} {number}"))
 
-    def _draw(self, items: Sequence[Item], rng: random.Random) -> list[_Drawn]:
+    def _draw(self, items: Sequence[Item], rng: random.Random) -> _Drawn:
         shown = [varied(item.question, item.target, self._config, rng) for item in items]
-        work = (
-            (item.example.state, [self._prompt(item, question)])
-            for item, (question, _) in zip(items, shown, strict=True)
-        )
-        return list(map(_Drawn, self._builder.rows(work), (shares for _, shares in shown)))
+        prompts = [
+            [self._prompt(item, question)] for item, (question, _) in zip(items, shown, strict=True)
+        ]
+        rows = self._builder.rows([item.example.state for item in items], prompts)
+        return _Drawn(rows, [shares for _, shares in shown])
 
     def _prompt(self, item: Item, shown: Question) -> Prompt:
         if id(shown) in self._prompts:
@@ -148,7 +152,7 @@ class Batches:
         count, most = len(item.question.options), self._config.max_options
         return min(count, most) if most and item.question.type == "choice" else count
 
-    def _fill(self, lines: Sequence[Sequence[_Drawn]], bucket: Bucket) -> MicroBatch:
+    def _fill(self, drawn: _Drawn, lines: Sequence[Sequence[int]], bucket: Bucket) -> MicroBatch:
         shape = self._config.batch_size, self._width
         slots = np.zeros(shape, np.int32)
         targets = Targets(
@@ -157,18 +161,19 @@ class Batches:
         number = 0
         for index, line in enumerate(lines):
             slot = index * bucket.option_slots
-            for row, shares in line:
+            for row in line:
+                shares, prompt = drawn.shares[row], drawn.rows.prompts[row]
                 slots[number, : len(shares)] = range(slot, slot + len(shares))
                 targets.shares[number, : len(shares)] = shares
                 targets.used[number, : len(shares)] = True
-                targets.is_score[number] = QUESTION_TYPES[row.prompt.type_id] == "score"
+                targets.is_score[number] = QUESTION_TYPES[prompt.type_id] == "score"
                 number, slot = number + 1, slot + len(shares)
-        rows = [[drawn.row for drawn in line] for line in lines]
         ids = np.empty(bucket.buffer_shape, np.int32)
-        return MicroBatch(batch.fill(ids, rows, bucket.length, bucket.option_slots), slots, targets)
+        batch.fill(ids, drawn.rows, lines, bucket.length, bucket.option_slots)
+        return MicroBatch(batch.view(ids, bucket.length, bucket.option_slots), slots, targets)
 
 
-def _line_for(sizes: Any, least: float) -> int:
+def _line_for(sizes: Collection[Size], least: float) -> int:
     return next(
         length
         for length in LENGTHS

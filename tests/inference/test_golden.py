@@ -13,9 +13,11 @@ from laya_jax.calibration.temperatures import parse_temperatures
 from laya_jax.checkpoints import hub
 from laya_jax.inference.decoding import decode
 from laya_jax.logits.origin import QuestionKey
+from laya_jax.model.batch import unpacked
+from laya_jax.prompt.chunks import Chunk, Outputs
 from laya_jax.prompt.prompts import Budget
 from laya_jax.prompt.questions import parse_questions
-from laya_jax.prompt.rows import PreparedQuestions, RowBuilder, RowLogits
+from laya_jax.prompt.rows import PreparedQuestions, RowBuilder
 from laya_jax.prompt.states import parse_state
 from laya_jax.prompt.tokenizer import Tokenizer
 from tests.support.oracle import rows_of
@@ -49,7 +51,7 @@ def build_rows(case, builder):
     settings = settings_of(case)
     budget = Budget(settings["max_len"], settings["head_max_len"])
     prompts = [builder.prompt(question, budget) for question in parse_questions(case["questions"])]
-    return list(builder.rows([(parse_state(case["state"]), prompts)]))
+    return builder.rows([parse_state(case["state"])], [prompts])
 
 
 def declared(question, slots):
@@ -62,12 +64,8 @@ def test_ids_and_markers(case):
         pytest.skip("needs mmBERT's tokenizer; test_published_weights covers it")
     rows = build_rows(case, RowBuilder(modernbert_tokenizer(), "sequential"))
     assert [
-        {
-            "ids": row.tokens.tolist(),
-            "markers": row.prompt.markers.tolist(),
-            "qtype": row.prompt.type_id,
-        }
-        for row in rows
+        {"ids": ids, "markers": markers, "qtype": prompt.type_id}
+        for (ids, markers), prompt in zip(rows_of(unpacked(rows)), rows.prompts, strict=True)
     ] == case["items"]
 
 
@@ -75,13 +73,14 @@ def test_ids_and_markers(case):
 def test_recorded_logits_decode_to_the_recorded_answers(case, agent):
     rows = build_rows(case, agent._engine.builder)  # Only usage reads them.
     questions = parse_questions(case["questions"])
-    outputs = [
-        RowLogits(row, declared(question, output["logits"]), output["act"])
-        for question, row, output in zip(questions, rows, case["outputs"], strict=True)
-    ]
+    logits = np.full((len(rows), max(rows.option_counts)), -np.inf)
+    for values, question, output in zip(logits, questions, case["outputs"], strict=True):
+        values[: len(question.options)] = declared(question, output["logits"])
+    outputs = Outputs(logits, np.array([output["act"] for output in case["outputs"]]))
     served = Calibration(parse_temperatures(settings_of(case), "golden"))
     rules = [rule_for(served, QuestionKey.of(question)) for question in questions]
-    answers = decode(PreparedQuestions(questions, (), rules), outputs)["answers"]
+    (result,) = decode(Chunk([""], [PreparedQuestions(questions, (), rules)], rows), outputs)
+    answers = result["answers"]
     assert list(answers) == list(case["result"]["answers"])
     for name, expected in case["result"]["answers"].items():
         for key, value in expected.items():

@@ -7,12 +7,11 @@ from flax import nnx
 import laya_jax
 from laya_jax.checkpoints.checkpoint import read_checkpoint
 from laya_jax.checkpoints.tensors import build_model
-from laya_jax.model.batch import buffer_width, fill
+from laya_jax.model.batch import buffer_width, fill, view
 from laya_jax.model.stacking import Repeated, with_stacked_layers
 from laya_jax.prompt.prompts import Budget
 from laya_jax.prompt.questions import parse_questions
 from laya_jax.prompt.rows import RowBuilder
-from laya_jax.prompt.states import parse_states
 from tests.support.backends import running
 from tests.support.requests import NOUL, QUESTIONS, choice, text_of
 from tests.support.standins import write_variant
@@ -138,8 +137,9 @@ def test_the_whole_model_on_other_kernels(tmp_path, kernels):
     checkpoint = read_checkpoint(write_variant(tmp_path / "model", f"english-{layout}", **sizes))
     builder = RowBuilder(checkpoint.tokenizer, layout)
     prompts = [builder.prompt(parse_questions(choice(4))[0], Budget())]
-    rows = list(builder.rows((s, prompts) for s in parse_states([text_of(150), "the chain"])))
-    batch = fill(np.empty((1, buffer_width(256, 8, 2)), np.int32), [rows], 256, 8)
+    rows = builder.rows([text_of(150), "the chain"], [prompts] * 2)
+    fill(buffer := np.empty((1, buffer_width(256, 8, 2)), np.int32), rows, [[0, 1]], 256, 8)
+    batch = view(buffer, 256, 8)
 
     def built(backend):
         return build_model(checkpoint.config, checkpoint.weights.tensors, backend)

@@ -5,6 +5,7 @@ import warnings
 import pytest
 
 from laya_jax import ArgumentError, LayaWarning, QuestionError
+from laya_jax.model.batch import unpacked
 from laya_jax.prompt import rows, tokenizer
 from laya_jax.prompt.prompts import Budget
 from laya_jax.prompt.questions import parse_questions
@@ -109,14 +110,16 @@ def test_a_long_state_goes_in_pieces_and_gives_the_same_row(
     builder, text = new_builder(variant), words(random.Random(0), 80_000)
     (ids,) = builder.tokenizer.encode([text])
     prompt = builder.prompt(parse_questions(NOUL)[0], Budget())
-    sizes, encode = [], builder.tokenizer.encode
+    sizes, encode = [], builder.tokenizer.encode_each
     monkeypatch.setattr(
-        builder.tokenizer, "encode", lambda texts: sizes.extend(map(len, texts)) or encode(texts)
+        builder.tokenizer,
+        "encode_each",
+        lambda texts: sizes.extend(map(len, texts)) or encode(texts),
     )
 
-    (row,) = builder.rows([(State(text, keeps_end), [prompt])])
-    assert row.state_tokens == len(ids)
-    assert row.tail[:-1].tolist() == (
+    built = builder.rows([State(text, keeps_end)], [[prompt]])
+    assert built.state_tokens == [len(ids)]
+    assert unpacked(built).tokens[0, len(prompt.tokens) : built.lengths[0] - 1].tolist() == (
         ids[1 - prompt.room :] if keeps_end else ids[: prompt.room - 1]
     )
     assert max(sizes) < 1.1 * tokenizer.PIECE_CHARS < len(text) / 3

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from laya_jax.prompt.questions import MAX_OPTIONS
-from laya_jax.runtime.buckets import Bucket, Size, best_bucket, default_ladder, pack
+from laya_jax.runtime.buckets import Bucket, Size, Sizes, best_bucket, default_ladder, pack
 
 LADDERS = {
     "cpu": default_ladder("cpu", False, 512, None, 1),
@@ -12,6 +12,21 @@ LADDERS = {
     "four-devices": default_ladder("gpu", True, 512, 3000, 4),
     "tiny-budget": default_ladder("cpu", False, 512, 1, 1),
 }
+
+
+def as_columns(sizes):
+    return Sizes(*zip(*sizes, strict=True))
+
+
+def first_fit(sizes, bucket):
+    lines, room = [[] for _ in range(bucket.lines)], [bucket.length] * bucket.lines
+    for index, size in enumerate(sizes):
+        for line, free in enumerate(room):
+            if bucket.footprint(*size) <= free:
+                lines[line].append(index)
+                room[line] -= bucket.footprint(*size)
+                break
+    return lines
 
 
 @pytest.mark.parametrize("name", LADDERS)
@@ -23,8 +38,9 @@ def test_every_step_takes_the_oldest_row_and_overfills_nothing(name):
             min(8192, 3 + int(rng.lognormvariate(4, 1.5))) for _ in range(rng.randint(1, 60))
         ]
         sizes = [Size(n, rng.choice([1, min(n - 2, MAX_OPTIONS)])) for n in lengths]
-        bucket = best_bucket(sizes, ladder)
-        lines = pack(sizes, bucket)
+        bucket = best_bucket(as_columns(sizes), ladder)
+        lines = pack(as_columns(sizes), bucket)
+        assert lines == first_fit(sizes, bucket)
         placed = [index for line in lines for index in line]
         assert bucket in ladder.buckets
         assert 0 in placed
@@ -48,4 +64,4 @@ def test_every_step_takes_the_oldest_row_and_overfills_nothing(name):
     ],
 )
 def test_the_smallest_bucket_is_chosen(sizes, bucket):
-    assert best_bucket([Size(*size) for size in sizes], LADDERS["pallas"]) == Bucket(*bucket)
+    assert best_bucket(as_columns(sizes), LADDERS["pallas"]) == Bucket(*bucket)

@@ -1,0 +1,104 @@
+"""A call's work in chunks of about a step each, tokenised ahead of need."""
+
+import collections
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from laya_jax.prompt.rows import EncodedStates, PreparedQuestions, RowBuilder, Rows, join
+from laya_jax.prompt.states import CheckedState
+from laya_jax.prompt.tokenizer import BATCH_CHARS
+
+Work = Iterable[tuple[CheckedState, PreparedQuestions]]
+_Untokenised = tuple[list[CheckedState], list[PreparedQuestions]]
+
+# The tokenizer makes an object for each text, and 700 at once would set off a garbage collection.
+_MAX_STATES = 512
+_CHARS_PER_TOKEN = 6  # More than most text has, so that the first chunk usually fills a step.
+_CHUNKS_AHEAD = 2
+
+
+class Chunk(NamedTuple):
+    """Some states, each with its questions, and a row for each pair, states outermost."""
+
+    states: list[CheckedState]
+    prepared: list[PreparedQuestions]
+    rows: Rows
+
+
+class Outputs(NamedTuple):
+    """The untempered logits of a chunk's rows."""
+
+    logits: NDArray[np.float32]  # [N, K], in declared option order, padded with -inf.
+    action_logits: NDArray[np.float32]  # [N, actions]
+
+    @staticmethod
+    def empty() -> "Outputs":
+        return Outputs(*np.empty((2, 0, 0), np.float32))
+
+    def of_rows(self, rows: slice) -> "Outputs":
+        return Outputs(self.logits[rows], self.action_logits[rows])
+
+
+def tokenised(
+    builder: RowBuilder, work: Work, step_tokens: int, cut_every: int | None = None
+) -> Iterator[Chunk]:
+    """The work is drawn on the caller's thread. If there is much, another thread tokenises it."""
+    parts = _split(work, step_tokens, cut_every)
+    first = list(itertools.islice(parts, 2))
+    if len(first) > 1:
+        return _tokenised_ahead(builder, itertools.chain(first, parts))
+    return (
+        Chunk(states, prepared, builder.rows(states, [it.prompts for it in prepared]))
+        for states, prepared in first
+    )
+
+
+def _split(work: Work, step_tokens: int, cut_every: int | None) -> Iterator[_Untokenised]:
+    states: list[CheckedState] = []
+    questions: list[PreparedQuestions] = []
+    tokens = characters = 0
+    previous = None
+    for drawn, (state, prepared) in enumerate(work, start=1):
+        if prepared is not previous:
+            previous, rows = prepared, len(prepared.prompts)
+            asked = sum([len(prompt.tokens) for prompt in prepared.prompts])
+            room = prepared.prompts[0].room if rows else 0
+        size = len(state if isinstance(state, str) else state.text)
+        states.append(state)
+        questions.append(prepared)
+        characters += size
+        tokens += asked + rows * min(size // _CHARS_PER_TOKEN, room)
+        is_full = tokens > step_tokens or characters > BATCH_CHARS or len(states) == _MAX_STATES
+        if is_full or (cut_every and drawn % cut_every == 0):
+            yield states, questions
+            states, questions, tokens, characters = [], [], 0, 0
+    if states:
+        yield states, questions
+
+
+def _tokenised_ahead(builder: RowBuilder, parts: Iterator[_Untokenised]) -> Iterator[Chunk]:
+    pool = ThreadPoolExecutor(1, "laya-jax-tokenizer")
+
+    def start(part: _Untokenised) -> Callable[[], Chunk]:
+        states, prepared = part
+        prompts = [it.prompts for it in prepared]
+        encoded: Callable[[], EncodedStates] = functools.partial(builder.encode, states, prompts)
+        with contextlib.suppress(RuntimeError):  # Once the main thread has ended, pools refuse.
+            encoded = pool.submit(encoded).result
+        return lambda: Chunk(states, prepared, join(states, prompts, encoded()))
+
+    started = map(start, parts)
+    try:
+        ahead = collections.deque(itertools.islice(started, _CHUNKS_AHEAD))
+        while ahead:
+            yield ahead.popleft()()
+            ahead.extend(itertools.islice(started, _CHUNKS_AHEAD + 1 - len(ahead)))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
