@@ -177,7 +177,8 @@ class Agent:
             'cards'
         """
         prepared = self._prepare(questions, lang, max_len, head_max_len, min_confidence)
-        return next(self._answer([(parse_state(state), prepared)]))
+        (answered,) = self._engine.run([(parse_state(state), prepared)])
+        return decode(*answered)[0]
 
     system_one = predict
 
@@ -471,13 +472,13 @@ class Agent:
     @property
     def calibration(self) -> Calibration:
         """All that is applied to the logits, with any edits to the public tables."""
-        temperatures = Temperatures(tuple(self.temperature), self.temperature_by_options)
         installed, binning = self._calibration, self.binning_map or {}
-        if (temperatures, binning) == (installed.temperatures, installed.binning):
+        tables, own = (tuple(self.temperature), self.temperature_by_options), installed.temperatures
+        if (*tables, binning) == (own.by_type, own.by_options, installed.binning):
             return installed
         edited = installed.provenance._replace(method=None, file=None, buckets=None)
         return dataclasses.replace(
-            installed, temperatures=temperatures, binning=binning, provenance=edited
+            installed, temperatures=Temperatures(*tables), binning=binning, provenance=edited
         )
 
     @property

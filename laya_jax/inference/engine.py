@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -82,7 +83,7 @@ class Engine:
         done = 0
         for outputs in self.runner.run(rows(), max_rows, job_tokens):
             chunk = running.popleft()
-            if not _is_finite(chunk.rows, outputs):
+            if not outputs.is_finite:
                 yield from self._rerun_non_finite(chunk, outputs, done)
             yield chunk, outputs
             done += len(chunk.states)
@@ -122,31 +123,26 @@ class Engine:
 
         One row's NaN spreads along its line, so the fault may be another's: each runs again alone.
         """
+        logits, action_logits, _ = outputs
+        edges = [0, *itertools.accumulate(chunk.rows.option_counts)]
+        is_sound = np.logical_and.reduceat(np.isfinite(logits), edges[:-1])
+        is_sound &= np.isfinite(action_logits).all(1)
         begin = 0
         for state, prepared in enumerate(chunk.prepared):
             for row, question in enumerate(prepared.questions, start=begin):
-                own = chunk.rows[row : row + 1]
-                if _is_finite(own, outputs.of_rows(slice(row, row + 1))):
+                if is_sound[row]:
                     continue
-                (alone,) = self.runner.run([own])
-                if not _is_finite(own, alone):
+                (alone,) = self.runner.run([chunk.rows[row : row + 1]])
+                if not alone.is_finite:
                     if state:
                         sound = chunk.states[:state], chunk.prepared[:state], chunk.rows[:begin]
-                        yield Chunk(*sound), outputs.of_rows(slice(begin))
+                        yield Chunk(*sound), Outputs(logits[: edges[begin]], action_logits[:begin])
                     raise NonFiniteError(
                         f"the logits for state {first_state + state}, question "
                         f"{brief(question.id)} are not finite: {_why_not_finite(self.runner.model)}"
                     )
-                outputs.logits[row, : own.option_counts[0]] = alone.logits
-                outputs.action_logits[row] = alone.action_logits
+                logits[edges[row] : edges[row + 1]], action_logits[row], _ = alone
             begin += len(prepared.questions)
-
-
-def _is_finite(rows: Rows, outputs: Outputs) -> bool:
-    """Whether only the padding is not."""
-    finite = np.count_nonzero(np.isfinite(outputs.logits))
-    finite += np.count_nonzero(np.isfinite(outputs.action_logits))
-    return bool(finite == sum(rows.option_counts) + outputs.action_logits.size)
 
 
 def _why_not_finite(model: DecisionModel) -> str:

@@ -37,9 +37,10 @@ def table_of(chunk: Chunk, outputs: Outputs, source: Source) -> Logits:
     # By identity, since a question is slow to hash and a few recur.
     distinct = dict(zip(map(id, questions), questions, strict=True))
     asked = Column.of(map(id, questions))
+    values = outputs.padded(chunk.rows.option_counts)
     return Logits(
-        values=outputs.logits,
-        targets=np.zeros_like(outputs.logits),
+        values=values,
+        targets=np.zeros_like(values),
         action=outputs.action_logits,
         state_index=state_index,
         state_digest=np.fromiter(map(digest_of, texts), np.uint64)[state_index],

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from laya_jax.kernels.mosaic import WGMMA_ROWS
-from laya_jax.prompt.prompts import Ids, Prompt
-from laya_jax.prompt.rows import CACHED_PROMPTS, Rows
+from laya_jax.prompt.prompts import MAX_LEN, Ids, Prompt
+from laya_jax.prompt.rows import Rows
 
 _TOKEN_FIELDS = 5
-_LINES_AT_ONCE = 256  # Bounds the temporary arrays.
+_CACHED_TEMPLATES = 256
+_SEGMENT_IDS = np.arange(1, MAX_LEN + 1, dtype=np.int32)
 
 
 class Batch(NamedTuple):
@@ -52,9 +53,7 @@ def unpacked(rows: Rows) -> Batch:
     length = -(-max(rows.lengths, default=1) // WGMMA_ROWS) * WGMMA_ROWS
     options = max(rows.option_counts, default=1)
     buffer = np.empty((len(rows), buffer_width(length, options, 1)), np.int32)
-    for start in range(0, len(rows), _LINES_AT_ONCE):
-        lines = [[row] for row in range(start, len(rows))[:_LINES_AT_ONCE]]
-        fill(buffer[start : start + _LINES_AT_ONCE], rows, lines, length, options)
+    fill(buffer, rows, [[row] for row in range(len(rows))], length, options)
     return view(buffer, length, options)
 
 
@@ -73,49 +72,40 @@ def fill(
 ) -> None:
     """Overwrite `buffer`, so that each line holds the rows at the given indices."""
     clear(buffer, length)
-    fields, edge, begin = _end_to_end(rows, lines), _TOKEN_FIELDS * length, 0
-    for target, line in zip(buffer, lines, strict=False):
-        *starts, used = itertools.accumulate(map(rows.lengths.__getitem__, line), initial=0)
-        own = fields[:, begin : begin + used]
-        target[:edge].reshape(_TOKEN_FIELDS, length)[:, :used] = own[:_TOKEN_FIELDS]
-        (markers,) = own[_TOKEN_FIELDS].nonzero()
+    edge, state_ids = _TOKEN_FIELDS * length, rows.state_ids
+    for number, line in enumerate(lines):
+        if not line:
+            continue
+        tokens, others, lengths = [], [], []
+        for row in line:
+            prompt, first, size = rows.prompts[row], rows.state_starts[row], rows.lengths[row]
+            template, closing = _template(prompt)
+            tokens += prompt.tokens, state_ids[first : first + rows.kept[row]], closing
+            others.append(template[:, :size])
+            lengths.append(size)
+        *starts, used = itertools.accumulate(lengths, initial=0)
+        target = buffer[number]
+        fields = target[:edge].reshape(_TOKEN_FIELDS, length)
+        np.concatenate(tokens, out=target[:used])
+        np.concatenate(others, axis=1, out=fields[1:, :used])
+        segments = fields[2, :used]
+        (markers,) = segments.nonzero()
+        segments[:] = _SEGMENT_IDS[: len(line)].repeat(lengths) if len(line) > 1 else 1
         target[edge : edge + len(markers)] = markers
         target[edge + options : edge + options + len(starts)] = starts
-        begin += used
 
 
-def _end_to_end(rows: Rows, lines: Sequence[Sequence[int]]) -> Ids:
-    """[6, T]: the token fields of all the lines' rows with no padding, and a flag on markers."""
-    templates, last_column = [], dict[Prompt, int]()
-    about: list[int] = []
-    begin = columns = 0
-    for line in lines:
-        for segment, row in enumerate(line, start=1):
-            prompt, length = rows.prompts[row], rows.lengths[row]
-            if prompt not in last_column:
-                templates.append(_template(prompt))
-                columns += len(prompt.tokens) + 1
-                last_column[prompt] = columns - 1
-            about += length, begin + len(prompt.tokens), last_column[prompt], segment
-            about += rows.state_starts[row], rows.kept[row]
-            begin += length
-    by_row = np.array(about, np.int32).reshape(-1, 6).T
-    by_token = by_row[1:].repeat(by_row[0], axis=1)
-    offset = np.arange(begin, dtype=np.int32) - by_token[0]  # From the state's first token.
-    fields = np.concatenate(templates, axis=1).take(by_token[1] + np.minimum(offset, 0), axis=1)
-    fields[1] += np.maximum(offset, 0)
-    fields[2] = by_token[2]
-    in_state = offset.view(np.uint32) < by_token[4].view(np.uint32)  # Negatives wrap around.
-    fields[0][in_state] = rows.state_ids.take((by_token[3] + offset)[in_state])
-    return fields
+@functools.lru_cache(_CACHED_TEMPLATES)
+def _template(prompt: Prompt) -> tuple[Ids, Ids]:
+    """What the rows of one prompt have in common, whatever their states.
 
-
-@functools.lru_cache(CACHED_PROMPTS)
-def _template(prompt: Prompt) -> Ids:
-    """[6, P + 1]: a prompt's fields, then a column from which those of the state and SEP start."""
-    template = np.zeros((_TOKEN_FIELDS + 1, len(prompt.tokens) + 1), np.int32)
-    tokens, positions, _, options, types, is_marker = template
-    tokens[:-1], tokens[-1] = prompt.tokens, prompt.tokens[-1]  # A whole prompt ends in SEP too.
-    positions[:-1], positions[-1] = prompt.positions, prompt.positions[-1] + 1
-    options[:-1], types[:], is_marker[prompt.markers] = prompt.option_ids, prompt.type_id, 1
-    return template
+    Returns:
+        The token fields but the ids, [4, max_len], of which each row takes the start. A flag on the
+        markers stands in for the segment. Then the closing SEP, unless there is no room for it.
+    """
+    size, resume = len(prompt.tokens), prompt.positions[-1] + 1
+    template = np.zeros((_TOKEN_FIELDS - 1, size + prompt.room), np.int32)
+    positions, is_marker, options, types = template
+    positions[:size], positions[size:] = prompt.positions, np.arange(resume, resume + prompt.room)
+    is_marker[prompt.markers], options[:size], types[:] = 1, prompt.option_ids, prompt.type_id
+    return template, prompt.tokens[-1:][: prompt.room]  # A whole prompt ends in SEP too.

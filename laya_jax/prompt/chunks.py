@@ -4,7 +4,7 @@ import collections
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -35,15 +35,20 @@ class Chunk(NamedTuple):
 class Outputs(NamedTuple):
     """The untempered logits of a chunk's rows."""
 
-    logits: NDArray[np.float32]  # [N, K], in declared option order, padded with -inf.
+    logits: NDArray[np.float32]  # Row after row, each in declared option order.
     action_logits: NDArray[np.float32]  # [N, actions]
+    is_finite: bool = True  # Whether all of them were, as they came from the device.
 
     @staticmethod
     def empty() -> "Outputs":
-        return Outputs(*np.empty((2, 0, 0), np.float32))
+        return Outputs(np.empty(0, np.float32), np.empty((0, 0), np.float32))
 
-    def of_rows(self, rows: slice) -> "Outputs":
-        return Outputs(self.logits[rows], self.action_logits[rows])
+    def padded(self, option_counts: Sequence[int]) -> NDArray[np.float32]:
+        """The logits as [N, K], with -inf beyond each row's options."""
+        is_option = np.greater.outer(option_counts, np.arange(max(option_counts, default=0)))
+        padded = np.full(is_option.shape, -np.inf, np.float32)
+        padded[is_option] = self.logits
+        return padded
 
 
 def tokenised(
@@ -53,11 +58,10 @@ def tokenised(
     parts = _split(work, step_tokens, cut_every)
     first = list(itertools.islice(parts, 2))
     if len(first) > 1:
-        return _tokenised_ahead(builder, itertools.chain(first, parts))
-    return (
-        Chunk(states, prepared, builder.rows(states, [it.prompts for it in prepared]))
-        for states, prepared in first
-    )
+        yield from _tokenised_ahead(builder, itertools.chain(first, parts))
+    elif first:
+        ((states, prepared),) = first
+        yield Chunk(states, prepared, builder.rows(states, [it.prompts for it in prepared]))
 
 
 def _split(work: Work, step_tokens: int, cut_every: int | None) -> Iterator[_Untokenised]:

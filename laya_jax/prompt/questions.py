@@ -1,6 +1,7 @@
 """Questions: validating their definitions and wording their options."""
 
 import dataclasses
+import functools
 import json
 import math
 from collections.abc import Mapping, Sequence
@@ -257,6 +258,7 @@ def _text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
+@functools.lru_cache(256)
 def option_bucket(kind: QuestionType, option_count: int) -> str:
     """The key that temperatures and thresholds use for such a question, like `choice:3-5`."""
     size = next(size for size, most in _SIZES.items() if option_count <= most)

@@ -69,10 +69,11 @@ class Tokenizer:
         # Several texts are spread over the library's threads. One cannot be.
         if len(cleaned) == 1 and self._words:
             return map(self._words.encode, cleaned)
-        return itertools.chain.from_iterable(map(self._encode_batch, _batches(cleaned)))
-
-    def _encode_batch(self, texts: list[str]) -> Iterator[list[int]]:
-        return map(_IDS, self.backend.encode_batch_fast(texts, add_special_tokens=False))
+        if len(cleaned) > 1 and sum(map(len, cleaned)) > BATCH_CHARS + PIECE_CHARS:
+            middle = len(texts) // 2
+            halves = map(self.encode_each, (texts[:middle], texts[middle:]))
+            return itertools.chain.from_iterable(halves)
+        return map(_IDS, self.backend.encode_batch_fast(cleaned, add_special_tokens=False))
 
     def encode_all(self, text: str) -> array.array:
         """Every id of a text of any length, compactly."""
@@ -104,15 +105,6 @@ class RememberingTokenizer(Tokenizer):
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         return list(map(self._encode_one, texts))
-
-
-def _batches(texts: list[str]) -> Iterator[list[str]]:
-    """Halves, until the library can hold each in bounded memory."""
-    if len(texts) <= 1 or sum(map(len, texts)) <= BATCH_CHARS + PIECE_CHARS:
-        yield texts
-    else:
-        yield from _batches(texts[: len(texts) // 2])
-        yield from _batches(texts[len(texts) // 2 :])
 
 
 def _pieces(text: str) -> Iterator[str]:

@@ -133,6 +133,7 @@ def pack(sizes: Sizes, bucket: Bucket) -> list[list[int]]:
     Rows that fit nowhere are left out. They lead the next step, so none waits for long.
     """
     needed = sizes.tokens
+    # Only a short row with many options can use up more than its tokens.
     if (smallest := min(needed)) < bucket.footprint(0, max(sizes.option_counts)):
         least = {count: bucket.footprint(0, count) for count in set(sizes.option_counts)}
         needed = list(map(max, needed, map(least.__getitem__, sizes.option_counts)))
@@ -163,6 +164,7 @@ def best_bucket(sizes: Sizes, ladder: Ladder) -> Bucket:
         return next(bucket for bucket in ladder.buckets if holds(bucket, oldest))
     tokens, count = sum(sizes.tokens), len(sizes.tokens)
     for bucket in ladder.batched[:-1]:
-        if bucket.tokens >= tokens and sum(map(len, pack(sizes, bucket))) == count:
+        is_roomy = bucket.tokens >= tokens and holds(bucket, oldest)
+        if is_roomy and (count == 1 or sum(map(len, pack(sizes, bucket))) == count):
             return bucket
     return full

@@ -87,12 +87,18 @@ def _one(device: Device | str | None) -> Device:
         return jax.local_devices(backend="cpu")[0]
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    # Once an executable has run, JAX calls it by a quicker path that raises ValueError.
+    return isinstance(error, jax.errors.JaxRuntimeError | ValueError) and (
+        "RESOURCE_EXHAUSTED" in str(error) or "out of memory" in str(error).lower()
+    )
+
+
 @contextlib.contextmanager
 def when_out_of_memory(error_to_raise: Callable[[], Exception]) -> Iterator[None]:
     try:
         yield
-    # Once an executable has run, JAX calls it by a quicker path that raises ValueError.
-    except (jax.errors.JaxRuntimeError, ValueError) as error:
-        if "RESOURCE_EXHAUSTED" in str(error) or "out of memory" in str(error).lower():
+    except Exception as error:
+        if is_out_of_memory(error):
             raise error_to_raise() from None
         raise

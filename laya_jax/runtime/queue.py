@@ -3,6 +3,8 @@
 import bisect
 import collections
 import itertools
+import math
+from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,13 +46,18 @@ class RowQueue:
             self._joined = Rows.concatenate(self._chunks)
         return self._joined
 
-    def put(self, rows: Rows) -> None:
-        self._chunks.append(rows)
-        self._waiting += range(self._end, self._end + len(rows))
-        self._joined, self._end = None, self._end + len(rows)
-        self.waiting_tokens += sum(rows.lengths)
+    def top_up(self, chunks: Iterator[Rows], tokens: int) -> None:
+        """Draw chunks until so many tokens wait, or one is empty, as an endless stream's may be."""
+        while self.waiting_tokens < tokens and (rows := next(chunks, None)) is not None:
+            self._chunks.append(rows)
+            numbers = range(self._end, self._end + len(rows.lengths))
+            self._waiting += numbers
+            self._joined, self._end = None, numbers.stop
+            self.waiting_tokens += sum(rows.lengths)
+            if not numbers:
+                return
 
-    def oldest(self, tokens: int, max_rows: int | None) -> Sizes:
+    def oldest(self, tokens: int, max_rows: int | None = None) -> Sizes:
         """As many of the waiting rows as it takes to reach `tokens`."""
         rows, first = self.rows, self._first
         indices = [number - first for number in self._waiting[:max_rows]]
@@ -99,10 +106,10 @@ class RowQueue:
 
     def pop_finished(self) -> Outputs | None:
         """The oldest chunk's logits, if they are all back."""
-        if not self._chunks or self._first + len(self._chunks[0]) > self._due:
+        if not self._chunks or self._first + len(self._chunks[0].lengths) > self._due:
             return None
         rows = self._chunks.popleft()
-        numbers = range(self._first, self._first + len(rows))
+        numbers = range(self._first, self._first + len(rows.lengths))
         self._joined, self._first = None, numbers.stop
         if not numbers:
             return Outputs.empty()
@@ -112,21 +119,11 @@ class RowQueue:
         return outputs
 
     def _gather(self, rows: Rows, numbers: range) -> Outputs:
-        flat, begin = np.concatenate([output for _, output in self._outputs]), self._outputs_begin
+        outputs, begin = [output for _, output in self._outputs], self._outputs_begin
         options = zip(map(self._option_offsets.pop, numbers), rows.prompts, strict=True)
-        logits = flat.take([at - begin + slot for at, asked in options for slot in asked.shown_at])
-        actions, slots = (
-            map(self._action_offsets.pop, numbers),
-            range(-begin, self._actions - begin),
-        )
-        action_logits = flat.take([at + slot for at in actions for slot in slots])
-        return Outputs(_padded(logits, rows.option_counts), action_logits.reshape(len(rows), -1))
-
-
-def _padded(values: NDArray[np.float32], counts: list[int]) -> NDArray[np.float32]:
-    shape = len(counts), max(counts)
-    if len(values) == shape[0] * shape[1]:
-        return values.reshape(shape)
-    padded = np.full(shape, -np.inf, np.float32)
-    padded[np.greater.outer(counts, np.arange(shape[1]))] = values
-    return padded
+        wanted = [at - begin + slot for at, prompt in options for slot in prompt.shown_at]
+        edge, slots = len(wanted), range(-begin, self._actions - begin)
+        wanted += [at + slot for at in map(self._action_offsets.pop, numbers) for slot in slots]
+        values = (np.concatenate(outputs) if len(outputs) > 1 else outputs[0]).take(wanted)
+        is_finite = math.isfinite(sum(values.tolist()))  # Doubles cannot overflow on such a sum.
+        return Outputs(values[:edge], values[edge:].reshape(len(numbers), -1), is_finite)

@@ -9,7 +9,6 @@ import secrets
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import jax
@@ -22,13 +21,13 @@ from laya_jax.model.network import DecisionModel
 from laya_jax.prompt.chunks import Outputs
 from laya_jax.prompt.rows import Rows
 from laya_jax.runtime import executables
-from laya_jax.runtime.buckets import Bucket, Ladder, Size, Sizes, best_bucket, pack
+from laya_jax.runtime.buckets import Bucket, Ladder, Sizes, best_bucket, pack
 from laya_jax.runtime.costs import Costs
-from laya_jax.runtime.devices import Placement, when_out_of_memory
+from laya_jax.runtime.devices import Placement, is_out_of_memory
 from laya_jax.runtime.disk_cache import DiskCache
 from laya_jax.runtime.executables import Executables
 from laya_jax.runtime.program import FlatWeights, Program, on_backend, program_of, weights_of
-from laya_jax.runtime.queue import RowQueue
+from laya_jax.runtime.queue import Lines, RowQueue
 from laya_jax.runtime.scheduler import Choice, Scheduler
 from laya_jax.runtime.stats import Counters
 from laya_jax.runtime.transfers import StagedInput, transfers_for
@@ -69,20 +68,10 @@ class _Loaded(NamedTuple):
 
 
 class _PendingStep(NamedTuple):
-    lines: list[list[int]]  # The rows' numbers in the queue.
+    lines: Lines  # The rows' numbers in the queue.
     tokens: int
     staged: StagedInput
     output: jax.Array
-
-
-class _OutOfMemoryError(Exception):
-    def __init__(self, bucket: Bucket, lines: list[list[int]]) -> None:
-        self.bucket, self.lines = bucket, lines
-
-
-def _noticing_memory(bucket: Bucket, lines: list[list[int]]) -> AbstractContextManager[None]:
-    """Turn a failed allocation into an error that says which rows must run again."""
-    return when_out_of_memory(lambda: _OutOfMemoryError(bucket, lines))
 
 
 class Runner:
@@ -164,17 +153,19 @@ class Runner:
     def warm_up(self, buckets: Sequence[Bucket]) -> None:
         """Compile the buckets side by side, and run each once, until one proves too large."""
         loaded, buckets = self._current(), sorted(buckets, key=operator.attrgetter("tokens"))
-        try:
-            for index, bucket in enumerate(buckets):
-                for coming in buckets[index + 1 : index + _COMPILES_AT_ONCE]:
-                    loaded.scheduler.own.start(coming)
-                with _noticing_memory(bucket, []):
-                    staged = self._transfers.take(bucket)
-                    batch.clear(staged.ids, bucket.length)
-                    output = loaded.scheduler.own.get(bucket)(loaded.weights, staged.argument)
-                    self._transfers.read(staged, output)
-        except _OutOfMemoryError as failure:
-            self._shrink(failure.bucket, Size(1, 1))
+        for index, bucket in enumerate(buckets):
+            for coming in buckets[index + 1 : index + _COMPILES_AT_ONCE]:
+                loaded.scheduler.own.start(coming)
+            try:
+                staged = self._transfers.take(bucket)
+                batch.clear(staged.ids, bucket.length)
+                output = loaded.scheduler.own.get(bucket)(loaded.weights, staged.argument)
+                self._transfers.read(staged, output)
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                self._shrink(bucket, Sizes([1], [1]))
+                return
 
     def run(
         self, chunks: Iterable[Rows], max_rows: int | None = None, job_tokens: int | None = None
@@ -183,32 +174,28 @@ class Runner:
 
         `job_tokens` is the rough size of a job that may be resumed, of which these rows are a part.
         """
-        loaded, queue = self._current(), RowQueue()
-        source: Iterator[Rows] | None = iter(chunks)
+        loaded, queue, source = self._current(), RowQueue(), iter(chunks)
         pending: collections.deque[_PendingStep] = collections.deque()
         previous = None
-        while source or queue:
-            stop_if_abandoned()
+        while True:
             step_tokens = self.ladder.batched[-1].tokens
             window = step_tokens + _SPARE_TOKENS
-            # An idle device loses more by waiting for spare rows than by a few gaps.
-            enough = window if previous or step_tokens < _SPARE_TOKENS else step_tokens + 1
-            try:
-                if source and queue.waiting_tokens < enough:
-                    if (rows := next(source, None)) is None:
-                        source = None
-                    else:
-                        queue.put(rows)
-                elif queue.waiting_tokens and len(pending) < _STEPS_IN_FLIGHT:
-                    sizes = queue.oldest(window, max_rows)
-                    choice = self._choose(loaded.scheduler, sizes, previous, job_tokens)
-                    pending.append(self._dispatch(loaded.weights, queue, sizes, choice))
+            # An idle GPU loses more by waiting for spare rows than by a few gaps.
+            is_hurried = previous is None and step_tokens >= _SPARE_TOKENS
+            queue.top_up(source, step_tokens + 1 if is_hurried else window)
+            if queue.waiting_tokens and len(pending) < _STEPS_IN_FLIGHT:
+                stop_if_abandoned()
+                sizes = queue.oldest(window, max_rows)
+                choice = self._choose(loaded.scheduler, sizes, previous, job_tokens)
+                if step := self._dispatch(loaded.weights, queue, sizes, choice):
+                    pending.append(step)
                     previous = choice.bucket
-                else:
-                    self._collect(pending.popleft(), queue)
-            except _OutOfMemoryError as failure:
-                queue.put_back(failure.lines)
-                self._shrink(failure.bucket, queue.oldest(window, 1).oldest)
+                continue
+            if pending:
+                stop_if_abandoned()
+                self._collect(pending.popleft(), queue)
+            elif not queue:
+                return
             while outputs := queue.pop_finished():
                 yield outputs
 
@@ -244,36 +231,45 @@ class Runner:
 
     def _dispatch(
         self, weights: FlatWeights, queue: RowQueue, sizes: Sizes, choice: Choice
-    ) -> _PendingStep:
-        """Start a step on some of the oldest rows, which then no longer wait."""
+    ) -> _PendingStep | None:
+        """Start a step on some of the oldest rows. If memory runs out, they go on waiting."""
         bucket = choice.bucket
-        with _noticing_memory(bucket, []):
+        try:
             executable = choice.executables.for_step(bucket)
             lines = queue.locate(pack(sizes, bucket))
             staged = self._transfers.take(bucket)
             batch.fill(staged.ids, queue.rows, lines, bucket.length, bucket.option_slots)
             output = executable(weights, staged.argument)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            self._shrink(bucket, queue.oldest(1))
+            return None
         return _PendingStep(*queue.start(lines), staged, output)
 
     def _collect(self, step: _PendingStep, queue: RowQueue) -> None:
+        """Wait for a step's logits. If memory ran out, its rows wait again."""
         bucket = step.staged.bucket
-        with _noticing_memory(bucket, step.lines):
+        try:
             output = self._transfers.read(step.staged, step.output)
-        rows = sum(map(len, step.lines))
-        self.counters.add(steps=1, rows=rows, tokens=step.tokens, padded_tokens=bucket.tokens)
-        queue.finish(step.lines, bucket, output)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            queue.put_back(step.lines)
+            self._shrink(bucket, queue.oldest(1))
+        else:
+            rows = sum(map(len, step.lines))
+            self.counters.add(steps=1, rows=rows, tokens=step.tokens, padded_tokens=bucket.tokens)
+            queue.finish(step.lines, bucket, output)
 
-    def _shrink(self, failed: Bucket, oldest: Size) -> None:
+    def _shrink(self, failed: Bucket, oldest: Sizes) -> None:
         """Halve the token budget for good, after the device could not hold a bucket."""
         ladder = self.ladder
         halved = min(ladder.token_budget, failed.tokens // ladder.devices // 2)
         smaller = dataclasses.replace(ladder, token_budget=halved, is_cramped=True)
-        if (
-            best_bucket(Sizes([oldest.tokens], [oldest.option_count]), smaller).tokens
-            >= failed.tokens
-        ):
+        if best_bucket(oldest, smaller).tokens >= failed.tokens:
             raise DeviceMemoryError(
-                f"the device has no memory for a row of {oldest.tokens} tokens; lower max_len, "
+                f"the device has no memory for a row of {oldest.tokens[0]} tokens; lower max_len, "
                 "or free the memory that other arrays or programs hold"
             ) from None
         if smaller != ladder:  # Steps that were pending together fail together.

@@ -73,10 +73,9 @@ def test_ids_and_markers(case):
 def test_recorded_logits_decode_to_the_recorded_answers(case, agent):
     rows = build_rows(case, agent._engine.builder)  # Only usage reads them.
     questions = parse_questions(case["questions"])
-    logits = np.full((len(rows), max(rows.option_counts)), -np.inf)
-    for values, question, output in zip(logits, questions, case["outputs"], strict=True):
-        values[: len(question.options)] = declared(question, output["logits"])
-    outputs = Outputs(logits, np.array([output["act"] for output in case["outputs"]]))
+    recorded = case["outputs"]
+    logits = [declared(q, it["logits"]) for q, it in zip(questions, recorded, strict=True)]
+    outputs = Outputs(np.concatenate(logits), np.array([it["act"] for it in recorded]))
     served = Calibration(parse_temperatures(settings_of(case), "golden"))
     rules = [rule_for(served, QuestionKey.of(question)) for question in questions]
     (result,) = decode(Chunk([""], [PreparedQuestions(questions, (), rules)], rows), outputs)

@@ -1,0 +1,122 @@
+"""The arithmetic of answers: calibrated probabilities, confidences and their rounding.
+
+NumPy's overhead is several times the work on a few rows, so those take the same formulas in plain
+floats. Either way the results are flat lists, which leave the garbage collector nothing to visit.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import entr
+
+from laya_jax.calibration.conformity import conformity
+from laya_jax.calibration.rules import Rule, reweighted
+from laya_jax.calibration.transforms import transformed
+from laya_jax.logits.predictions import DECIMALS
+from laya_jax.prompt.chunks import Outputs
+
+Floats = NDArray[np.float64]
+
+_SCALE = 10.0**DECIMALS
+_FEW_LOGITS = 48
+
+
+class Figures(NamedTuple):
+    """The first three have an entry for each option, row after row, and the rest for each row."""
+
+    probabilities: list[float]
+    rounded: list[float]
+    conforms: list[bool]  # With the rule for prediction sets, if there is one.
+    best: list[int]  # The first of the most probable options.
+    confidences: list[float]  # One minus the entropy's share of its maximum, rounded.
+    act_probabilities: list[float]  # Rounded.
+
+
+def figures_of(outputs: Outputs, rules: Sequence[Rule], option_counts: Sequence[int]) -> Figures:
+    compute = in_floats if outputs.logits.size <= _FEW_LOGITS else in_arrays
+    return compute(outputs, rules, option_counts)
+
+
+def in_arrays(outputs: Outputs, rules: Sequence[Rule], option_counts: Sequence[int]) -> Figures:
+    logits, counts = outputs.padded(option_counts).astype(np.float64), np.array(option_counts)
+    addresses = list(map(id, rules))  # Rules are slow to hash, and a few recur.
+    distinct = dict(zip(addresses, rules, strict=True))
+    temperatures = {address: rule.temperature for address, rule in distinct.items()}
+    p = _softmax(logits, np.array(list(map(temperatures.get, addresses)))[:, None])
+    conforms, owners = np.zeros(p.shape, np.bool_), np.array(addresses)
+    for address, rule in distinct.items():
+        if _is_elaborate(rule):
+            (rows,) = (owners == address).nonzero()
+            own = rows, slice(counts[rows[0]])
+            p[own], conforms[own] = _elaborated(rule, logits[own], p[own])
+    is_option = np.arange(p.shape[1]) < counts[:, None]
+    confidences = 1 - entr(p).sum(1) / np.log(np.maximum(2, counts))
+    return Figures(
+        probabilities=p[is_option].tolist(),
+        rounded=rounded(p[is_option]),
+        conforms=conforms[is_option].tolist(),
+        best=p.argmax(1).tolist(),
+        confidences=rounded(np.maximum(confidences, 0.0)),
+        act_probabilities=rounded(_softmax(outputs.action_logits.astype(np.float64))[:, 0]),
+    )
+
+
+def in_floats(outputs: Outputs, rules: Sequence[Rule], option_counts: Sequence[int]) -> Figures:
+    figures = Figures([], [], [], [], [], [])
+    flat, actions = iter(outputs.logits.tolist()), outputs.action_logits.tolist()
+    for action_logits, rule, count in zip(actions, rules, option_counts, strict=True):
+        logits = list(itertools.islice(flat, count))
+        p, conforms = _float_softmax(logits, rule.temperature), [False] * count
+        if _is_elaborate(rule):
+            found = _elaborated(rule, np.array([logits]), np.array([p]))
+            (p,), (conforms,) = found[0].tolist(), found[1].tolist()
+        entropy = -sum([share * math.log(share) for share in p if share > 0])
+        figures.probabilities.extend(p)
+        figures.rounded.extend([round(share, DECIMALS) for share in p])
+        figures.conforms.extend(conforms)
+        figures.best.append(p.index(max(p)))
+        figures.confidences.append(round(max(0.0, 1 - entropy / math.log(max(2, count))), DECIMALS))
+        figures.act_probabilities.append(round(_float_softmax(action_logits)[0], DECIMALS))
+    return figures
+
+
+def rounded(values: Floats) -> list[float]:
+    """Each of a vector's values exactly as `round(value, DECIMALS)` has it."""
+    scaled = values * _SCALE
+    nearest = np.rint(scaled)
+    listed = (nearest / _SCALE).tolist()
+    # The product's own rounding can make a tie of what was none.
+    for index in np.flatnonzero(np.abs(scaled - nearest) == 0.5).tolist():
+        listed[index] = round(values.item(index), DECIMALS)
+    return listed
+
+
+def _is_elaborate(rule: Rule) -> bool:
+    """Whether it does more than apply a temperature."""
+    return bool(rule.scaling or rule.uniform_share or rule.prior or rule.sets)
+
+
+def _elaborated(rule: Rule, logits: Floats, tempered: Floats) -> tuple[Floats, NDArray[np.bool_]]:
+    """[N, K] with no padding: the rule's probabilities, and which of them conform."""
+    p = _softmax(transformed(rule.scaling, logits)) if rule.scaling else tempered
+    if rule.uniform_share or rule.prior:
+        p = reweighted(rule, p)
+    if rule.sets:
+        return p, conformity(rule.sets, p) >= rule.sets.floors
+    return p, np.zeros(p.shape, np.bool_)
+
+
+def _softmax(logits: Floats, temperatures: Floats | float = 1.0) -> Floats:
+    weights = np.exp((logits - logits.max(1, keepdims=True)) / temperatures)
+    return weights / weights.sum(1, keepdims=True)
+
+
+def _float_softmax(logits: Sequence[float], temperature: float = 1.0) -> list[float]:
+    highest = max(logits)
+    weights = [math.exp((logit - highest) / temperature) for logit in logits]
+    total = sum(weights)
+    return [weight / total for weight in weights]
