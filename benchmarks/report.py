@@ -103,6 +103,19 @@ class Report:
         )
         return f"{table(['32 x 512', 'Tokens/s', 'Of limit'], rows)}\n\n{ceiling}"
 
+    def host(self, values: dict[str, Any]) -> str:
+        rows = [
+            [
+                f"`{name}`",
+                spread(np.divide(values["rows"], call["seconds"]), ",.0f"),
+                spread(np.divide(values["tokens"] / 1e3, call["seconds"]), ",.0f", "k"),
+                sum(call["full_collections"]),
+            ]
+            for name, call in values["calls"].items()
+        ]
+        header = [f"Demo model, {values['rows']:,} rows", "Rows/s (range)", "Tokens/s (range)"]
+        return table([*header, "Full collections"], rows)
+
     def precision(self, errors: dict[str, Any]) -> str:
         rows = [
             [name, f"{error['mean']:.1e}", f"{error['max']:.1e}"] for name, error in errors.items()

@@ -23,6 +23,7 @@ from benchmarks import (
     check,
     contenders,
     evaluation,
+    host,
     kernels,
     refit,
     serving,
@@ -65,6 +66,11 @@ class Bench:
 
     def rows_of(self, length: int, count: int) -> list[str]:
         return [self.texts.of(length - self.overhead) for _ in range(count)]
+
+    def short_states(self) -> list[Any]:
+        if self.short_texts:
+            return [each.state for each in read_inputs(self.short_texts)]
+        return [self.texts.of(5 + index % 20) for index in range(3080)]
 
     def requests(self, field: list[Contender], length: int, turns: int = 8) -> dict[str, Any]:
         warm_ups, block = (20, 100) if self.on_gpu else (2, 1)
@@ -198,11 +204,7 @@ def start(bench: Bench) -> dict[str, Any]:
 
 
 def notebook(bench: Bench) -> list[dict[str, Any]]:
-    if bench.short_texts:
-        texts = [each.state for each in read_inputs(bench.short_texts)]
-    else:
-        texts = [bench.texts.of(5 + index % 20) for index in range(3080)]
-    (bench.scratch / "texts.json").write_text(json.dumps(texts))
+    (bench.scratch / "texts.json").write_text(json.dumps(bench.short_states()))
     return [bench.in_a_new_process("notebook", path="texts.json") for _ in range(3)]
 
 
@@ -227,6 +229,8 @@ def against_baseline(bench: Bench) -> dict[str, Any]:
 
 SECTIONS: dict[str, Callable[[Bench], Any]] = {
     "compiling": compiling,
+    # Before the contenders are loaded, which freezes the collector's objects.
+    "host": lambda bench: host.measure(bench.short_states()),
     "latency": latency,
     "prose": prose,
     "mixed": mixed,

@@ -130,6 +130,8 @@ def chosen_field(titles: Sequence[Any], name: ColumnName, flag: str, location: s
 
 
 def is_list(value: object) -> bool:
+    if isinstance(value, str):  # Nearly every cell, and the tests below are slow.
+        return False
     return isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim > 0)
 
 

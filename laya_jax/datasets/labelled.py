@@ -291,7 +291,8 @@ class _Reader:
             self.bad.add(location, _unlabelled("no label"))
         if not targets:
             return None
-        self._blanks.update(missing)
+        if missing:
+            self._blanks.update(missing)
         return Example(
             _state(roles.text.state(record, location), location),
             asked.questions if len(questions) == len(asked.questions) else tuple(questions),

@@ -101,7 +101,7 @@ def join(parts: Sequence[Fields]) -> dict[str, Any]:
     joined: dict[str, Any] = {}
     for name in (*ARRAYS, "texts"):
         blocks = [part[name] for part in parts]
-        shape = np.max([block.shape for block in blocks], 0)[1:]
+        shape = tuple(map(max, zip(*(block.shape[1:] for block in blocks), strict=True)))
         joined[name] = np.concatenate([_widened(it, shape, _PADDING.get(name)) for it in blocks])
     joined |= {name: Column.concatenate([part[name] for part in parts]) for name in COLUMNS}
     sizes = [len(part["values"]) for part in parts]
@@ -119,9 +119,11 @@ def join(parts: Sequence[Fields]) -> dict[str, Any]:
     return joined
 
 
-def _widened(block: np.ndarray, shape: np.ndarray, fill: float | None) -> np.ndarray:
-    missing = [(0, int(more)) for more in (0, *(shape - block.shape[1:]))]
-    return np.pad(block, missing, constant_values=fill or 0) if np.any(missing) else block
+def _widened(block: np.ndarray, shape: tuple[int, ...], fill: float | None) -> np.ndarray:
+    if block.shape[1:] == shape:
+        return block
+    missing = [(0, more) for more in (0, *np.subtract(shape, block.shape[1:]).tolist())]
+    return np.pad(block, missing, constant_values=fill or 0)
 
 
 def _key(name: Any, kind: Any, width: int, names: tuple[Any, ...] | None) -> QuestionKey:

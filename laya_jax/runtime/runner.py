@@ -224,6 +224,8 @@ class Runner:
         elif job_tokens is not None:
             choice = scheduler.for_job(sizes.oldest, ladder, job_tokens)
         else:
+            if previous == ladder.batched[-1]:
+                wanted = scheduler.for_tail(sizes, ladder, wanted)
             choice = scheduler.soonest(sizes, ladder, wanted)
         if choice != (scheduler.own, wanted):
             self.counters.add(borrowed=1)

@@ -69,6 +69,20 @@ class Scheduler:
         self._charge(wanted, share * loss(chosen), ends_call=waiting <= chosen.bucket.tokens)
         return chosen
 
+    def for_tail(self, sizes: Sizes, ladder: Ladder, wanted: Bucket) -> Bucket:
+        """A smaller bucket, if that and another that are ready would end a long job sooner."""
+        if (tokens := sum(sizes.tokens)) > wanted.tokens:
+            return wanted
+        longest = sizes.longest
+        ready = [it for it in ladder.batched if holds(it, longest) and self.own.is_ready(it)]
+        first = max((it for it in ready if it.tokens < tokens), default=None)
+        if first is None:
+            return wanted
+        left = tokens - first.tokens + longest.tokens  # The first step leaves gaps too.
+        second = next((it for it in ready if it.tokens >= left), wanted)
+        one, *two = (self._costs.run(it, 1, ladder.devices) for it in (wanted, first, second))
+        return first if sum(two) < one else wanted
+
     def repeatable(
         self, oldest: Size, ladder: Ladder, wanted: Bucket, previous: Bucket | None
     ) -> Choice:

@@ -200,3 +200,19 @@ def test_a_resumable_run_takes_few_buckets_and_the_full_one_if_its_rows_are_long
     assert (2, 512) not in compiled()
     run(agent, [450] * 20)
     assert (2, 512) in compiled()
+
+
+def test_a_long_job_ends_in_two_small_steps_if_they_are_ready_and_quicker(load):
+    agent, state = load("cpu", token_budget=2048), text_of(100)
+    length = agent.predict(state, NOUL)["usage"]["input_tokens"]
+    states = [state] * (512 // length * 6 + 1)  # Four lines, then two lines and a row.
+
+    def padded_tokens():
+        before = agent.stats.padded_tokens
+        agent.logits(states, NOUL)
+        return agent.stats.padded_tokens - before
+
+    agent.warmup([(4, 512)])
+    assert padded_tokens() == 2 * 2048
+    agent.warmup([(2, 512), (1, 512)])
+    assert padded_tokens() <= 2048 + 1024 + 512
