@@ -42,9 +42,10 @@ def notebook(model: Path, texts_file: Path) -> dict[str, Any]:
     return {"load_s": loading, "cells_s": seconds, "stats": dataclasses.asdict(agent.stats)}
 
 
-def compiled(model: Path, cache_dir: Path, lines: int, length: int) -> float:
+def compiled(model: Path, cache_dir: Path, lines: int, length: int, dtype: str = "auto") -> float:
     """The seconds that one bucket takes to compile into the cache."""
-    agent = load(model, cache_dir=cache_dir, deterministic=True)  # Which compiles nothing else.
+    # A deterministic agent compiles nothing else.
+    agent = load(model, cache_dir=cache_dir, dtype=dtype, deterministic=True)
     agent.warmup([(lines, length)])
     return round(agent.stats.compile_seconds, 1)
 
@@ -73,6 +74,6 @@ def stream(model: Path, cache_dir: Path, count: int) -> list[dict[str, Any]]:
 
 
 if __name__ == "__main__":
-    name, model, path, *numbers = sys.argv[1:]
+    name, model, path, *rest = sys.argv[1:]
     measures: Any = {it.__name__: it for it in (first_answer, notebook, compiled, stream)}
-    print(json.dumps(measures[name](Path(model), Path(path), *map(int, numbers))))
+    print(json.dumps(measures[name](Path(model), Path(path), *map(json.loads, rest))))

@@ -10,8 +10,6 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import numpy as np
-
 import laya_jax
 from benchmarks.report import table
 from laya_jax import Backend

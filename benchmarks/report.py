@@ -15,7 +15,7 @@ OURS = "laya-jax"
 # The full-size model's needs, and what an H100 was measured to deliver.
 WEIGHT_BYTES, FLOPS_PER_TOKEN = 739e6, 0.74e9
 H100_BYTES_PER_SECOND, H100_FLOPS = 3.0e12, 798e12
-_OWN_KERNELS = ("project", "attention", "read_normed")
+_OWN_KERNELS = ("project", "attention", "read_", "quantise")
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -33,6 +33,12 @@ def spread(values: Any, form: str, unit: str = "") -> str:
     """The median, with the least and the greatest."""
     low, middle, high = (format(value, form) for value in np.percentile(values, [0, 50, 100]))
     return f"{middle}{unit} ({low} to {high})"
+
+
+def rates(comparison: dict[str, Any], name: str) -> str:
+    """A contender's tokens a second, with their range."""
+    each = np.divide(comparison["tokens"], comparison["contenders"][name]["seconds"])
+    return spread(each / 1e3, ",.0f", "k") if each.min() > 1e4 else spread(each, ",.0f")
 
 
 class Report:
@@ -92,22 +98,48 @@ class Report:
         )
 
     def dense(self, values: dict[str, Any]) -> str:
-        rates = {
+        speeds = {
             "One step, ids to logits": 32 * 512e3 / np.median(values["step_ms"]),
             "40 steps, texts to answers": tokens_per_second(values["sustained"], OURS),
         }
-        rows = [[name, f"{rate:,.0f}", self.share(rate, 1)] for name, rate in rates.items()]
+        rows = [[name, f"{rate:,.0f}", self.share(rate, 1)] for name, rate in speeds.items()]
         burst, sustained = values["matmul_tflops"].values()
         ceiling = (
             f"A lone 8192³ product ran at {burst} TFLOP/s in a burst and {sustained} sustained."
         )
         return f"{table(['32 x 512', 'Tokens/s', 'Of limit'], rows)}\n\n{ceiling}"
 
+    def host(self, values: dict[str, Any]) -> str:
+        rows = [
+            [
+                f"`{name}`",
+                spread(np.divide(values["rows"], call["seconds"]), ",.0f"),
+                spread(np.divide(values["tokens"] / 1e3, call["seconds"]), ",.0f", "k"),
+                sum(call["full_collections"]),
+            ]
+            for name, call in values["calls"].items()
+        ]
+        header = [f"Demo model, {values['rows']:,} rows", "Rows/s (range)", "Tokens/s (range)"]
+        return table([*header, "Full collections"], rows)
+
     def precision(self, errors: dict[str, Any]) -> str:
         rows = [
             [name, f"{error['mean']:.1e}", f"{error['max']:.1e}"] for name, error in errors.items()
         ]
         return table(["Logit error", "Mean", "Largest"], rows)
+
+    outliers = precision
+
+    def eight_bits(self, values: dict[str, Any]) -> str:
+        requests, batches = values["requests"], values["batches"]
+        rows = [
+            [name]
+            + [f"{np.median(entries[name]['ms']):.2f}" for entries in requests.values()]
+            + [rates(comparison, name) for comparison in batches.values()]
+            for name in requests["64"]
+        ]
+        header = [f"{length} tokens, ms" for length in requests]
+        return table(["", *header, *(f"{name}, tokens/s (range)" for name in batches)], rows)
 
     def start(self, runs: dict[str, Any]) -> str:
         rows = [
@@ -135,17 +167,12 @@ class Report:
         return table(["", "Turns", "Baseline, ms", "This, ms", "Times as quick (range)"], rows)
 
     def check(self, values: dict[str, Any]) -> str:
-        def rate(comparison: dict[str, Any], name: str) -> str:
-            seconds = comparison["contenders"][name]["seconds"]
-            rates = np.divide(comparison["tokens"], seconds)
-            return spread(rates / 1e3, ".0f", "k") if rates.min() > 1e4 else spread(rates, ",.0f")
-
         rows = []
         for name, errors in values["errors"].items():
             speeds = ["-"] * 3
             if passed := values["passed"][name]:
                 speeds = [f"{np.median(values['request'][name]['ms']):.2f}"]
-                speeds += [rate(values[job], name) for job in ("dense", "mixed")]
+                speeds += [rates(values[job], name) for job in ("dense", "mixed")]
             cells = (f"{error:.1e}" for error in errors.values())
             rows.append([name, "passed" if passed else "FAILED", *cells, *speeds])
         header = ["Backend", "Check", "Error, sequential", "Error, parallel", "64 tokens, ms"]
@@ -215,10 +242,10 @@ class Report:
             f"p50 at {n} tokens, ms": {k: f"{np.median(v['ms']):.2f}" for k, v in values[n].items()}
             for n in ("64", "512")
         }
-        rates = {name: f"{tokens_per_second(mixed, name):,.0f}" for name in mixed["contenders"]}
-        columns["Mixed batch, tokens/s"] = rates
+        speeds = {name: f"{tokens_per_second(mixed, name):,.0f}" for name in mixed["contenders"]}
+        columns["Mixed batch, tokens/s"] = speeds
         rows = [
-            [name, *(c.get(name, "-") for c in columns.values())] for name in values["64"] | rates
+            [name, *(c.get(name, "-") for c in columns.values())] for name in values["64"] | speeds
         ]
         return table(["", *columns], rows)
 

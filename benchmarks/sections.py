@@ -6,6 +6,7 @@ import gc
 import itertools
 import json
 import os
+import random
 import subprocess
 import sys
 import time
@@ -23,7 +24,9 @@ from benchmarks import (
     check,
     contenders,
     evaluation,
+    host,
     kernels,
+    precisions,
     refit,
     serving,
     training,
@@ -34,7 +37,6 @@ from benchmarks.device_time import kernel_microseconds
 from benchmarks.workloads import LENGTHS, QUESTIONS, Texts, passages
 from laya_jax.agent import engine_of
 from laya_jax.datasets.inputs import read_inputs
-from laya_jax.prompt.states import parse_states
 from laya_jax.runtime import builds
 from laya_jax.runtime.buckets import LENGTHS as LINE_LENGTHS
 
@@ -64,8 +66,20 @@ class Bench:
         gc.freeze()  # Or collecting three frameworks' objects lands on whoever is running.
         return field
 
+    @functools.cached_property
+    def quantised(self) -> laya_jax.Agent:
+        self.compile_buckets("int8")
+        agent = laya_jax.load(self.model, dtype="int8", cache_dir=self.scratch / "steps")
+        agent.warmup()
+        return agent
+
     def rows_of(self, length: int, count: int) -> list[str]:
         return [self.texts.of(length - self.overhead) for _ in range(count)]
+
+    def short_states(self) -> list[Any]:
+        if self.short_texts:
+            return [each.state for each in read_inputs(self.short_texts)]
+        return [self.texts.of(5 + index % 20) for index in range(3080)]
 
     def requests(self, field: list[Contender], length: int, turns: int = 8) -> dict[str, Any]:
         warm_ups, block = (20, 100) if self.on_gpu else (2, 1)
@@ -77,22 +91,35 @@ class Bench:
         batches = [list(self.texts.mixed(self.mixed_states)) for _ in range(1 + turns)]
         return compare_batches(field, batches)
 
-    def in_a_new_process(self, name: str, *numbers: int, path: str = "steps") -> Any:
-        command = ["-m", "benchmarks.process", name, self.model, self.scratch / path, *numbers]
+    def in_a_new_process(self, name: str, *arguments: int | str, path: str = "steps") -> Any:
+        command = ["-m", "benchmarks.process", name, self.model, self.scratch / path]
+        command += map(json.dumps, arguments)
         output = subprocess.check_output([sys.executable, *map(str, command)], text=True)
         return json.loads(output.splitlines()[-1])
 
+    def compile_buckets(self, dtype: str = "auto") -> dict[str, float]:
+        """Each goes into the disk cache from its own process, several at a time."""
+        usual = [bucket for bucket in self.agent.ladder if bucket.length in LINE_LENGTHS]
+        buckets = [bucket for bucket in usual if self.on_gpu or bucket.length <= 512]
+        with ThreadPoolExecutor(max(1, len(os.sched_getaffinity(0)) - 2)) as pool:
+            seconds = pool.map(lambda it: self.in_a_new_process("compiled", *it, dtype), buckets)
+            return {f"{it.lines} x {it.length}": s for it, s in zip(buckets, seconds, strict=True)}
+
 
 def compiling(bench: Bench) -> dict[str, Any]:
-    """Each bucket is compiled into the disk cache by its own process, several at a time."""
-    usual = [bucket for bucket in bench.agent.ladder if bucket.length in LINE_LENGTHS]
-    buckets = [bucket for bucket in usual if bench.on_gpu or bucket.length <= 512]
-    with ThreadPoolExecutor(max(1, len(os.sched_getaffinity(0)) - 2)) as pool:
-        seconds = list(
-            pool.map(lambda bucket: bench.in_a_new_process("compiled", *bucket), buckets)
-        )
-    names = [f"{bucket.lines} x {bucket.length}" for bucket in buckets]
-    return {"seconds": dict(zip(names, seconds, strict=True)), "warmup_s": bench.agent.warmup()}
+    return {"seconds": bench.compile_buckets(), "warmup_s": bench.agent.warmup()}
+
+
+def eight_bits(bench: Bench) -> dict[str, Any]:
+    bench.agent.warmup()
+    short, rng = bench.short_states(), random.Random(0)
+    batches = {
+        "Dense rows": lambda: bench.rows_of(512, 32 * 40),
+        "Mixed batch": lambda: list(bench.texts.mixed(bench.mixed_states)),
+        "Short rows": lambda: rng.sample(short, len(short)),
+    }
+    agents = {agent.backend.dtype: agent for agent in (bench.agent, bench.quantised)}
+    return precisions.speeds(agents, bench.rows_of, batches)
 
 
 def latency(bench: Bench) -> dict[str, Any]:
@@ -128,12 +155,11 @@ def dense(bench: Bench) -> dict[str, Any]:
     agent, engine = bench.agent, engine_of(bench.agent)
     agent.warmup()
     prompts = engine.builder.prepare(QUESTIONS).prompts
-    states = parse_states(bench.rows_of(512, 32))
-    rows = list(engine.builder.rows((state, prompts) for state in states))
+    rows = engine.builder.rows(bench.rows_of(512, 32), [prompts] * 32)
     steps = []
     for _ in range(30):
         time.sleep(0.05)  # The device is otherwise held back by its power limit, as it is below.
-        steps.append(round(1e3 * timed(lambda: list(engine.runner.run(rows)))[0], 3))
+        steps.append(round(1e3 * timed(lambda: list(engine.runner.run([rows])))[0], 3))
     batches = [bench.rows_of(512, 32 * 40) for _ in range(4)]
     sustained = compare_batches([contenders.ours(agent)], batches)
     return {"step_ms": steps, "sustained": sustained, "matmul_tflops": kernels.matmul_tflops()}
@@ -177,11 +203,11 @@ def profile(bench: Bench) -> dict[str, Any]:
     bench.agent.warmup()
     jobs = {str(length): bench.rows_of(length, 1) for length in LENGTHS[1:]}
     jobs["32 x 512"] = bench.rows_of(512, 32)
+    runs = {name: (bench.agent, states) for name, states in jobs.items()}
+    runs |= {f"{name}, int8": (bench.quantised, jobs[name]) for name in ("512", "32 x 512")}
     return {
-        name: kernel_microseconds(
-            functools.partial(bench.agent.predict_batch, states, QUESTIONS), 3
-        )
-        for name, states in jobs.items()
+        name: kernel_microseconds(functools.partial(agent.predict_batch, states, QUESTIONS), 3)
+        for name, (agent, states) in runs.items()
     }
 
 
@@ -200,11 +226,7 @@ def start(bench: Bench) -> dict[str, Any]:
 
 
 def notebook(bench: Bench) -> list[dict[str, Any]]:
-    if bench.short_texts:
-        texts = [each.state for each in read_inputs(bench.short_texts)]
-    else:
-        texts = [bench.texts.of(5 + index % 20) for index in range(3080)]
-    (bench.scratch / "texts.json").write_text(json.dumps(texts))
+    (bench.scratch / "texts.json").write_text(json.dumps(bench.short_states()))
     return [bench.in_a_new_process("notebook", path="texts.json") for _ in range(3)]
 
 
@@ -229,6 +251,10 @@ def against_baseline(bench: Bench) -> dict[str, Any]:
 
 SECTIONS: dict[str, Callable[[Bench], Any]] = {
     "compiling": compiling,
+    # Before the contenders are loaded, which freezes the collector's objects.
+    "host": lambda bench: host.measure(bench.short_states()),
+    "eight_bits": eight_bits,
+    "outliers": lambda bench: precisions.errors(bench.model, bench.scratch, bench.texts),
     "latency": latency,
     "prose": prose,
     "mixed": mixed,

@@ -1,15 +1,19 @@
 """The one form in which rows reach the model: lines of ids, each holding one row or several."""
 
+import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from laya_jax.kernels.mosaic import WGMMA_ROWS
-from laya_jax.prompt.prompts import Ids
-from laya_jax.prompt.rows import Row
+from laya_jax.prompt.prompts import MAX_LEN, Ids, Prompt
+from laya_jax.prompt.rows import Rows
 
 _TOKEN_FIELDS = 5
+_CACHED_TEMPLATES = 256
+_SEGMENT_IDS = np.arange(1, MAX_LEN + 1, dtype=np.int32)
 
 
 class Batch(NamedTuple):
@@ -44,37 +48,64 @@ def view(buffer: Any, length: int, options: int) -> Batch:
     return Batch._make([*fields, buffer[:, edge : edge + options], buffer[:, edge + options :]])
 
 
-def unpacked(rows: Sequence[Row]) -> Batch:
+def unpacked(rows: Rows) -> Batch:
     """One row to a line, padded to a multiple of 64 tokens, as the kernels need."""
-    length = -(-max(map(len, rows), default=1) // WGMMA_ROWS) * WGMMA_ROWS
-    options = max((len(row.prompt.markers) for row in rows), default=1)
+    length = -(-max(rows.lengths, default=1) // WGMMA_ROWS) * WGMMA_ROWS
+    options = max(rows.option_counts, default=1)
     buffer = np.empty((len(rows), buffer_width(length, options, 1)), np.int32)
-    return fill(buffer, [[row] for row in rows], length, options)
+    fill(buffer, rows, [[row] for row in range(len(rows))], length, options)
+    return view(buffer, length, options)
 
 
 def buffer_width(length: int, options: int, rows: int) -> int:
     return _TOKEN_FIELDS * length + options + rows
 
 
-def fill(buffer: Ids, lines: Sequence[Sequence[Row]], length: int, options: int) -> Batch:
-    """Overwrite `buffer` with the given lines of rows."""
+def clear(buffer: Ids, length: int) -> None:
+    """Make every line padding."""
     buffer[:, : _TOKEN_FIELDS * length] = 0
     buffer[:, _TOKEN_FIELDS * length :] = -1
-    batch = view(buffer, length, options)
-    for line, rows in enumerate(lines):
-        start = slot = 0
-        for index, row in enumerate(rows):
-            prompt = row.prompt
-            middle, stop = start + len(prompt.tokens), start + len(row)
-            resume = prompt.positions[-1] + 1
-            batch.tokens[line, start:middle] = prompt.tokens
-            batch.tokens[line, middle:stop] = row.tail
-            batch.positions[line, start:middle] = prompt.positions
-            batch.positions[line, middle:stop] = np.arange(resume, resume + len(row.tail))
-            batch.segments[line, start:stop] = index + 1
-            batch.options[line, start:middle] = prompt.option_ids
-            batch.types[line, start:stop] = prompt.type_id
-            batch.markers[line, slot : slot + len(prompt.markers)] = prompt.markers + start
-            batch.starts[line, index] = start
-            start, slot = stop, slot + len(prompt.markers)
-    return batch
+
+
+def fill(
+    buffer: Ids, rows: Rows, lines: Sequence[Sequence[int]], length: int, options: int
+) -> None:
+    """Overwrite `buffer`, so that each line holds the rows at the given indices."""
+    clear(buffer, length)
+    edge, state_ids = _TOKEN_FIELDS * length, rows.state_ids
+    for number, line in enumerate(lines):
+        if not line:
+            continue
+        tokens, others, lengths = [], [], []
+        for row in line:
+            prompt, first, size = rows.prompts[row], rows.state_starts[row], rows.lengths[row]
+            template, closing = _template(prompt)
+            tokens += prompt.tokens, state_ids[first : first + rows.kept[row]], closing
+            others.append(template[:, :size])
+            lengths.append(size)
+        *starts, used = itertools.accumulate(lengths, initial=0)
+        target = buffer[number]
+        fields = target[:edge].reshape(_TOKEN_FIELDS, length)
+        np.concatenate(tokens, out=target[:used])
+        np.concatenate(others, axis=1, out=fields[1:, :used])
+        segments = fields[2, :used]
+        (markers,) = segments.nonzero()
+        segments[:] = _SEGMENT_IDS[: len(line)].repeat(lengths) if len(line) > 1 else 1
+        target[edge : edge + len(markers)] = markers
+        target[edge + options : edge + options + len(starts)] = starts
+
+
+@functools.lru_cache(_CACHED_TEMPLATES)
+def _template(prompt: Prompt) -> tuple[Ids, Ids]:
+    """What the rows of one prompt have in common, whatever their states.
+
+    Returns:
+        The token fields but the ids, [4, max_len], of which each row takes the start. A flag on the
+        markers stands in for the segment. Then the closing SEP, unless there is no room for it.
+    """
+    size, resume = len(prompt.tokens), prompt.positions[-1] + 1
+    template = np.zeros((_TOKEN_FIELDS - 1, size + prompt.room), np.int32)
+    positions, is_marker, options, types = template
+    positions[:size], positions[size:] = prompt.positions, np.arange(resume, resume + prompt.room)
+    is_marker[prompt.markers], options[:size], types[:] = 1, prompt.option_ids, prompt.type_id
+    return template, prompt.tokens[-1:][: prompt.room]  # A whole prompt ends in SEP too.

@@ -9,7 +9,6 @@ import numpy as np
 import tokenizers
 
 from laya_jax.checkpoints.tensors import inventory
-
 from tests.support.standins import FULL_SIZE, noise, write_standin
 
 SINK, COMMON = 379, 195  # The channel that marks a sink, and the largest in all other tokens.
