@@ -48,7 +48,7 @@ class ModelOptions:
         calibration: Apply this calibration file in place of the checkpoint's temperatures.
         device: Run on cpu, cuda, cuda:1 or tpu, and by default on the fastest that there is.
         devices: Split each batch over this many devices.
-        dtype: Multiply in float32, float16, bfloat16 or int8; auto is float32 on a CPU, else 16 bits.
+        dtype: Multiply in float32, float16, bfloat16 or int8; auto is 16-bit except on a CPU.
         kernels: Run the pallas, cudnn or xla kernels; auto takes the first that suits the device.
         pinned_io: On a Hopper GPU, write ids into pinned memory and poll it for the logits.
         deterministic: Wait for each compile, so that the same command gives the same bits.
