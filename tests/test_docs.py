@@ -21,6 +21,7 @@ MANUAL = (
     "calibration",
     "experiments",
     "training",
+    "precision",
     "strategies",
     "checkpoints",
     "extending",
