@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from laya_jax.errors import ArgumentError, brief, require_choice
-from laya_jax.kernels import geglu, int8, norm, project, residual, rope
+from laya_jax.kernels import geglu, int8, lora, norm, project, residual, rope, training
 from laya_jax.kernels.attention import cudnn, hopper, splash, xla
 from laya_jax.kernels.derivatives import differentiable
 from laya_jax.kernels.mosaic import WGMMA_ROWS
@@ -39,6 +39,8 @@ class Backend:
         reason: Why these kernels were chosen.
         platform: "cpu", "gpu" or "tpu", which the ops are shaped for. By default, JAX's own.
         stopgap: The kernels that answer until these have compiled, if any do.
+        trains: Whether the ops are those that `train` uses, which are quicker under `grad` and
+            take no forward-mode derivative.
     """
 
     kernels: str = "xla"
@@ -47,6 +49,7 @@ class Backend:
     reason: str = dataclasses.field(default="", compare=False)
     platform: str = dataclasses.field(default_factory=jax.default_backend)
     stopgap: str | None = dataclasses.field(default=None, compare=False)
+    trains: bool = False
 
     @property
     def is_pallas(self) -> bool:
@@ -106,7 +109,7 @@ class Implementation(NamedTuple):
 
 
 def _xla_ops(backend: Backend) -> Ops:
-    product = int8.beside(apply_on_cpu if backend.platform == "cpu" else apply_linear)
+    product = lora.beside(int8.beside(apply_on_cpu if backend.platform == "cpu" else apply_linear))
     return Ops(
         partial(project.reference, product=product),
         partial(rope.reference, product=product),
@@ -122,6 +125,8 @@ def _xla_ops(backend: Backend) -> Ops:
 
 def _cudnn_ops(backend: Backend) -> Ops:
     plain = _xla_ops(backend)
+    if backend.trains:
+        return plain._replace(**training.with_cudnn(backend.dtype))
     # What is added to the stream stays float32, since it can pass the end of float16's range.
     ops = plain._replace(
         project=partial(project.reference, product=apply_narrow),
@@ -137,6 +142,9 @@ def _pallas_ops(backend: Backend) -> Ops:
     plain, cores = _xla_ops(backend), backend.cores
     if backend.platform == "tpu":
         return plain._replace(attention=differentiable(splash.attention, plain.attention))
+    if backend.trains:
+        ops = plain._replace(**training.with_pallas(backend.dtype, cores))
+        return ops._replace(token_multiple=WGMMA_ROWS, skips_masked_blocks=True)
 
     def plain_attention(qkv: jax.Array, plan: hopper.AttentionPlan, *, heads: int) -> jax.Array:
         return plain.attention(qkv, plan.mask, heads=heads)

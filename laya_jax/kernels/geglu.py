@@ -29,10 +29,14 @@ _LOG2_TAIL = (-0.00049162999, 0.00722398982, -0.0522096631, -0.459531636, -1.151
 
 def reference(x: Operand, gate_up: Affine, *, product: Product = apply_linear) -> Operand:
     """`gelu(gate) * up` in x's form, where gate and up are the halves of x's projection."""
-    gate, up = jnp.split(product(x, gate_up), 2, axis=-1)
-    # `jax.nn.gelu` goes through erfc, which takes several times as long as erf.
-    y = 0.5 * gate * (1 + jax.lax.erf(gate * math.sqrt(0.5))) * up
+    y = activated(product(x, gate_up))
     return int8.reference(y, dtype=x.dtype) if isinstance(x, Quantised) else y.astype(x.dtype)
+
+
+def activated(projection: jax.Array) -> jax.Array:
+    gate, up = jnp.split(projection, 2, axis=-1)
+    # `jax.nn.gelu` goes through erfc, which takes several times as long as erf.
+    return 0.5 * gate * (1 + jax.lax.erf(gate * math.sqrt(0.5))) * up
 
 
 def narrow(x: jax.Array, gate_up: Affine) -> jax.Array:

@@ -22,14 +22,22 @@ WIDEST_HEAD = 128
 
 
 def attention(qkv: jax.Array, mask: AttentionMask, *, heads: int) -> jax.Array:
+    # JAX's own rule for `vmap` takes the mask to have an entry for each head.
+    return _banded(sequential_vmap(_attend), qkv, mask, heads)
+
+
+def with_own_gradient(qkv: jax.Array, mask: AttentionMask, *, heads: int) -> jax.Array:
+    """With cuDNN's backward pass, and so with no `vmap` or forward-mode derivative."""
+    return _banded(_attend, qkv, mask, heads)
+
+
+def _banded(attend: Any, qkv: jax.Array, mask: AttentionMask, heads: int) -> jax.Array:
     # On lines of 512, copying the keys into a band costs all that it saves.
-    out = within_band(
-        _attend, Heads.of(qkv, mask, heads), block=128, most_share=0.4, may_branch=False
-    )
+    operands = Heads.of(qkv, mask, heads)
+    out = within_band(attend, operands, block=128, most_share=0.4, may_branch=False)
     return out.reshape(*qkv.shape[:2], -1)
 
 
-@sequential_vmap  # JAX's own rule takes the mask to have an entry for each head.
 def _attend(operands: Heads) -> jax.Array:
     q, k, v, queries, keys = operands
     mask = queries.sees(keys)[:, None]

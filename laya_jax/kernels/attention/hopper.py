@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import chex
 import jax
@@ -19,7 +19,7 @@ from laya_jax.kernels.mosaic import Ref, Span, spread
 
 HEAD_DIM = QUERY_BLOCK = 64
 _CROWDED_TOKENS = 2048
-_SCALE = math.log2(math.e) / math.sqrt(HEAD_DIM)  # The softmax runs in base 2.
+SCALE = math.log2(math.e) / math.sqrt(HEAD_DIM)  # The softmax runs in base 2.
 _Softmax = tuple[jax.Array, jax.Array, jax.Array]  # Weighted values, highest score, total weight.
 
 
@@ -51,16 +51,25 @@ class _Scratch(NamedTuple):
 
 
 def attention(qkv: jax.Array, plan: AttentionPlan, *, heads: int) -> jax.Array:
-    """A block is one warpgroup on one head; several share a core and overlap."""
+    return attend(qkv, plan, heads, with_totals=False)[0]
+
+
+def attend(qkv: jax.Array, plan: AttentionPlan, heads: int, *, with_totals: bool) -> list[Any]:
+    """The result, and if asked for, the base-2 logarithm of each softmax's denominator.
+
+    A block is one warpgroup on one head; several share a core and overlap.
+    """
     lines, length, width = *qkv.shape[:2], qkv.shape[2] // 3
     stages = min(2, length // plan.key_block)
     keys = mosaic.swizzled((stages, plan.key_block, HEAD_DIM), qkv.dtype)
     barriers = plgpu.Barrier(num_barriers=stages)
     queries = mosaic.swizzled((QUERY_BLOCK, HEAD_DIM), qkv.dtype)
+    out_types = [jax.ShapeDtypeStruct((lines, length, width), qkv.dtype)]
+    out_types += [jax.ShapeDtypeStruct((lines, heads, length), jnp.float32)] * with_totals
     return mosaic.kernel(
         _attend_block,
         name="attention",
-        out_type=jax.ShapeDtypeStruct((lines, length, width), qkv.dtype),
+        out_type=out_types,
         scratch_types=tuple(_Scratch(queries, keys, keys, plgpu.Barrier(), barriers, barriers)),
         grid=(lines, length // QUERY_BLOCK, heads),
         grid_names=("line", "block", "head"),
@@ -68,7 +77,7 @@ def attention(qkv: jax.Array, plan: AttentionPlan, *, heads: int) -> jax.Array:
 
 
 def _attend_block(qkv_ref: Ref, plan: AttentionPlan, out_ref: Ref, *refs: Ref) -> None:
-    scratch = _Scratch(*refs)
+    totals_refs, scratch = refs[: -len(_Scratch._fields)], _Scratch(*refs[-len(_Scratch._fields) :])
     (lines, length, width), stages = out_ref.shape, scratch.k.shape[0]
     # Last tokens first: those are the ones that the projection left in the cache.
     line = lines - 1 - lax.axis_index("line")
@@ -94,33 +103,35 @@ def _attend_block(qkv_ref: Ref, plan: AttentionPlan, out_ref: Ref, *refs: Ref) -
 
     for slot in range(stages):
         fetch(first + slot, slot)
-    query_ids = _load_ids(plan.mask, line, queries, axis=0)
+    query_ids = load_ids(plan.mask, line, queries, axis=0)
     plgpu.barrier_wait(scratch.q_loaded)
 
     def step(index: jax.Array, softmax: _Softmax) -> _Softmax:
         slot = lax.rem(index - first, stages)
-        key_ids = functools.partial(_load_ids, plan.mask, line, keys_of(index), axis=1)
+        key_ids = functools.partial(load_ids, plan.mask, line, keys_of(index), axis=1)
         # A lone block hides this load behind its product. Among many, it is better skipped.
         early = key_ids() if lines * length < _CROWDED_TOKENS else None
         scores = _scores(scratch, slot)
         scores = lax.cond(
             (index >= clear) & (index < clear_stop),
             lambda: scores,
-            lambda: _masked(scores, query_ids, early or key_ids(), plan.mask.window),
+            lambda: masked(scores, query_ids, early or key_ids(), plan.mask.window),
         )
         softmax = _accumulate(softmax, scores, scratch, slot)
         if plan.ranges is not None:
             fetch(index + stages, slot)
         return softmax
 
-    weighted, _, total = lax.fori_loop(first, stop, step, _empty_softmax())
+    weighted, highest, total = lax.fori_loop(first, stop, step, _empty_softmax())
+    for ref in totals_refs:
+        ref[line, lax.axis_index("head"), queries] = highest + jnp.log(total) * math.log2(math.e)
     scratch.q[...] = (weighted * spread(1 / total, weighted, 0)).astype(out_ref.dtype)
     plgpu.commit_smem()
     plgpu.copy_smem_to_gmem(scratch.q, out_ref.at[line, queries, q_columns])
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
 
-def _load_ids(mask: AttentionMask, line: Ref, span: Span, axis: int) -> list[jax.Array]:
+def load_ids(mask: AttentionMask, line: Ref, span: Span, axis: int) -> list[jax.Array]:
     """The global positions of some tokens, and their options if those matter."""
     refs: list[Ref] = [mask.global_positions, mask.options]
     return [mosaic.load_along(ref.at[line, span], axis) for ref in refs if ref is not None]
@@ -135,7 +146,7 @@ def _scores(scratch: _Scratch, slot: jax.Array) -> jax.Array:
     return pl.run_scoped(product, plgpu.ACC((QUERY_BLOCK, scratch.k.shape[1]), jnp.float32))
 
 
-def _masked(
+def masked(
     scores: jax.Array, query_ids: list[jax.Array], key_ids: list[jax.Array], window: int
 ) -> jax.Array:
     low, high = (spread(query_ids[0] + offset, scores, 0) for offset in (-window, window))
@@ -160,9 +171,9 @@ def _accumulate(
     softmax: _Softmax, scores: jax.Array, scratch: _Scratch, slot: jax.Array
 ) -> _Softmax:
     weighted, previous, total = softmax
-    highest = jnp.maximum(previous, scores.max(axis=1) * _SCALE)
+    highest = jnp.maximum(previous, scores.max(axis=1) * SCALE)
     decay = jnp.exp2(previous - highest)
-    weights = jnp.exp2(scores * _SCALE - spread(highest, scores, 0))
+    weights = jnp.exp2(scores * SCALE - spread(highest, scores, 0))
     total = total * decay + weights.sum(axis=1)
     weighted *= spread(decay, weighted, 0)
     operand = weights.astype(scratch.v.dtype)

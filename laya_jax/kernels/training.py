@@ -1,0 +1,64 @@
+"""The ops that a GPU trains with: 16-bit products throughout, and little kept for the backward pass.
+
+Unlike those that answer, they have reverse-mode derivatives only.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from laya_jax.kernels import geglu, lora, norm, project, residual, rope
+from laya_jax.kernels.attention import cudnn, hopper_backward
+from laya_jax.kernels.residual import Residual
+from laya_jax.kernels.rope import Rotation
+from laya_jax.kernels.weights import Affine, apply_narrow
+
+_product = lora.beside(apply_narrow)
+_rope = functools.partial(rope.reference, product=_product)
+
+
+def with_cudnn(dtype: str) -> dict[str, Any]:
+    """The fields of `Ops` that differ from the reference's."""
+
+    def read_normed(stream: Residual, affine: Affine, *, epsilon: float) -> tuple[Residual, Any]:
+        normed = jax.checkpoint(lambda *it: norm.layer_norm(*it, epsilon).astype(dtype))
+        return stream, normed(stream.total(), affine)
+
+    return {
+        "project": functools.partial(project.reference, product=_product),
+        "project_rope": _rope,
+        "project_geglu": _geglu,
+        "project_add": functools.partial(residual.add_reference, product=_product),
+        "read_normed": read_normed,
+        "attention": cudnn.with_own_gradient,
+    }
+
+
+def with_pallas(dtype: str, cores: int) -> dict[str, Any]:
+    def fused_rope(x: jax.Array, qkv: Affine, rotation: Rotation) -> jax.Array:
+        return rope.pallas(x, lora.merged(qkv), rotation, cores=cores)
+
+    return with_cudnn(dtype) | {
+        "project_rope": _with_gradient_of(_rope, fused_rope),
+        "attention": hopper_backward.attention,
+        "plan_attention": hopper_backward.plan_blocks,
+    }
+
+
+def _geglu(x: jax.Array, gate_up: Affine) -> jax.Array:
+    """Only the 16-bit projection is kept, and the rest is computed again."""
+    activated = jax.checkpoint(lambda y: geglu.activated(y.astype(jnp.float32)).astype(x.dtype))
+    return activated(_product(x, gate_up).astype(x.dtype))
+
+
+def _with_gradient_of(reference: Callable[..., Any], kernel: Callable[..., Any]) -> Any:
+    """For an op whose gradient needs only its operands, so that the reference's result is unused."""
+    op = jax.custom_vjp(kernel)
+    op.defvjp(
+        lambda *operands: (kernel(*operands), operands),
+        lambda operands, grad: jax.vjp(reference, *operands)[1](grad),
+    )
+    return op
