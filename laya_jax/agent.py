@@ -24,7 +24,8 @@ from laya_jax.checkpoints.checkpoint import Checkpoint, read_checkpoint
 from laya_jax.checkpoints.configs import TABLES
 from laya_jax.datasets.columns import TextColumns
 from laya_jax.datasets.inputs import given_states
-from laya_jax.errors import ArgumentError, brief, require_count, warn
+from laya_jax.errors import ArgumentError, brief, warn
+from laya_jax.inference.blanks import Blanks
 from laya_jax.inference.decoding import decode
 from laya_jax.inference.engine import Engine
 from laya_jax.inference.requests import Request, each_request, until_failure
@@ -35,7 +36,6 @@ from laya_jax.logits.table import Logits
 from laya_jax.logits.tabulate import tabulate
 from laya_jax.model.batch import Batch, unpacked
 from laya_jax.model.network import DecisionModel
-from laya_jax.prompt.chunks import Work
 from laya_jax.prompt.prompts import HeadMaxLen
 from laya_jax.prompt.questions import Questions
 from laya_jax.prompt.rows import PreparedQuestions
@@ -221,7 +221,9 @@ class Agent:
         """
         checked = list(check_states(given_states(states, text_column, questions)))
         prepared = self._prepare(questions, lang, max_len, head_max_len, min_confidence)
-        results = self._answer(((it, prepared) for it in checked), batch_size, len(questions))
+        work = ((state, prepared) for state in checked)
+        blanks = Blanks.for_batch(len(checked), prepared.questions)
+        results = self._engine.answer(work, batch_size, len(questions), blanks)
         return list(tracked(results, "answering", "texts", len(checked)))
 
     def predict_stream(
@@ -252,7 +254,8 @@ class Agent:
         checked = check_states(given_states(states, text_column, questions))
         prepared = self._prepare(questions, lang, max_len, head_max_len, min_confidence)
         work = ((state, prepared) for state in checked)
-        return until_failure(lambda good: self._answer(good, batch_size, len(questions)), work)
+        answer = self._engine.answer
+        return until_failure(lambda good: answer(good, batch_size, len(questions)), work)
 
     def predict_requests(
         self, requests: Iterable[Request], batch_size: int | None = None
@@ -276,7 +279,7 @@ class Agent:
 
         work = each_request(requests, planned)
         widest = max((len(prepared.rules) for _, prepared in work), default=1)
-        return list(self._answer(work, batch_size, widest))
+        return list(self._engine.answer(work, batch_size, widest))
 
     @explains_absent
     def predict_long(
@@ -313,7 +316,7 @@ class Agent:
             parse_state(state),
             engine.builder.tokenizer,
             windows,
-            lambda states: self._answer(
+            lambda states: engine.answer(
                 ((it, prepared) for it in states), batch_size, len(questions)
             ),
         )
@@ -362,9 +365,8 @@ class Agent:
         """
         prepared = self._engine.builder.prepare(questions, max_len, head_max_len)
         checked = list(check_states(given_states(states, text_column, questions)))
-        return tabulate(
-            self._engine.run((it, prepared) for it in checked), self.source, len(checked)
-        )
+        chunks = self._engine.run((state, prepared) for state in checked)
+        return tabulate(chunks, self.source, len(checked))
 
     def encode(
         self,
@@ -564,13 +566,6 @@ class Agent:
             rule_for(served, QuestionKey.of(it), lang, Wording.of(it), thresholds) for it in parsed
         ]
         return PreparedQuestions(parsed, prompts, rules)
-
-    def _answer(
-        self, work: Work, batch_size: int | None = None, rows_each: int = 1
-    ) -> Iterator[Result]:
-        unlimited = batch_size is None or (isinstance(batch_size, int) and batch_size <= 0)
-        max_rows = None if unlimited else require_count("batch_size", batch_size) * rows_each
-        return (result for done in self._engine.run(work, max_rows) for result in decode(*done))
 
     if not TYPE_CHECKING:
         __getattr__ = absent_attribute

@@ -1,8 +1,7 @@
 """From a chunk's logits to typed answers."""
 
-from typing import Any
-
 from laya_jax.calibration.rules import Rule
+from laya_jax.inference.blanks import AS_NEEDED, Blanks
 from laya_jax.inference.figures import Figures, figures_of
 from laya_jax.inference.results import Answer, CollapsedOptions, Result, Usage
 from laya_jax.logits.predictions import DECIMALS
@@ -13,25 +12,30 @@ from laya_jax.prompt.rows import PreparedQuestions, Rows
 MODEL_NAME = "laya-rl-agent"
 
 
-def decode(chunk: Chunk, outputs: Outputs) -> list[Result]:
+def decode(chunk: Chunk, outputs: Outputs, blanks: Blanks = AS_NEEDED) -> list[Result]:
     """The result for each state. No container but the results' own outlives its row."""
     rows, rules = chunk.rows, [rule for prepared in chunk.prepared for rule in prepared.rules]
     figures = figures_of(outputs, rules, rows.option_counts)
     results: list[Result] = []
     row = option = 0
     for prepared in chunk.prepared:
-        usage, answers = _usage(prepared, rows, row), {}
+        result, answers = blanks.new_dict(), blanks.new_dict()
+        result["model"], result["answers"] = MODEL_NAME, answers
+        result["usage"] = _usage(prepared, rows, row, blanks)
         for question in prepared.questions:
             options = slice(option, option := option + rows.option_counts[row])
-            answers[question.id] = _answer(question, rules[row], figures, row, options)
+            answers[question.id] = _answer(question, rules[row], figures, row, options, blanks)
             row += 1
-        results.append({"model": MODEL_NAME, "answers": answers, "usage": usage})
+        results.append(result)
     return results
 
 
-def _answer(question: Question, rule: Rule, figures: Figures, row: int, options: slice) -> Answer:
+def _answer(
+    question: Question, rule: Rule, figures: Figures, row: int, options: slice, blanks: Blanks
+) -> Answer:
     labels, shown, best = question.labels, figures.rounded[options], figures.best[row]
-    answer: Any = {"type": question.type}
+    answer, action = blanks.new_dict(), blanks.new_dict()
+    answer["type"], action["act_probability"] = question.type, figures.act_probabilities[row]
     if question.type == "noul":
         answer["noul"], answer["confidence"] = shown[1], shown[best]
     else:
@@ -40,14 +44,16 @@ def _answer(question: Question, rule: Rule, figures: Figures, row: int, options:
         else:
             p = figures.probabilities[options]
             answer["score"] = round(sum(level * share for level, share in enumerate(p)), DECIMALS)
-            answer["legend"] = dict(zip(labels, question.legend, strict=True))
-        answer["probabilities"] = dict(zip(labels, shown, strict=True))
+            answer["legend"] = legend = blanks.new_dict()
+            legend.update(zip(labels, question.legend, strict=True))
+        answer["probabilities"] = by_label = blanks.new_dict()
+        by_label.update(zip(labels, shown, strict=True))
         answer["confidence"] = figures.confidences[row]
     answer["answer_confidence"] = shown[best]
     if bins := rule.bins:
         index = int(figures.probabilities[options.start + best] * len(bins))
         answer["answer_confidence"] = round(bins[min(index, len(bins) - 1)], DECIMALS)
-    answer["action"] = {"act_probability": figures.act_probabilities[row]}
+    answer["action"] = action
 
     if rule.sets:
         members = _set(figures.probabilities[options], figures.conforms[options])
@@ -68,12 +74,12 @@ def _set(p: list[float], conforms: list[bool]) -> list[int]:
     return sorted(members, key=lambda index: -p[index])
 
 
-def _usage(prepared: PreparedQuestions, rows: Rows, first: int) -> Usage:
+def _usage(prepared: PreparedQuestions, rows: Rows, first: int, blanks: Blanks) -> Usage:
     """Of the state whose rows begin at `first`."""
     if not prepared.questions:
         return {"input_tokens": 0, "output_tokens": 0}
     tokens = dropped = 0
-    state_tokens, truncated, collapsed = rows.state_tokens[first], [], {}
+    state_tokens, truncated, collapsed = rows.state_tokens[first], blanks.new_list(), {}
     for row, question in enumerate(prepared.questions, first):
         tokens += rows.lengths[row]
         if rows.kept[row] < state_tokens:
@@ -85,14 +91,10 @@ def _usage(prepared: PreparedQuestions, rows: Rows, first: int) -> Usage:
                 distinct=prompt.distinct_options,
                 tokens_per_option=prompt.tokens_per_option,
             )
-    usage: Usage = {
-        "input_tokens": tokens,
-        "output_tokens": 0,
-        "state_tokens": state_tokens,
-        "state_tokens_dropped": dropped,
-        "truncated": dropped > 0,
-        "truncated_questions": truncated,
-    }
+    usage: Usage = blanks.new_dict()
+    usage["input_tokens"], usage["output_tokens"] = tokens, 0
+    usage["state_tokens"], usage["state_tokens_dropped"] = state_tokens, dropped
+    usage["truncated"], usage["truncated_questions"] = dropped > 0, truncated
     if collapsed:
         usage["options"] = collapsed
     return usage

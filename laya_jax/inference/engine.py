@@ -1,4 +1,4 @@
-"""A checkpoint on a device: from states and questions to finite logits in declared order."""
+"""A checkpoint on a device: from states and questions to finite logits, and to answers."""
 
 import collections
 import functools
@@ -16,6 +16,9 @@ from laya_jax._util.files import StrPath
 from laya_jax.checkpoints.checkpoint import Checkpoint
 from laya_jax.checkpoints.tensors import abstract_model, build_model
 from laya_jax.errors import ArgumentError, DeviceMemoryError, NonFiniteError, brief, require_count
+from laya_jax.inference.blanks import AS_NEEDED, Blanks
+from laya_jax.inference.decoding import decode
+from laya_jax.inference.results import Result
 from laya_jax.kernels.backend import choose_backend
 from laya_jax.model.network import DecisionModel
 from laya_jax.prompt.chunks import Chunk, Outputs, Work, tokenised
@@ -66,11 +69,12 @@ class Engine:
         work: Work,
         max_rows: int | None = None,
         job_tokens: int | None = None,
+        may_pause: bool = False,
         cut_every: int | None = None,
     ) -> Iterator[tuple[Chunk, Outputs]]:
         """The work in chunks, in order, each with its logits. It is drawn a few steps ahead.
 
-        A chunk ends after each multiple of `cut_every` states. `Runner.run` takes the other two.
+        A chunk ends after each multiple of `cut_every` states. `Runner.run` takes the others.
         """
         running: collections.deque[Chunk] = collections.deque()
         step_tokens = self.runner.ladder.batched[-1].tokens
@@ -81,12 +85,24 @@ class Engine:
                 yield chunk.rows
 
         done = 0
-        for outputs in self.runner.run(rows(), max_rows, job_tokens):
+        for outputs in self.runner.run(rows(), max_rows, job_tokens, may_pause):
             chunk = running.popleft()
             if not outputs.is_finite:
                 yield from self._rerun_non_finite(chunk, outputs, done)
             yield chunk, outputs
             done += len(chunk.states)
+
+    def answer(
+        self, work: Work, batch_size: int | None, rows_each: int, blanks: Blanks = AS_NEEDED
+    ) -> Iterator[Result]:
+        """Each state's result, in steps of at most `batch_size` states of `rows_each` rows.
+
+        A caller who keeps all the results passes `blanks` for them.
+        """
+        unlimited = batch_size is None or (isinstance(batch_size, int) and batch_size <= 0)
+        max_rows = None if unlimited else require_count("batch_size", batch_size) * rows_each
+        chunks = self.run(work, max_rows, may_pause=blanks is not AS_NEEDED)
+        return (result for chunk, outputs in chunks for result in decode(chunk, outputs, blanks))
 
     def warm_up(self, shapes: Iterable[Sequence[int]] | None) -> float:
         start, ladder = time.perf_counter(), self.runner.ladder

@@ -1,6 +1,5 @@
 """A call's work in chunks of about a step each, tokenised ahead of need."""
 
-import collections
 import contextlib
 import functools
 import itertools
@@ -21,7 +20,6 @@ _Untokenised = tuple[list[CheckedState], list[PreparedQuestions]]
 # The tokenizer makes an object for each text, and 700 at once would set off a garbage collection.
 _MAX_STATES = 512
 _CHARS_PER_TOKEN = 6  # More than most text has, so that the first chunk usually fills a step.
-_CHUNKS_AHEAD = 2
 
 
 class Chunk(NamedTuple):
@@ -100,9 +98,10 @@ def _tokenised_ahead(builder: RowBuilder, parts: Iterator[_Untokenised]) -> Iter
 
     started = map(start, parts)
     try:
-        ahead = collections.deque(itertools.islice(started, _CHUNKS_AHEAD))
-        while ahead:
-            yield ahead.popleft()()
-            ahead.extend(itertools.islice(started, _CHUNKS_AHEAD + 1 - len(ahead)))
+        finish = next(started)
+        for following in started:  # Queued before the wait, so that the helper is never idle.
+            yield finish()
+            finish = following
+        yield finish()
     finally:
         pool.shutdown(wait=False, cancel_futures=True)

@@ -34,6 +34,8 @@ from laya_jax.runtime.transfers import StagedInput, transfers_for
 
 _is_abandoned = contextvars.ContextVar[Callable[[], bool] | None]("is_abandoned", default=None)
 _STEPS_IN_FLIGHT = 3
+# Keeps an accelerator busy through a full garbage collection, which takes a few steps' time.
+_STEPS_THROUGH_A_PAUSE = 10
 _COMPILES_AT_ONCE = 4
 _SPARE_TOKENS = 8192  # Waiting rows beyond a step's worth, from which to fill its gaps.
 
@@ -168,22 +170,27 @@ class Runner:
                 return
 
     def run(
-        self, chunks: Iterable[Rows], max_rows: int | None = None, job_tokens: int | None = None
+        self,
+        chunks: Iterable[Rows],
+        max_rows: int | None = None,
+        job_tokens: int | None = None,
+        may_pause: bool = False,
     ) -> Iterator[Outputs]:
         """Each chunk's logits, in order. Chunks are drawn only as they are needed.
 
         `job_tokens` is the rough size of a job that may be resumed, of which these rows are a part.
+        `may_pause` says that the caller keeps enough objects to set off a full garbage collection.
         """
         loaded, queue, source = self._current(), RowQueue(), iter(chunks)
         pending: collections.deque[_PendingStep] = collections.deque()
-        previous = None
+        previous, max_steps = None, self._max_steps_in_flight(may_pause)
         while True:
             step_tokens = self.ladder.batched[-1].tokens
             window = step_tokens + _SPARE_TOKENS
             # An idle GPU loses more by waiting for spare rows than by a few gaps.
             is_hurried = previous is None and step_tokens >= _SPARE_TOKENS
             queue.top_up(source, step_tokens + 1 if is_hurried else window)
-            if queue.waiting_tokens and len(pending) < _STEPS_IN_FLIGHT:
+            if queue.waiting_tokens and len(pending) < max_steps:
                 stop_if_abandoned()
                 sizes = queue.oldest(window, max_rows)
                 choice = self._choose(loaded.scheduler, sizes, previous, job_tokens)
@@ -198,6 +205,10 @@ class Runner:
                 return
             while outputs := queue.pop_finished():
                 yield outputs
+
+    def _max_steps_in_flight(self, may_pause: bool) -> int:
+        is_deep = may_pause and self.placement.devices[0].platform != "cpu"
+        return _STEPS_THROUGH_A_PAUSE if is_deep else _STEPS_IN_FLIGHT
 
     def _current(self) -> _Loaded:
         """Take up any weights that were changed in place since the last call."""

@@ -29,7 +29,7 @@ from laya_jax.runtime.devices import Placement
 
 Step = Callable[[Any, jax.Array], jax.Array]  # From weights and ids to logits.
 
-_KEPT_PER_BUCKET = 4
+_KEPT_PER_BUCKET = 12  # More than one call ever has in flight.
 _MAX_POLLED_TOKENS = 2048  # Larger steps take so long that a wake-up is nothing beside them.
 _POLL_SECONDS, _CHECK_SECONDS = 0.005, 1.0
 _PINNED_JAX_VERSIONS = ("0.11.2",)

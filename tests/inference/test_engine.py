@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import laya_jax
+from laya_jax.runtime.runner import Runner
 from laya_jax.runtime.transfers import Transfers
 from tests.support.requests import NOUL, QUESTIONS, choice, text_of
 from tests.support.standins import ROOT
@@ -53,6 +54,16 @@ def test_no_container_is_kept_for_each_row_but_the_results(small, monkeypatch, n
     # A result is six dicts and a list. Older Pythons leave two of the dicts untracked.
     allowed -= 2 * (allowed and not gc.is_tracked({"a": 0.5}))
     assert containers_at_peak(monkeypatch, call) < (allowed + 0.5) * len(states)
+
+
+@pytest.mark.skipif(gc.is_tracked({}), reason="this Python tracks empty dicts too")
+def test_a_batchs_dicts_are_not_promoted_towards_a_full_collection(small):
+    states = ["the chain"] * 6000
+    small.predict_batch(states[:1000], ASKED)
+    gc.collect()
+    results = small.predict_batch(states, ASKED)
+    oldest = set(map(id, gc.get_objects(2)))
+    assert sum(id(result) in oldest for result in results) < len(states) / 10
 
 
 def test_one_request_starts_no_thread(small, monkeypatch):
@@ -103,3 +114,12 @@ run()
 threading.Thread(target=lambda: threading.main_thread().join() or print(run())).start()
 """
     assert subprocess.check_output([sys.executable, "-c", program], cwd=ROOT).split() == [b"200"]
+
+
+def test_a_deep_queue_of_steps_gives_the_same_results(small, monkeypatch):
+    states = [text_of(1 + n % 90) for n in range(1000)]
+    expected, asked = small.predict_batch(states, NOUL), []
+    monkeypatch.setattr(Runner, "_max_steps_in_flight", lambda _, it: asked.append(it) or 10)
+    assert small.predict_batch(states, NOUL) == expected
+    next(small.predict_stream(states, NOUL))
+    assert asked == [True, False]
