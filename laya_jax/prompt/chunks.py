@@ -17,7 +17,6 @@ from laya_jax.prompt.tokenizer import BATCH_CHARS
 Work = Iterable[tuple[CheckedState, PreparedQuestions]]
 _Untokenised = tuple[list[CheckedState], list[PreparedQuestions]]
 
-# The tokenizer makes an object for each text, and 700 at once would set off a garbage collection.
 _MAX_STATES = 512
 _CHARS_PER_TOKEN = 6  # More than most text has, so that the first chunk usually fills a step.
 

@@ -18,6 +18,8 @@ from laya_jax.prompt.words import WordCache, splits_at_spaces
 # The library needs about 150 bytes for each character it holds, so long texts go in pieces.
 PIECE_CHARS = 65_536
 BATCH_CHARS = 4 * PIECE_CHARS
+# It makes two containers for each text, and 700 at once would set off a garbage collection.
+_BATCH_TEXTS = 256
 # A single space between two words starts a new token in byte-level and Metaspace tokenizers alike.
 _WORD_GAP = re.compile(r"(?<=\w) (?=\w)")
 _REMEMBERED = 20_000
@@ -69,7 +71,8 @@ class Tokenizer:
         # Several texts are spread over the library's threads. One cannot be.
         if len(cleaned) == 1 and self._words:
             return map(self._words.encode, cleaned)
-        if len(cleaned) > 1 and sum(map(len, cleaned)) > BATCH_CHARS + PIECE_CHARS:
+        is_long = len(cleaned) > 1 and sum(map(len, cleaned)) > BATCH_CHARS + PIECE_CHARS
+        if is_long or len(cleaned) > _BATCH_TEXTS:
             middle = len(texts) // 2
             halves = map(self.encode_each, (texts[:middle], texts[middle:]))
             return itertools.chain.from_iterable(halves)

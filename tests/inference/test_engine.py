@@ -56,14 +56,21 @@ def test_no_container_is_kept_for_each_row_but_the_results(small, monkeypatch, n
     assert containers_at_peak(monkeypatch, call) < (allowed + 0.5) * len(states)
 
 
-@pytest.mark.skipif(gc.is_tracked({}), reason="this Python tracks empty dicts too")
-def test_a_batchs_dicts_are_not_promoted_towards_a_full_collection(small):
-    states = ["the chain"] * 6000
-    small.predict_batch(states[:1000], ASKED)
-    gc.collect()
-    results = small.predict_batch(states, ASKED)
-    oldest = set(map(id, gc.get_objects(2)))
-    assert sum(id(result) in oldest for result in results) < len(states) / 10
+@pytest.mark.skipif(gc.is_tracked({}), reason="this Python's collector has other rules")
+@pytest.mark.parametrize("name", ["logits", "predict_batch"])
+def test_chunks_set_off_no_collections(small_folder, monkeypatch, name):
+    """Those would promote the results so far, and enough promotions set off a full one."""
+    call = getattr(laya_jax.load(small_folder, "cpu", token_budget=16_384), name)
+    states, collections, counts, read = ["the"] * 8000, [], [], Transfers.read
+    call(states[:1000], ASKED)
+    monkeypatch.setattr(Transfers, "read", lambda *it: counts.append(len(collections)) or read(*it))
+    gc.callbacks.append(note := lambda phase, _: phase == "stop" and collections.append(phase))
+    try:
+        call(states, ASKED)
+    finally:
+        gc.callbacks.remove(note)
+    assert len(counts) > 8
+    assert len(collections) - counts[1] <= 4  # By the second step, the blanks are made.
 
 
 def test_one_request_starts_no_thread(small, monkeypatch):
