@@ -23,9 +23,9 @@ def decode(chunk: Chunk, outputs: Outputs, blanks: Blanks = AS_NEEDED) -> list[R
         result["model"], result["answers"] = MODEL_NAME, answers
         result["usage"] = _usage(prepared, rows, row, blanks)
         for question in prepared.questions:
-            options = slice(option, option := option + rows.option_counts[row])
+            options = slice(option, option + rows.option_counts[row])
             answers[question.id] = _answer(question, rules[row], figures, row, options, blanks)
-            row += 1
+            row, option = row + 1, options.stop
         results.append(result)
     return results
 

@@ -76,7 +76,8 @@ def fill(
     for number, line in enumerate(lines):
         if not line:
             continue
-        tokens, others, lengths = [], [], []
+        tokens: list[Ids] = []
+        others, lengths = [], []
         for row in line:
             prompt, first, size = rows.prompts[row], rows.state_starts[row], rows.lengths[row]
             template, closing = _template(prompt)

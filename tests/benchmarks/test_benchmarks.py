@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from benchmarks import calibrators, check, comparisons, intervals, report
+from benchmarks import calibrators, check, comparisons, host, intervals, report
 from benchmarks.contenders import Contender, ours
 from benchmarks.workloads import Texts, passages
 from laya_jax.kernels.backend import BACKENDS, Implementation
@@ -61,6 +61,15 @@ def test_the_documented_figures_are_those_of_the_saved_samples(name):
     rows = [line for line in markdown(samples).splitlines() if line.startswith("|")]
     assert rows
     assert [row for row in rows if row not in documented] == []
+
+
+def test_the_host_section_repeats_its_texts_and_makes_a_table(agent, monkeypatch):
+    monkeypatch.setattr(host, "MIN_ROWS", 5)
+    monkeypatch.setattr("laya_jax.load", lambda _: agent)
+    monkeypatch.setattr(type(agent), "warmup", lambda _: 0.0)
+    found = json.loads(json.dumps(host.measure(["a", "b"])))
+    assert (found["rows"], len(found["calls"]["logits"]["seconds"])) == (6, 5)
+    assert "`predict_batch`" in report.Report({"environment": {"device": ""}}).host(found)
 
 
 @pytest.mark.slow
