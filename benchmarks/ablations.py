@@ -58,8 +58,8 @@ def _launch_and_wait() -> Callable[..., Any]:
     launch = runner.Runner._dispatch
 
     def waiting(*arguments: Any) -> Any:
-        step = launch(*arguments)
-        step.output.block_until_ready()
+        if step := launch(*arguments):
+            step.output.block_until_ready()
         return step
 
     return waiting

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -222,12 +223,11 @@ class _Evaluation:
         resumed = sum(len(self.chunks[number]) for number in tables)
         progress(resumed, total)
 
-        done = resumed
+        counts = itertools.count(resumed + 1)
 
-        def count_done(count: int) -> None:
-            nonlocal done
-            done += count
-            progress(done, total)
+        def count_done(examples: int) -> None:
+            for done in itertools.islice(counts, examples):  # A callback may watch for one count.
+                progress(done, total)
 
         indices = [index for number in waiting for index in self.chunks[number]]
         examples, asked = [self.examples[index] for index in indices], self._asked(indices)
