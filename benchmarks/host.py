@@ -14,8 +14,9 @@ MIN_ROWS, TURNS = 20_000, 5
 
 
 def measure(texts: Sequence[Any]) -> dict[str, Any]:
-    agent, states = laya_jax.load("demo"), list(texts) * math.ceil(MIN_ROWS / len(texts))
-    agent.warmup()
+    # Which compiles just the buckets that the calls need, and none while they are timed.
+    agent = laya_jax.load("demo", deterministic=True)
+    states = list(texts) * math.ceil(MIN_ROWS / len(texts))
     agent.logits(states, QUESTIONS)
     tokens = agent.stats.tokens
     calls: dict[str, Any] = {}

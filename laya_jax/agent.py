@@ -65,6 +65,7 @@ class Agent:
         lang_temperatures: For each language, `temperature` and `temperature_by_options`.
         calibration: What `load_calibration` takes, in place of the checkpoint's temperatures.
         dtype: The type of matrix operands. "auto" is float32 on a CPU and 16-bit elsewhere.
+            "int8" is quicker on a Hopper GPU, and changes a few close answers.
         kernels: "pallas", "cudnn", "xla", or "auto" for the first of those that suits the device.
         devices: Several devices to split batches over: "all", a count, a list or a mesh.
         token_budget: The most tokens in one step on one device, which bounds its memory.
@@ -408,7 +409,7 @@ class Agent:
         return self._engine.warm_up(shapes)
 
     def load_calibration(self, path: CalibrationSource) -> None:
-        """Serve a calibration from now on, with a warning if it was fitted for other weights.
+        """Serve a calibration from now on, with a warning if it was for other weights or `dtype`.
 
         Args:
             path: A calibration file of ours or upstream's, a `Fit`, or a `Calibration`.

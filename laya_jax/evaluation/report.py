@@ -27,7 +27,7 @@ from laya_jax.evaluation.provenance import (
     mismatch_notes,
     predicted,
 )
-from laya_jax.evaluation.settings import measuring, require_settings as require_settings
+from laya_jax.evaluation.settings import measuring
 from laya_jax.evaluation.slices import MAX_SLICES, measure_slices, slices_of, title_of
 from laya_jax.logits.examples import data_frame, example_columns
 from laya_jax.logits.predictions import Predictions

@@ -30,7 +30,8 @@ from laya_jax.evaluation.chunks import (
     share_of,
 )
 from laya_jax.evaluation.labelling import labelled_table, with_data
-from laya_jax.evaluation.report import Report, require_settings
+from laya_jax.evaluation.report import Report
+from laya_jax.evaluation.settings import require_settings
 from laya_jax.evaluation.variants import Variants, read_variants, reworded
 from laya_jax.logits import archive
 from laya_jax.logits.table import Logits

@@ -34,7 +34,7 @@ class Backend:
 
     Attributes:
         kernels: "xla", "cudnn" or "pallas".
-        dtype: The type of matrix operands. "int8" applies to the encoder's large products alone.
+        dtype: The type of matrix operands. "int8" applies to the largest products alone.
         cores: The GPU's streaming multiprocessors, which persistent kernels fill exactly once.
         reason: Why these kernels were chosen.
         platform: "cpu", "gpu" or "tpu", which the ops are shaped for. By default, JAX's own.
@@ -124,7 +124,7 @@ def _cudnn_ops(backend: Backend) -> Ops:
     plain = _xla_ops(backend)
     # What is added to the stream stays float32, since it can pass the end of float16's range.
     ops = plain._replace(
-        project=partial(project.reference, product=apply_narrow),
+        project=partial(project.reference, product=int8.beside(apply_narrow)),
         attention=differentiable(cudnn.attention, plain.attention),
     )
     if backend.dtype == "int8":

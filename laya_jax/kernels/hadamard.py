@@ -7,6 +7,7 @@ channel of every slice of 128.
 
 import functools
 import operator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -30,7 +31,9 @@ def padded(x: jax.Array) -> jax.Array:
 def reference(x: jax.Array) -> jax.Array:
     """Rotate the last axis, once it is `padded`. The result is float32."""
     slices = padded(x).astype(jnp.float32).reshape(*x.shape[:-1], -1, SLICE)
-    across = functools.reduce(np.kron, map(_hartley, _factors(slices.shape[-2])), np.eye(1))
+    across: Any = np.eye(1)
+    for size in _factors(slices.shape[-2]):
+        across = np.kron(across, _hartley(size))
     mixed = multiply("...sc,ts->...tc", slices, jnp.asarray(across, jnp.float32))
     groups = mixed.reshape(*x.shape[:-1], -1, len(_WITHIN))
     return multiply("...c,dc->...d", groups, jnp.asarray(_WITHIN)).reshape(*x.shape[:-1], -1)

@@ -69,13 +69,13 @@ def reference(x: jax.Array, *, dtype: DTypeLike | None = None) -> Quantised:
 def pallas(x: jax.Array, *, dtype: DTypeLike | None = None, is_begun: bool = False) -> Quantised:
     """`is_begun` says that x has had the rotation's first stage."""
 
-    def body(span: Span, x_ref: Ref, *out_refs: Ref) -> None:
-        store(*out_refs, span, warps.load(x_ref, span), is_begun=is_begun)
+    def body(span: Span, x_ref: Ref, values_ref: Ref, scales_ref: Ref) -> None:
+        store(values_ref, scales_ref, span, warps.load(x_ref, span), is_begun=is_begun)
 
     wide = hadamard.padded(x)
     flat = warps.sliced(wide.reshape(-1, wide.shape[-1]))
-    outputs = warps.kernel(body, len(flat), name="quantise", out_type=out_types(flat))(flat)
-    return from_kernel(*outputs, wide.shape, dtype or x.dtype)
+    kernel = warps.kernel(body, len(flat), name="quantise", out_type=out_types(flat))
+    return from_kernel(kernel(flat), wide.shape, dtype or x.dtype)
 
 
 def out_types(like: jax.Array) -> list[jax.ShapeDtypeStruct]:
@@ -97,9 +97,8 @@ def store(
     warps.store(values_ref, span, rounded)
 
 
-def from_kernel(
-    values: jax.Array, scales: jax.Array, shape: tuple[int, ...], dtype: DTypeLike
-) -> Quantised:
+def from_kernel(outputs: list[jax.Array], shape: tuple[int, ...], dtype: DTypeLike) -> Quantised:
+    values, scales = outputs
     return Quantised(values.reshape(shape), scales.reshape(shape[:-1]), jnp.dtype(dtype))
 
 

@@ -62,10 +62,8 @@ def quantised_pallas(
         stream, normed = reference(stream, norm, epsilon=epsilon, dtype="float32")
         return stream, int8.pallas(normed, dtype=dtype)
     out_types = int8.out_types(_flat(stream.summed))
-    stream, (values, scales) = _by_warps(
-        stream, norm, epsilon, "read_quantised", out_types, int8.store
-    )
-    return stream, int8.from_kernel(values, scales, shape, dtype)
+    stream, outputs = _by_warps(stream, norm, epsilon, "read_quantised", out_types, int8.store)
+    return stream, int8.from_kernel(outputs, shape, dtype)
 
 
 def _by_blocks(

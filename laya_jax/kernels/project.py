@@ -5,6 +5,7 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 
+from laya_jax.kernels.int8 import Operand
 from laya_jax.kernels.matmul import Finish, project_tokens
 from laya_jax.kernels.tiles import Tiles
 from laya_jax.kernels.weights import Affine, Product, apply_linear
@@ -24,14 +25,14 @@ TILES = {
 
 
 def reference(
-    x: jax.Array, linear: Affine, *, activation: Activation = None, product: Product = apply_linear
+    x: Operand, linear: Affine, *, activation: Activation = None, product: Product = apply_linear
 ) -> jax.Array:
     """`activation(x @ kernel.T + bias)` in x's type."""
     y = product(x, linear)
     return (jax.nn.relu(y) if activation else y).astype(x.dtype)
 
 
-def pallas(x: jax.Array, linear: Affine, *, cores: int, activation: Activation = None) -> jax.Array:
+def pallas(x: Operand, linear: Affine, *, cores: int, activation: Activation = None) -> jax.Array:
     def relu(_: object) -> Finish:
         return lambda _, product: jnp.maximum(product, 0.0)
 

@@ -61,7 +61,7 @@ class HeadLayer(nnx.Module):
         dropout: Dropout | None = None,
     ) -> Residual:
         """With `keep` [B, N], only those tokens are carried past attention and returned."""
-        stream, x = self.attention_norm.read(stream, backend)
+        stream, x = self.attention_norm.read_quantised(stream, backend)
         x = backend.ops.project(x, self.qkv.affine)
         x = backend.ops.attention(x, plan, heads=self.heads)
         if keep is not None:
@@ -69,10 +69,10 @@ class HeadLayer(nnx.Module):
         x = dropout.at(0)(x) if dropout else x
         stream = backend.ops.project_add(stream, x, self.out.affine)
 
-        stream, x = self.mlp_norm.read(stream, backend)
+        stream, x = self.mlp_norm.read_quantised(stream, backend)
         x = backend.ops.project(x, self.up.affine, activation="relu")
         x = dropout.at(1)(x) if dropout else x
-        return backend.ops.project_add(stream, x, self.down.affine)
+        return backend.ops.project_add(stream, backend.ops.quantise(x), self.down.affine)
 
 
 class Scorer(nnx.Module):

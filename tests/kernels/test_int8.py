@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from laya_jax import ArgumentError
-from laya_jax.kernels import geglu, hadamard, int8, residual, rope
+from laya_jax.kernels import geglu, hadamard, int8, project, residual, rope
 from laya_jax.kernels.matmul import matmul
 from laya_jax.kernels.residual import Residual
 from laya_jax.kernels.rope import Rotation
@@ -54,7 +54,7 @@ def test_the_rotation_keeps_products_and_spreads_every_channel(width):
     assert np.abs(rotation).max() <= (0.25 if width < 768 else 0.16)
 
 
-@pytest.mark.parametrize("width", [192, 768, 2624])
+@pytest.mark.parametrize("width", [192, 768, 2624, 4096])
 def test_quantise(backend, width):
     x = normal(1, 8, width, dtype="float16").at[0, 3, 5].set(3000)
     quantised = backend.ops.quantise(x)
@@ -115,7 +115,12 @@ def test_each_projection_is_its_float_form_on_the_restored_operands(backend, mon
     weights = int8.reference(linear(384, 128, "float16").weight)
     floats = jnp.asarray(restored(x), "float32"), Affine(jnp.asarray(restored(weights), "float32"))
     ops, operands = backend.ops, (x, Affine(weights))
+    bias = normal(384)
     for actual, expected in (
+        (
+            ops.project(x, Affine(weights, bias), activation="relu"),
+            project.reference(floats[0], floats[1]._replace(bias=bias), activation="relu"),
+        ),
         (ops.project_rope(*operands, rotation), rope.reference(*floats, rotation)),
         (ops.project_add(stream, *operands).total(), stream.summed + product(*floats)),
     ):
