@@ -10,7 +10,9 @@ from flax import nnx
 import laya_jax
 from laya_jax.kernels import hadamard
 from laya_jax.kernels.int8 import Quantised
+from laya_jax.kernels.residual import Residual
 from laya_jax.runtime.program import served
+from tests.support.arrays import assert_close, f64, normal
 from tests.support.outliers import MEASURED, write_with_outliers
 from tests.support.requests import QUESTIONS, text_of
 from tests.support.standins import BYTE_LEVEL, FULL_SIZE, TINY
@@ -69,18 +71,24 @@ def test_the_rotation_is_what_keeps_int8_close(eight, exact, folder, monkeypatch
     assert np.sqrt(np.mean(np.square(found - expected)[batch.markers >= 0])) > 1.5 * rotated
 
 
-def test_steps_read_weights_that_were_quantised_once_and_the_model_keeps_its_own(eight, exact):
+def test_steps_read_weights_that_were_quantised_once_and_the_model_keeps_its_own(eight):
     prepared, layer = served(eight.model), eight.model.encoder.layers[1]
     assert layer.down.kernel[...].dtype == np.float16
     kernel = prepared.encoder.layers[1].down.kernel.get_value()
     assert isinstance(kernel, Quantised)
     assert (kernel.values.dtype, kernel.shape) == (np.int8, (256, 384))
 
-    batch = eight.encode(TEXTS[:1], QUESTIONS)
-    run = jax.jit(lambda model: model(batch).logits)
-    # They are not equal, since a last bit decides the rounding of a value that lies between steps.
-    once, each_time, expected = map(run, (prepared, eight.model, exact.model))
-    assert np.abs(once - each_time).max() < 0.5 * np.abs(once - expected).max()
+    # Op by op, since over many layers a last bit's rounding grows as large as int8's own error.
+    x = eight.backend.ops.quantise(normal(1, 4, 256, dtype="float16"))
+
+    def projections(model):
+        ops, layer, head = model.backend.ops, model.encoder.layers[1], model.head[0]
+        hidden = ops.project_geglu(x, layer.gate_up.affine)
+        down = ops.project_add(Residual(np.float32(0)), hidden, layer.down.affine).total()
+        return down, ops.project(x, layer.qkv.affine), ops.project(x, head.up.affine)
+
+    for once, each_time in zip(projections(prepared), projections(eight.model), strict=True):
+        assert_close(once, f64(each_time), "float16")
 
 
 def test_an_edit_is_quantised_too(folder, exact):
