@@ -94,7 +94,8 @@ def test_steps_read_weights_that_were_quantised_once_and_the_model_keeps_its_own
 def test_an_edit_is_quantised_too(folder, exact):
     agents = [laya_jax.load(folder, "cpu", dtype=name) for name in ("int8", "float32")]
     for agent in agents:
-        agent.model.encoder.layers[2].down.kernel[...] *= -2
+        for layer in agent.model.encoder.layers:
+            layer.qkv.kernel[...] *= -2
     assert error(*agents) < 0.1 * error(agents[1], exact)
 
 
