@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -29,7 +30,8 @@ from laya_jax.evaluation.chunks import (
     share_of,
 )
 from laya_jax.evaluation.labelling import labelled_table, with_data
-from laya_jax.evaluation.report import Report, require_settings
+from laya_jax.evaluation.report import Report
+from laya_jax.evaluation.settings import require_settings
 from laya_jax.evaluation.variants import Variants, read_variants, reworded
 from laya_jax.logits import archive
 from laya_jax.logits.table import Logits
@@ -222,12 +224,11 @@ class _Evaluation:
         resumed = sum(len(self.chunks[number]) for number in tables)
         progress(resumed, total)
 
-        done = resumed
+        counts = itertools.count(resumed + 1)
 
-        def count_done(count: int) -> None:
-            nonlocal done
-            done += count
-            progress(done, total)
+        def count_done(examples: int) -> None:
+            for done in itertools.islice(counts, examples):  # A callback may watch for one count.
+                progress(done, total)
 
         indices = [index for number in waiting for index in self.chunks[number]]
         examples, asked = [self.examples[index] for index in indices], self._asked(indices)
