@@ -108,7 +108,37 @@ class DecisionModel(nnx.Module):
         chex.assert_shape(
             embeddings, shape, custom_message="embeddings", exception_type=ArgumentError
         )
-        encoded, encoder_states = self.encoder(embeddings, batch, self.backend)
+        encoded, states = self.encoder(embeddings, batch, self.backend)
+        output = self.score(batch, encoded, return_hidden=return_hidden, dropout=dropout)
+        hidden = output.hidden and output.hidden._replace(encoder=tuple(states))
+        return output._replace(hidden=hidden)
+
+    @jax_defaults()
+    def score(
+        self,
+        batch: Batch,
+        encoded: jax.Array,
+        *,
+        return_hidden: bool = False,
+        dropout: Dropout | None = None,
+    ) -> Output:
+        """Run all that follows the encoder, so that a frozen encoder need run only once.
+
+        Args:
+            batch: What `agent.encode` returns.
+            encoded: [B, L, D], as in `model(batch, return_hidden=True).hidden.encoded`.
+            return_hidden, dropout: As for calling the model.
+
+        Returns:
+            What calling the model returns, except that `hidden.encoder` is empty.
+
+        Raises:
+            InputTypeError: If `batch` is of another type.
+            ArgumentError: If `encoded` does not have the batch's shape and the model's width.
+        """
+        require_type("batch", batch, Batch, "agent.encode(states, questions)")
+        shape = (*batch.tokens.shape, self.config.width)
+        chex.assert_shape(encoded, shape, custom_message="encoded", exception_type=ArgumentError)
         read, head_states = self._run_head(encoded, batch, dropout, every_token=return_hidden)
 
         options, rows = batch.markers.shape[1], batch.starts.shape[1]
@@ -118,7 +148,7 @@ class DecisionModel(nnx.Module):
         owns = row_of_option[:, None, :] == take(batch.segments, batch.starts)[:, :, None]
         action_logits = self.action(read.total()[:, options : options + rows], logits, owns)
 
-        hidden = HiddenStates(tuple(encoder_states), encoded, tuple(head_states))
+        hidden = HiddenStates((), encoded, tuple(head_states))
         return Output(logits, action_logits, hidden if return_hidden else None)
 
     def _run_head(
