@@ -208,6 +208,19 @@ class Report:
             ["", "Tokens/s", "Ours over it", "Peak GB", "To the first epoch's end, s"], rows
         )
 
+    def frozen_encoder(self, values: dict[str, Any]) -> str:
+        one = values["runs"][0]
+        rows = [
+            [
+                *(run["epochs"], f"{run['seconds']:.0f}", f"{run['seconds'] / one['seconds']:.2f}"),
+                f"{run['cpu_seconds']:.0f}",
+                f"{run['cpu_seconds'] / one['cpu_seconds']:.2f}",
+            ]
+            for run in values["runs"]
+        ]
+        title = f"Epochs of {values['rows']} rows"
+        return table([title, "Whole call, s", "Over one epoch", "CPU time, s", "Over one"], rows)
+
     def serving(self, runs: dict[str, Any]) -> str:
         def rate(run: dict[str, Any]) -> float:
             return run["answered"] / run["seconds"]

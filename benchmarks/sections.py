@@ -24,6 +24,7 @@ from benchmarks import (
     check,
     contenders,
     evaluation,
+    frozen_encoder,
     host,
     kernels,
     precisions,
@@ -272,8 +273,9 @@ SECTIONS: dict[str, Callable[[Bench], Any]] = {
     "baseline": against_baseline,
     "stream": lambda bench: bench.in_a_new_process("stream", 100_000),
     "training": lambda bench: training.measure(bench.model),
+    "frozen_encoder": lambda bench: frozen_encoder.measure(bench.model),
     "serving": lambda bench: serving.measure(bench.model, bench.texts, bench.scratch / "steps"),
     "refit": lambda bench: refit.measure(),
 }
-ON_A_GPU = tuple(name for name in SECTIONS if name != "refit")
-ON_A_CPU = ("compiling", "latency", "mixed", "start", "baseline", "refit")
+ON_A_GPU = tuple(name for name in SECTIONS if name not in ("refit", "frozen_encoder"))
+ON_A_CPU = ("compiling", "latency", "mixed", "start", "baseline", "refit", "frozen_encoder")

@@ -104,5 +104,6 @@ from .strategies.tournament import (
     predict_tournament_batch as predict_tournament_batch,
 )
 from .training.config import Scratch as Scratch, TrainConfig as TrainConfig
+from .training.losses import Targets as Targets, cross_entropy as cross_entropy, rlcd as rlcd
 from .training.result import Training as Training
 from .training.run import train as train

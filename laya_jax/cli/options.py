@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import inspect
+import json
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -29,10 +30,21 @@ Model = Annotated[str, typer.Option("--model", "-m")]
 QuestionsFile = Annotated[Path | None, typer.Option("--questions", "-q")]
 Columns = Annotated[list[str] | None, typer.Option(metavar="COLUMN")]
 Seed = Annotated[int, typer.Option(min=0)]
-# Typer reads no unions, so any parameter of this name takes this form.
-_HEAD_MAX_LEN = Annotated[
-    Any, typer.Option(parser=lambda text: text if text == "auto" else int(text), metavar="N|auto")
-]
+# Typer reads no unions, so any parameter with one of these names takes this form.
+_UNIONS = {
+    "head_max_len": Annotated[
+        Any,
+        typer.Option(parser=lambda text: text if text == "auto" else int(text), metavar="N|auto"),
+    ],
+    "class_weights": Annotated[
+        Any,
+        typer.Option(
+            parser=lambda text: json.loads(text) if text.lstrip().startswith("{") else text,
+            metavar="balanced|JSON",
+        ),
+    ],
+    "loss": str,
+}
 _DOCUMENTED = re.compile(r"^    (\w+): (.*(?:\n        .*)*)", re.MULTILINE)
 
 
@@ -186,7 +198,7 @@ def _title(name: str) -> str:
 def _options(owner: Any, panel: str | None) -> Iterator[inspect.Parameter]:
     documented = dict(_DOCUMENTED.findall(inspect.getdoc(owner) or ""))
     for name, parameter in inspect.signature(owner).parameters.items():
-        given = _HEAD_MAX_LEN if name == "head_max_len" else parameter.annotation
+        given = _UNIONS.get(name, parameter.annotation)
         kind, option = (
             get_args(given) if get_origin(given) is Annotated else (given, typer.Option())
         )

@@ -29,12 +29,22 @@ class MicroBatch(NamedTuple):
     batch: batch.Batch
     slots: Any  # [N, K]: where each row's options lie among the flattened logits.
     targets: Targets
+    items: Any  # [N]: each row's index among `Batches.items`, and then -1.
+    weights: Any = 1.0  # [N]: what each row's loss is multiplied by.
+    encoded: Any = None  # [B, L, D], from a frozen encoder. Then only the head has to run.
 
 
 class Item(NamedTuple):
     example: Example
     question: Question
     target: Target
+
+    @property
+    def shares(self) -> np.ndarray:
+        """The target as a distribution, in declared order."""
+        if isinstance(self.target, int):
+            return (np.arange(len(self.question.labels)) == self.target).astype(float)
+        return np.array(self.target)
 
 
 class _Drawn(NamedTuple):
@@ -73,7 +83,7 @@ class Batches:
         self._builder, self._words = RowBuilder(tokenizer, layout), RememberingTokenizer(tokenizer)
         self._prompts: dict[int, Prompt] = {}
         self._epoch = functools.lru_cache(1)(self._deal)
-        self._width = max(map(self._max_options, self.items))
+        self.logits_shape = config.batch_size, max(map(self._max_options, self.items))
 
         # One draw of everything finds the lengths, and whatever cannot fit, before work begins.
         self.truncations: dict[str, None] = {}  # What the budget cut, in words.
@@ -89,8 +99,18 @@ class Batches:
                     cuts = "; ".join(prompt.truncations)
                     self.truncations[f"question {brief(item.question.id)}: {cuts}"] = None
         self._tokens = np.array(tokens)
+        self.tokens = sum(tokens)  # In one epoch.
+        self.options_per_token = max(size.option_count / size.tokens for size in sizes)
         roomy = min(_USUAL_LINE, _ROWS_TO_A_LINE * self._tokens.mean())
         self.length = _line_for(sizes, roomy)
+
+    @property
+    def is_varied(self) -> bool:
+        """Whether any row can differ from one epoch to the next."""
+        config = self._config
+        fewest = config.min_options or config.max_options or math.inf
+        counts = (len(it.question.options) for it in self.items if it.question.type == "choice")
+        return any(config.shuffle_options or count > fewest for count in counts)
 
     def choose_bucket(self, token_budget: int, devices: int) -> Bucket:
         """Equal micro-batches within the budget, which together just hold a typical update."""
@@ -101,21 +121,24 @@ class Batches:
         return Bucket(devices * math.ceil(lines / parts / devices), self.length)
 
     def items_of(self, number: int) -> list[Item]:
-        epoch, place = divmod(number, self.per_epoch)
-        return [self.items[index] for index in self._epoch(epoch)[place] if index >= 0]
+        return [self.items[index] for index in self._indices(number)]
 
     def micro_batches(self, number: int, bucket: Bucket) -> list[MicroBatch]:
-        drawn, packed = self._update(number), []
+        drawn, indices, packed = self._update(number), self._indices(number), []
         waiting = drawn.longest_first
         while waiting:
             sizes = drawn.sizes(waiting)
             # Sampled options can make a row longer than any that was seen at first.
             roomy = bucket._replace(length=_line_for([sizes.oldest], bucket.length))
             lines = [[waiting[index] for index in line] for line in pack(sizes, roomy)]
-            packed.append(self._fill(drawn, lines, roomy))
+            packed.append(self._fill(drawn, indices, lines, roomy))
             placed = {row for line in lines for row in line}
             waiting = [row for row in waiting if row not in placed]
         return packed
+
+    def _indices(self, number: int) -> list[int]:
+        epoch, place = divmod(number, self.per_epoch)
+        return [index for index in self._epoch(epoch)[place].tolist() if index >= 0]
 
     def _deal(self, epoch: int) -> np.ndarray:
         """[updates, rows], padded with -1.
@@ -152,9 +175,11 @@ class Batches:
         count, most = len(item.question.options), self._config.max_options
         return min(count, most) if most and item.question.type == "choice" else count
 
-    def _fill(self, drawn: _Drawn, lines: Sequence[Sequence[int]], bucket: Bucket) -> MicroBatch:
-        shape = self._config.batch_size, self._width
-        slots = np.zeros(shape, np.int32)
+    def _fill(
+        self, drawn: _Drawn, indices: Sequence[int], lines: Sequence[Sequence[int]], bucket: Bucket
+    ) -> MicroBatch:
+        shape = self.logits_shape
+        slots, items = np.zeros(shape, np.int32), np.full(shape[0], -1, np.int32)
         targets = Targets(
             np.zeros(shape, np.float32), np.zeros(shape, bool), np.zeros(shape[0], bool)
         )
@@ -167,10 +192,13 @@ class Batches:
                 targets.shares[number, : len(shares)] = shares
                 targets.used[number, : len(shares)] = True
                 targets.is_score[number] = QUESTION_TYPES[prompt.type_id] == "score"
+                items[number] = indices[row]
                 number, slot = number + 1, slot + len(shares)
         ids = np.empty(bucket.buffer_shape, np.int32)
         batch.fill(ids, drawn.rows, lines, bucket.length, bucket.option_slots)
-        return MicroBatch(batch.view(ids, bucket.length, bucket.option_slots), slots, targets)
+        return MicroBatch(
+            batch.view(ids, bucket.length, bucket.option_slots), slots, targets, items
+        )
 
 
 def _line_for(sizes: Collection[Size], least: float) -> int:

@@ -4,21 +4,27 @@ import dataclasses
 import math
 import numbers
 import typing
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from laya_jax.errors import (
     ArgumentError,
+    argument,
     brief,
     require_choice,
     require_count,
     require_type,
     suggestion,
 )
+from laya_jax.metrics.registry import METRICS
 from laya_jax.prompt.prompts import HeadMaxLen, OptionLayout, require_budgets
 from laya_jax.prompt.states import plain_scalar
-from laya_jax.training.losses import LOSSES
+from laya_jax.training.losses import LOSSES, Loss, name_of
 
 Tune = Literal["full", "head", "lora"]
+ClassWeights = Literal["balanced"] | Mapping[Any, Any] | None
+
+OPTIMISER_SETTINGS = ("encoder_lr", "head_lr", "warmup", "weight_decay", "grad_clip")
 
 # (encoder, head). The first is upstream's, for its models of hundreds of millions of parameters.
 _RATES = {"full": (2.5e-5, 1e-4), "head": (0.0, 3e-4), "lora": (2e-4, 1e-4)}
@@ -32,6 +38,7 @@ class TrainConfig:
 
     Attributes:
         loss: Minimise soft-ce, the cross-entropy, or rlcd, which adds upstream's policy term.
+            In Python it can be a function from logits and `Targets` to a loss for each row.
         tune: Train the full model, the head alone, or the head and LoRA updates of the encoder.
         lora_rank: Give the LoRA updates this rank.
         epochs: Pass over the data this many times.
@@ -54,12 +61,19 @@ class TrainConfig:
         remat: Recompute activations in the backward pass, which saves memory.
         token_budget: Put at most this many tokens in a micro-batch on each device.
         seed: Draw all that is random from this seed.
+        class_weights: Weigh each row's loss by its label: balanced, or a mapping such as
+            {"rare": 3}, or for one question {"team": {"rare": 3}}.
+        eval_every: Measure the held-out rows after every so many updates. Without it, they are
+            measured after each epoch if the best weights or the stopping point depend on them.
+        keep_best: Keep the weights that were best on the held-out rows by this metric, such as nll.
+        patience: Stop after this many measurements in a row that are no better than the best.
+        feature_cache_gb: Keep a frozen encoder's output in at most this many GB of host memory.
 
     Raises:
         ArgumentError: If a setting is out of range.
     """
 
-    loss: str = "rlcd"
+    loss: str | Loss = "rlcd"
     tune: Tune = "full"
     lora_rank: int = 16
     epochs: int = 4
@@ -82,32 +96,42 @@ class TrainConfig:
     remat: bool = False
     token_budget: int | None = None
     seed: int = 0
+    class_weights: ClassWeights = dataclasses.field(default=None, hash=False)
+    eval_every: int | None = None
+    keep_best: str | None = None
+    patience: int | None = None
+    feature_cache_gb: float = 4.0
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():  # NumPy's values cannot be saved as JSON.
             object.__setattr__(self, name, plain_scalar(value))
         choices: dict[str, tuple[Any, ...]] = {
-            "loss": tuple(LOSSES),
             "tune": typing.get_args(Tune),
             **dict.fromkeys(("shuffle_options", "remat"), (False, True)),
             "dtype": ("auto", "float32", "bfloat16"),
             "option_layout": (None, *typing.get_args(OptionLayout)),
         }
+        if not callable(self.loss):
+            choices["loss"] = tuple(LOSSES)
+        if self.keep_best is not None:
+            choices["keep_best"] = tuple(name for name, it in METRICS.items() if it.best)
         for name, allowed in choices.items():
             require_choice(name, getattr(self, name), allowed)
         counts = {"lora_rank": 1, "epochs": 1, "batch_size": 1, "seed": 0}
         optional = {"max_options": 2, "min_options": 2, "token_budget": 1}
+        optional |= {"eval_every": 1, "patience": 1}
         for name, least in (counts | optional).items():
             if name in counts or getattr(self, name) is not None:
                 object.__setattr__(self, name, require_count(name, getattr(self, name), least))
         for name in ("warmup", "dropout", "label_smoothing", "holdout"):
             self._require_below(name, 1)
-        for name in ("weight_decay", "grad_clip", "encoder_lr", "head_lr"):
+        for name in ("weight_decay", "grad_clip", "encoder_lr", "head_lr", "feature_cache_gb"):
             if not (name.endswith("_lr") and getattr(self, name) is None):
                 self._require_below(name, math.inf)
         if self.min_options and self.min_options > (self.max_options or 0):
             raise ArgumentError("min_options needs a max_options that is at least as large")
         require_budgets(self.max_len, self.head_max_len)
+        object.__setattr__(self, "class_weights", _plain_weights(self.class_weights))
 
     def _require_below(self, name: str, limit: float) -> None:
         value = getattr(self, name)
@@ -139,6 +163,42 @@ class Scratch:
         require_count("vocab_size", self.vocab_size, 300)
         if require_count("width", self.width) % 64:
             raise ArgumentError(f"width must be a multiple of 64, not {self.width}")
+
+
+def _plain_weights(given: Any) -> ClassWeights:
+    """A copy with strings for keys, which is the same after a trip through JSON."""
+
+    def copied(weights: Mapping[Any, Any], *, may_nest: bool) -> dict[str, Any]:
+        plain: dict[str, Any] = {}
+        for key, value in weights.items():
+            name, weight = str(plain_scalar(key)), plain_scalar(value)
+            if may_nest and isinstance(weight, Mapping):
+                plain[name] = copied(weight, may_nest=False)
+            elif isinstance(weight, numbers.Real) and 0 <= float(weight) < math.inf:
+                plain[name] = float(weight)
+            else:
+                raise ArgumentError(
+                    f"{argument('class_weights')} gives {name!r} the weight {brief(weight)}, "
+                    "where a finite number of 0 or more is needed"
+                )
+        return plain
+
+    if isinstance(given, Mapping):
+        return copied(given, may_nest=True)
+    if given is None:
+        return None
+    if isinstance(given, str) and given == "balanced":
+        return "balanced"
+    raise ArgumentError(
+        f"{argument('class_weights')} must be 'balanced' or a mapping from label to weight, "
+        f"not {brief(given)}"
+    )
+
+
+def plain_settings(config: TrainConfig) -> dict[str, Any]:
+    """For JSON, in which a function goes by its name."""
+    loss = config.loss if isinstance(config.loss, str) else f"custom: {name_of(config.loss)}"
+    return vars(config) | {"loss": loss}
 
 
 def with_settings(base: TrainConfig | None, changes: dict[str, Any]) -> TrainConfig:

@@ -14,16 +14,49 @@ _SPHERICAL_WEIGHT = 0.75
 
 
 class Targets(NamedTuple):
-    """Rows that only fill the shape up have no options, and a loss of zero."""
+    """What a training loss is given beside the logits, for N rows of up to K options.
 
-    shares: Any  # [N, K], in the order shown to the model.
-    used: Any  # bool [N, K]
-    is_score: Any  # bool [N]
-    noise: Any = None  # Standard normal, [samples, N, K], for a loss that explores.
-    sigma: Any = None  # How far to explore in this epoch.
+    Options are in the order that the model was shown. Rows that only fill the shape up have no
+    options, and whatever a loss makes of them is ignored.
+
+    Attributes:
+        shares: [N, K], each row's target as a distribution, after any label smoothing.
+        used: bool [N, K], whether the row has that option. Elsewhere the logit is -1e4.
+        is_score: bool [N], whether the row's options are a score's ordered levels.
+        noise: [4, N, K], fresh standard normal draws, for a loss that explores.
+        sigma: How far to explore, which falls from 0.4 in the first epoch to 0.1 in the last.
+    """
+
+    shares: Any
+    used: Any
+    is_score: Any
+    noise: Any = None
+    sigma: Any = None
+
+    @property
+    def labels(self) -> jax.Array:
+        """[N], the index of each row's likeliest option."""
+        return jnp.argmax(self.shares, axis=-1)
+
+
+Loss = Callable[[jax.Array, Targets], jax.Array]
 
 
 def cross_entropy(logits: jax.Array, targets: Targets) -> jax.Array:
+    """The training loss "soft-ce": the cross-entropy from each row's target to its answer.
+
+    Args:
+        logits: [N, K], in the order shown.
+        targets: The rows' targets.
+
+    Returns:
+        [N], a loss for each row.
+
+    Example:
+        >>> def focal(logits, targets):
+        ...     loss = laya_jax.cross_entropy(logits, targets)
+        ...     return (1 - jax.numpy.exp(-loss)) ** 2 * loss
+    """
     log_p = jax.nn.log_softmax(jnp.where(targets.used, logits, NO_OPTION))
     return -(targets.shares * log_p).sum(-1)
 
@@ -53,13 +86,27 @@ def policy_term(logits: jax.Array, targets: Targets) -> jax.Array:
 
 
 def rlcd(logits: jax.Array, targets: Targets) -> jax.Array:
+    """The training loss "rlcd": the cross-entropy plus upstream's policy term.
+
+    Args:
+        logits: [N, K], in the order shown.
+        targets: The rows' targets, with `noise` and `sigma`.
+
+    Returns:
+        [N], a loss for each row. The policy term's gradient has a meaning, and its value has none.
+    """
     return cross_entropy(logits, targets) + policy_term(logits, targets)
 
 
-LOSSES: dict[str, Callable[[jax.Array, Targets], jax.Array]] = {
+LOSSES: dict[str, Loss] = {
     "rlcd": rlcd,
     "soft-ce": cross_entropy,
 }
+
+
+def name_of(loss: Loss) -> str:
+    function = getattr(loss, "func", loss)  # Of a `functools.partial`.
+    return getattr(function, "__name__", type(function).__name__)
 
 
 def noise_scale(epoch: int, epochs: int) -> float:

@@ -1,6 +1,7 @@
 """What `train` returns, and writes to `train_report.json`."""
 
 import dataclasses
+import math
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,11 @@ from laya_jax.calibration.fit import Fit
 from laya_jax.display.blocks import Document, Notes, Table, interval, number
 from laya_jax.display.displayable import Displayable
 from laya_jax.evaluation.report import Report
-from laya_jax.training.config import TrainConfig
+from laya_jax.training.config import TrainConfig, plain_settings
 
-FORMAT, VERSION = "laya-jax-training-report", 1
+FORMAT, VERSION = "laya-jax-training-report", 2
 _HEADLINES = ("accuracy", "macro_f1", "nll", "score_mae", "ece")
+_SHOWN_POINTS = 12
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
@@ -31,6 +33,11 @@ class Training(Displayable):
         fit: The calibration of those temperatures, or None likewise.
         seconds: How long the run took.
         notes: What a reader of the figures should know.
+        updates_per_epoch: The number of updates in a whole epoch.
+        curve: For each time that the held-out rows were measured during training, a dict of its
+            "update" and the metrics, at a temperature of 1.
+        kept_update: The update whose weights were written: the last, unless `keep_best` chose.
+        optimizer: "adamw", or "custom" for one that was passed in.
     """
 
     out: Path
@@ -43,11 +50,17 @@ class Training(Displayable):
     fit: Fit | None
     seconds: float
     notes: tuple[str, ...]
+    updates_per_epoch: int
+    curve: list[dict[str, float]]
+    kept_update: int
+    optimizer: str
 
     @property
     def epoch_losses(self) -> list[float]:
-        """Each epoch's mean cross-entropy."""
-        return np.reshape(self.losses, (self.config.epochs, -1)).mean(1).tolist()
+        """Each epoch's mean cross-entropy. After an early stop, the last may be of part of one."""
+        size = self.updates_per_epoch
+        starts = range(0, len(self.losses), size)
+        return [float(np.mean(self.losses[start : start + size])) for start in starts]
 
     def to_json(self) -> dict[str, Any]:
         """Convert to plain values.
@@ -60,11 +73,15 @@ class Training(Displayable):
             "format": FORMAT,
             "version": VERSION,
             "base": self.base,
-            "config": dataclasses.asdict(self.config),
+            "config": plain_settings(self.config),
+            "optimizer": self.optimizer,
             "rows": self.rows,
             "seconds": round(self.seconds, 1),
             "epoch_losses": self.epoch_losses,
             "losses": [round(loss, 5) for loss in self.losses],
+            "updates_per_epoch": self.updates_per_epoch,
+            "curve": self.curve,
+            "kept_update": self.kept_update,
             **{name: part and part.to_json() for name, part in parts.items()},
             "notes": list(self.notes),
         }
@@ -90,4 +107,20 @@ class Training(Displayable):
         ]
         header = ["metric", "before", "after", "95% interval", "n", "majority"]
         tables = [Table("Held out", header, rows)] if rows else []
-        return Document("Training", lead, [Notes(self.notes), *tables])
+        curve = [self._curve_table()] if self.curve else []
+        return Document("Training", lead, [Notes(self.notes), *curve, *tables])
+
+    def _curve_table(self) -> Table:
+        """Evenly spaced points, with the last and the one that was kept."""
+        wanted = dict.fromkeys(filter(None, (*_HEADLINES, self.config.keep_best)))
+        names = [name for name in wanted if any(name in point for point in self.curve)]
+        spaced = self.curve[:: -math.ceil(len(self.curve) / _SHOWN_POINTS)]
+        rows = [
+            [
+                f"{point['update']:,}" + " (kept)" * (point["update"] == self.kept_update),
+                *(number(point.get(name)) for name in names),
+            ]
+            for point in self.curve
+            if point in spaced or point["update"] == self.kept_update
+        ]
+        return Table("Held out during training, before calibration", ["update", *names], rows)

@@ -1,4 +1,4 @@
-"""The two compiled functions: adding a micro-batch's gradient, and applying their sum."""
+"""The compiled functions: adding a micro-batch's gradient, applying their sum, and predicting."""
 
 import dataclasses
 import functools
@@ -10,15 +10,17 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 
-from laya_jax.checkpoints.tensors import assemble_model
+from laya_jax.checkpoints.tensors import assemble_model, inventory
 from laya_jax.kernels.backend import Backend
 from laya_jax.kernels.residual import Residual
 from laya_jax.model.config import ModelConfig
 from laya_jax.model.encoder import LayerInputs
 from laya_jax.model.head import Dropout
+from laya_jax.prompt.questions import NO_OPTION
 from laya_jax.training import losses, parameters
 from laya_jax.training.batches import MicroBatch
 from laya_jax.training.config import TrainConfig
+from laya_jax.training.custom import Traced
 from laya_jax.training.parameters import Params
 
 _FINAL_RATE = 1e-6
@@ -36,6 +38,15 @@ class Sums(NamedTuple):
 
     grads: Params
     cross_entropy: Any
+    objective: Any
+
+
+class Figures(NamedTuple):
+    """Of one update, under the names that callbacks see."""
+
+    loss: Any  # The mean cross-entropy, or NaN if the update had to be refused.
+    objective: Any  # The mean of what is minimised, with its class weights.
+    grad_norm: Any  # Before any clipping.
 
 
 class Rematerialised(nnx.Module):
@@ -57,7 +68,7 @@ class Objective:
 
     model: ModelConfig
     dtype: str
-    loss: str = "rlcd"
+    loss: str | Traced = "rlcd"
     dropout: float = 0.0
     remat: bool = False
 
@@ -65,19 +76,38 @@ class Objective:
         self, params: Params, frozen: Params, micro: MicroBatch, noise: Any, sigma: Any, key: Any
     ) -> tuple[jax.Array, jax.Array]:
         """The loss and the cross-entropy, each summed over the rows."""
-        # The reference ops, since gradients would run through them in any case.
-        backend = Backend("xla", self.dtype)
-        model = assemble_model(self.model, parameters.merged(params, frozen), backend)
-        if self.remat:
-            layers: list[Any] = list(map(Rematerialised, model.encoder.layers))
-            model.encoder.layers = nnx.List(layers)
-        output = model(micro.batch, dropout=Dropout(self.dropout, key) if self.dropout else None)
-        logits = output.logits.reshape(-1)[micro.slots]
+        logits = self.logits(params, frozen, micro, key)
         targets = micro.targets._replace(noise=noise, sigma=sigma)
-        loss = losses.LOSSES[self.loss](logits, targets)
+        function = losses.LOSSES[self.loss] if isinstance(self.loss, str) else self.loss.code
+        loss = micro.weights * function(logits, targets)
         # Rows that only fill the shape up must not count, whatever a loss makes of them.
         total = jnp.where(targets.used.any(-1), loss, 0).sum()
         return total, losses.cross_entropy(logits, targets).sum()
+
+    @property
+    def backend(self) -> Backend:
+        # The reference ops, since gradients would run through them in any case.
+        return Backend("xla", self.dtype)
+
+    def logits(self, params: Params, frozen: Params, micro: MicroBatch, key: Any) -> jax.Array:
+        """[N, K]. If the micro-batch comes encoded, `frozen` need not hold the encoder."""
+        tensors = dict.fromkeys(inventory(self.model)) | parameters.merged(params, frozen)
+        model = assemble_model(self.model, tensors, self.backend)
+        if self.remat:
+            layers: list[Any] = list(map(Rematerialised, model.encoder.layers))
+            model.encoder.layers = nnx.List(layers)
+        dropout = Dropout(self.dropout, key) if self.dropout else None
+        if micro.encoded is None:
+            output = model(micro.batch, dropout=dropout)
+        else:
+            output = model.score(micro.batch, micro.encoded, dropout=dropout)
+        return jnp.where(micro.targets.used, output.logits.reshape(-1)[micro.slots], NO_OPTION)
+
+
+@functools.partial(jax.jit, static_argnames="objective")
+def predict(objective: Objective, params: Params, frozen: Params, micro: MicroBatch) -> jax.Array:
+    """The logits, for an objective without dropout."""
+    return objective.logits(params, frozen, micro, None)
 
 
 @functools.partial(jax.jit, static_argnames="objective", donate_argnames="sums")
@@ -94,10 +124,10 @@ def accumulate(
     key = functools.reduce(jax.random.fold_in, position, jax.random.key(0))
     noise_key, dropout_key = jax.random.split(key)
     noise = jax.random.normal(noise_key, (losses.NOISE_SAMPLES, *micro.slots.shape))
-    grads, cross_entropy = jax.grad(objective, has_aux=True)(
+    (total, cross_entropy), grads = jax.value_and_grad(objective, has_aux=True)(
         params, frozen, micro, noise, sigma, dropout_key
     )
-    return jax.tree.map(jnp.add, sums, Sums(grads, cross_entropy))
+    return jax.tree.map(jnp.add, sums, Sums(grads, cross_entropy, total))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,9 +136,12 @@ class Optimiser:
 
     config: TrainConfig
     updates: int
+    custom: Traced | None = None  # A user's transformation, in place of all that.
 
     @property
     def transform(self) -> optax.GradientTransformation:
+        if self.custom:
+            return self.custom.code
         config = self.config
         clip = optax.clip_by_global_norm(config.grad_clip) if config.grad_clip else optax.identity()
         groups = {
@@ -133,21 +166,28 @@ def begin(optimiser: Optimiser, params: Params) -> tuple[TrainState, Sums]:
     state = TrainState(
         params, optimiser.transform.init(params), jnp.int32(0), jnp.zeros(optimiser.updates, "f4")
     )
-    return state, Sums(optax.tree.zeros_like(params), jnp.float32(0))
+    return state, Sums(optax.tree.zeros_like(params), jnp.float32(0), jnp.float32(0))
 
 
 @functools.partial(jax.jit, static_argnames="optimiser", donate_argnames=("state", "sums"))
 def apply(
     optimiser: Optimiser, state: TrainState, sums: Sums, rows: int, number: int
-) -> tuple[TrainState, Sums, jax.Array]:
-    """The next state, empty sums, and the loss: NaN if the update had to be refused.
+) -> tuple[TrainState, Sums, Figures]:
+    """The next state, empty sums, and the figures. An update that is not finite is refused.
 
     The check is made on the device, so that the host can run ahead without losing a good state.
     """
-    grads, loss = jax.tree.map(lambda total: total / rows, sums)
+    grads, loss, objective = jax.tree.map(lambda total: total / rows, sums)
     updates, moments = optimiser.transform.update(grads, state.optimiser, state.params)
     params = optax.apply_updates(state.params, updates)
     new = TrainState(params, moments, state.step + 1, state.losses.at[number].set(loss))
-    is_good = jnp.isfinite(loss + optax.tree.norm(grads)) & (state.step == number)
+    norm = optax.tree.norm(grads)
+    is_good = jnp.isfinite(loss + norm) & (state.step == number)
+    if optimiser.custom:  # Ours makes finite updates of finite gradients.
+        is_good &= jnp.isfinite(optax.tree.norm(updates))
     kept = optax.tree.where(is_good, new, state)
-    return kept, optax.tree.zeros_like(sums), jnp.where(is_good, loss, jnp.nan)
+    return (
+        kept,
+        optax.tree.zeros_like(sums),
+        Figures(jnp.where(is_good, loss, jnp.nan), objective, norm),
+    )

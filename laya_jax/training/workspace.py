@@ -1,12 +1,12 @@
 """An unfinished run's state on disk, in a folder beside its output."""
 
-import dataclasses
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 import safetensors
 
 from laya_jax._util.atomic import atomic_path, remove_abandoned, remove_folder, require_movable
@@ -15,13 +15,15 @@ from laya_jax.checkpoints import filenames
 from laya_jax.checkpoints.formats import Weights, checksum, write_safetensors
 from laya_jax.errors import ArgumentError, DataError, argument, brief, warn
 from laya_jax.logits.origin import same_weights
-from laya_jax.training.config import TrainConfig
+from laya_jax.training.config import TrainConfig, plain_settings
+from laya_jax.training.custom import tracer_versions
+from laya_jax.training.history import History
 from laya_jax.training.step import TrainState
 
-FORMAT, VERSION = "laya-jax-training-state", 2
+FORMAT, VERSION = "laya-jax-training-state", 3
 _KEY = "laya_jax"
 # These change how the work is split, not what it is, so a run may resume with others.
-_INESSENTIAL = ("remat", "token_budget")
+_INESSENTIAL = ("remat", "token_budget", "feature_cache_gb")
 _REPLACEABLE = {
     *(filenames.SETTINGS, filenames.ENCODER, filenames.TOKENIZER, filenames.SAFETENSORS),
     *(filenames.MANIFEST, filenames.PARAMS, filenames.TRAINING_REPORT, filenames.QUESTIONS),
@@ -29,31 +31,58 @@ _REPLACEABLE = {
 
 
 class RunIdentity(NamedTuple):
-    model: str  # A digest, as is `data`.
+    model: str  # A digest, as are `data` and `validation`.
     data: str
     settings: TrainConfig
+    validation: str | None = None  # Only if it is measured during training.
+    code: Mapping[str, str] = {}  # The digests of a user's "loss" and "optimizer".
+
+    def to_json(self) -> dict[str, Any]:
+        settings = plain_settings(self.settings)
+        return self._asdict() | {"settings": settings, "traced_by": tracer_versions()}
 
     def differences(self, saved: Mapping[str, Any]) -> Iterator[str]:
         if not same_weights(saved["model"], self.model):
             yield "another model"
         if saved["data"] != self.data:
             yield "other data"
+        if self.validation and saved.get("validation") not in (None, self.validation):
+            yield "other validation data"
         # A setting that is newer than the file was at its default.
-        old = dataclasses.asdict(TrainConfig()) | saved["settings"]
-        for name, value in dataclasses.asdict(self.settings).items():
+        old = plain_settings(TrainConfig()) | saved["settings"]
+        for name, value in plain_settings(self.settings).items():
             if name not in _INESSENTIAL and old[name] != value:
                 yield f"{name}={old[name]!r}"
+        for name in ("loss", "optimizer"):
+            before, now = saved.get("code", {}).get(name), self.code.get(name)
+            if before == now:
+                continue
+            if before and now and saved["traced_by"] != tracer_versions():
+                warn(
+                    f"the run began under {saved['traced_by']}, so its {name} cannot be compared "
+                    "with this one; it resumes as if they were the same"
+                )
+            else:
+                yield f"another {name}"
 
 
-def write_state(file: Path, state: TrainState, identity: RunIdentity) -> None:
-    tensors = jax.device_get(_by_name(state))
-    header = {"format": FORMAT, "version": VERSION, "checksum": checksum(tensors)}
-    metadata = {_KEY: json.dumps(header | identity._asdict(), default=dataclasses.asdict)}
+class Saved(NamedTuple):
+    state: TrainState
+    history: History
+
+
+def write_state(
+    file: Path, state: TrainState, identity: RunIdentity, history: History | None = None
+) -> None:
+    curve, best = history or History()
+    tensors = jax.device_get(_by_name(state) | _by_name({"best": best}))
+    header = {"format": FORMAT, "version": VERSION, "checksum": _checksum(tensors, curve)}
+    metadata = {_KEY: json.dumps(header | identity.to_json() | {"curve": curve})}
     with atomic_path(file) as draft:
         write_safetensors(draft, Weights(tensors, metadata))
 
 
-def read_state(file: Path, like: TrainState, identity: RunIdentity) -> TrainState:
+def read_state(file: Path, like: TrainState, identity: RunIdentity) -> Saved:
     """The state on the host, if it is this job's."""
     try:
         with safetensors.safe_open(file, framework="numpy") as stored:
@@ -61,22 +90,49 @@ def read_state(file: Path, like: TrainState, identity: RunIdentity) -> TrainStat
             require_format(header, FORMAT, VERSION, file)
             if differences := ", ".join(identity.differences(header)):
                 raise DataError(f"{file} is from a run with {differences}")
-            tensors = {name: stored.get_tensor(name) for name in _by_name(like)}
+            tensors = {name: stored.get_tensor(name) for name in stored.keys()}  # noqa: SIM118
+        curve = tuple(header.get("curve", ()))
         if header["version"] == 1:
             warn(f"{file} is of version 1, which has no checksum, so damage to it would not show")
-        elif header["checksum"] != checksum(tensors):
+        elif header["checksum"] != _checksum(tensors, curve):
             raise DataError(f"{file} is damaged (its tensors do not match their checksum)")
+        has_best = any(name.startswith("best/") for name in tensors)
+        best = _filled({"best": like.params if has_best else None}, tensors, file)["best"]
+        return Saved(_filled(like, tensors, file), History(curve, best))
     except (safetensors.SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
         raise DataError(f"{file} is damaged ({error})") from None
-    leaves = list(tensors.values())
-    if [(a.shape, a.dtype) for a in leaves] != [(a.shape, a.dtype) for a in jax.tree.leaves(like)]:
-        raise DataError(f"{file} is damaged (a tensor has the wrong shape or type)")
+
+
+def _checksum(tensors: dict[str, Any], curve: tuple[Any, ...]) -> str:
+    text = np.frombuffer(json.dumps(curve).encode(), np.uint8)
+    return checksum(tensors | {"curve": text} if curve else tensors)
+
+
+def _by_name(tree: Any) -> dict[str, Any]:
+    """A random key, which some optimisers hold, is stored as its integers."""
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="/"): (
+            jax.random.key_data(leaf) if _is_key(leaf) else leaf
+        )
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }
+
+
+def _filled(like: Any, tensors: Mapping[str, Any], file: Path) -> Any:
+    """The inverse of `_by_name`."""
+    leaves = []
+    for (name, wanted), leaf in zip(_by_name(like).items(), jax.tree.leaves(like), strict=True):
+        found = tensors[name]
+        if (found.shape, found.dtype) != (wanted.shape, wanted.dtype):
+            raise DataError(f"{file} is damaged (a tensor has the wrong shape or type)")
+        if _is_key(leaf):
+            found = jax.random.wrap_key_data(found, impl=jax.random.key_impl(leaf))
+        leaves.append(found)
     return jax.tree.unflatten(jax.tree.structure(like), leaves)
 
 
-def _by_name(state: TrainState) -> dict[str, Any]:
-    leaves = jax.tree.leaves_with_path(state)
-    return {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in leaves}
+def _is_key(leaf: Any) -> bool:
+    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 class Workspace:
@@ -102,10 +158,10 @@ class Workspace:
         if others := sorted({path.name for path in out.iterdir()} - _REPLACEABLE):
             raise ArgumentError(f"replacing {out} would lose {brief(others)}; move them out first")
 
-    def save(self, state: TrainState, identity: RunIdentity) -> None:
-        write_state(self.state_file, state, identity)
+    def save(self, state: TrainState, identity: RunIdentity, history: History) -> None:
+        write_state(self.state_file, state, identity, history)
 
-    def restore(self, like: TrainState, identity: RunIdentity) -> TrainState | None:
+    def restore(self, like: TrainState, identity: RunIdentity) -> Saved | None:
         """The saved state of this same job, on the host, if there is one."""
         if not self.state_file.exists():
             return None

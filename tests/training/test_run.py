@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 
 import laya_jax
 from laya_jax import ArgumentError, DataError, NonFiniteError, QuestionError
-from laya_jax.training import loop
+from laya_jax.training import trainer
 from tests.support.requests import choice
 from tests.support.standins import ROOT, edit_json
 
@@ -117,7 +117,7 @@ def test_a_run_killed_on_a_mesh_resumes_to_the_result_of_one_device(rows, tmp_pa
 def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_weights(
     train, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(loop, "noise_scale", lambda epoch, epochs: np.nan if epoch == 3 else 0.3)
+    monkeypatch.setattr(trainer, "noise_scale", lambda epoch, epochs: np.nan if epoch == 3 else 0.3)
     with pytest.raises(NonFiniteError, match=r"update 19 of 30, on \['data\["):
         train(out=tmp_path / "out")
     state = load_file(tmp_path / "out.unfinished/state.safetensors")

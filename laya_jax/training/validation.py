@@ -1,0 +1,80 @@
+"""Measuring the held-out rows during training, with the weights that are on the device."""
+
+import dataclasses
+import math
+
+import numpy as np
+from scipy.special import softmax
+
+from laya_jax.checkpoints.checkpoint import Checkpoint
+from laya_jax.datasets.examples import Dataset
+from laya_jax.errors import ArgumentError, argument
+from laya_jax.logits.column import Column
+from laya_jax.logits.origin import QuestionKey
+from laya_jax.logits.predictions import Predictions
+from laya_jax.logits.table import Logits
+from laya_jax.metrics.registry import METRICS
+from laya_jax.metrics.summary import Measuring
+from laya_jax.runtime.buckets import Bucket
+from laya_jax.training.batches import Batches, MicroBatch
+from laya_jax.training.config import TrainConfig
+
+
+def settings_that_validate(config: TrainConfig) -> list[str]:
+    return [name for name in ("eval_every", "keep_best", "patience") if getattr(config, name)]
+
+
+class Validation:
+    """The held-out rows, packed once, with all their options in the order that `evaluate` shows."""
+
+    def __init__(self, held_out: Dataset, checkpoint: Checkpoint, config: TrainConfig) -> None:
+        """Refuses a `keep_best` that these rows cannot measure."""
+        plain = TrainConfig(epochs=1, batch_size=config.batch_size)
+        layout, tokenizer = checkpoint.config.option_layout, checkpoint.tokenizer
+        self.batches = Batches(held_out.examples, tokenizer, layout, checkpoint.budget, plain)
+        self._table = _labelled(self.batches)
+
+        # Right and wrong answers in turn, since some metrics need both.
+        signs = np.resize([1, -1], (len(self._table), 1))
+        known = self._figures(self._table.values + signs * self._table.targets)
+        if config.keep_best and config.keep_best not in known:
+            usable = ", ".join(name for name in known if METRICS[name].best)
+            raise ArgumentError(
+                f"{argument('keep_best', config.keep_best)} cannot be measured on "
+                f"{held_out.name} during training; choose one of {usable}"
+            )
+
+    def micro_batches(self, bucket: Bucket) -> list[MicroBatch]:
+        packed = (self.batches.micro_batches(n, bucket) for n in range(self.batches.updates))
+        return [micro for each in packed for micro in each]
+
+    def measure(self, packed: list[MicroBatch], logits: list[np.ndarray]) -> dict[str, float]:
+        """The report's metrics at a temperature of 1, from each micro-batch's logits [N, K]."""
+        if not all(np.isfinite(each).all() for each in logits):
+            return {}
+        values = self._table.values.copy()
+        for micro, rows in zip(packed, logits, strict=True):
+            for index, row in zip(micro.items[micro.items >= 0], rows, strict=False):
+                order = self.batches.items[index].question.order
+                values[index, order] = row[: len(order)]
+        return self._figures(values)
+
+    def _figures(self, values: np.ndarray) -> dict[str, float]:
+        table = dataclasses.replace(self._table, values=values.astype(np.float32))
+        predictions = Predictions.plain(softmax(values.astype(float), axis=1))
+        found, _ = Measuring(draws=0).estimates(table, predictions)
+        return {name: float(it.value) for name, it in found.items() if math.isfinite(it.value)}
+
+
+def _labelled(batches: Batches) -> Logits:
+    """A row for each item, whose logits are all zero."""
+    items = batches.items
+    table = Logits.from_logits(
+        [np.zeros(len(item.question.labels)) for item in items],
+        states=[item.example.state.text for item in items],
+    )
+    targets = np.zeros_like(table.targets)
+    for row, item in zip(targets, items, strict=True):
+        row[: len(item.question.labels)] = item.shares
+    questions = Column.of_objects([item.question for item in items], QuestionKey.of)
+    return dataclasses.replace(table, targets=targets, questions=questions)
