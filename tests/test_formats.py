@@ -4,6 +4,7 @@ import json
 import shutil
 
 import numpy as np
+import optax
 import pytest
 from safetensors.numpy import load_file, save_file
 
@@ -16,6 +17,13 @@ ROWS = [
     {"text": f"{n} the {'brake' if n % 2 else 'chain'}", "label": "ab"[n % 2]} for n in range(8)
 ]
 SETTINGS = {"tune": "head", "loss": "soft-ce", "epochs": 6, "batch_size": 4, "holdout": 0}
+VALIDATED = SETTINGS | {
+    "validation": [{"text": "the brake", "label": "a"}, {"text": "the chain", "label": "b"}],
+    "optimizer": optax.sgd(0.1, momentum=0.9),
+    "class_weights": {"a": 2},
+    "keep_best": "nll",
+    "patience": 4,
+}
 
 
 def assert_holds(figures, saved):
@@ -142,11 +150,26 @@ def test_training_state(small_folder, unfinished, tmp_path, version):
     assert resumed.to_json().keys() >= unbroken.keys()
 
 
+def test_training_state_version_3_and_report_version_2(small_folder, unfinished, tmp_path):
+    shutil.copy(FORMATS / "training_state_v3.safetensors", unfinished)
+    resumed = laya_jax.train(small_folder, ROWS, out=tmp_path / "out", device="cpu", **VALIDATED)
+    unbroken = json.loads((FORMATS / "train_report_v2.json").read_text())
+    assert "resumed after update 6" in resumed.notes
+    np.testing.assert_allclose(resumed.losses, unbroken["losses"], atol=1e-4)
+    for point, saved in zip(resumed.curve, unbroken["curve"], strict=True):
+        assert point["nll"] == pytest.approx(saved["nll"], abs=1e-4)
+    # The best weights are from before the interrupt, so they came from the file.
+    assert resumed.kept_update == unbroken["kept_update"] < 6
+    best = unbroken["held_out"]["overall"]["nll"]
+    assert resumed.report.overall["nll"] == pytest.approx(best, abs=1e-4)
+    assert resumed.to_json().keys() >= unbroken.keys()
+
+
 def test_newer_versions_are_refused(small_folder, unfinished, tmp_path):
     (tmp_path / "r.json").write_text('{"format": "laya-jax-report", "version": 3}')
     with pytest.raises(DataError, match=r"version 3.*upgrade"):
         Report.load(tmp_path / "r.json")
-    header = json.dumps({"format": "laya-jax-training-state", "version": 3})
+    header = json.dumps({"format": "laya-jax-training-state", "version": 4})
     save_file(load_file(unfinished), unfinished, {"laya_jax": header})
-    with pytest.raises(DataError, match=r"version 3.*upgrade"):
+    with pytest.raises(DataError, match=r"version 4.*upgrade"):
         laya_jax.train(small_folder, ROWS, out=tmp_path / "out", device="cpu", **SETTINGS)
