@@ -7,6 +7,7 @@ python -m benchmarks.training MODEL CONTENDER
 
 import contextlib
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -17,9 +18,13 @@ from typing import Any
 from benchmarks.workloads import QUESTIONS, Texts
 
 ROWS = 1280
+CAPS = {"laya-jax, capped at 16 GB": 16e9}  # For JAX's pool.
 # All make one update of every 64 rows, with RLCD.
 CONTENDERS: dict[str, dict[str, Any]] = {
     "laya-jax": {},
+    "laya-jax, LoRA": {"tune": "lora"},
+    "laya-jax, capped at 16 GB": {},
+    "laya-jax, cuDNN": {"kernels": "cudnn"},
     "laya, its defaults": {},
     "laya, 32 rows at a time, no checkpointing": {
         "micro_batch": 32,
@@ -31,7 +36,20 @@ CONTENDERS: dict[str, dict[str, Any]] = {
 
 def measure(model: Path) -> dict[str, Any]:
     command = [sys.executable, "-m", "benchmarks.training", str(model)]
-    return {name: json.loads(subprocess.check_output([*command, name])) for name in CONTENDERS}
+    runs = {}
+    for name in CONTENDERS:
+        share = (
+            {"XLA_PYTHON_CLIENT_MEM_FRACTION": str(CAPS[name] / _card_bytes())}
+            if name in CAPS
+            else {}
+        )
+        runs[name] = json.loads(subprocess.check_output([*command, name], env=os.environ | share))
+    return runs
+
+
+def _card_bytes() -> int:
+    query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits", "--id=0"]
+    return int(subprocess.check_output(query)) * 2**20
 
 
 def ours(model: Path, rows: list[dict[str, Any]], settings: dict[str, Any]) -> dict[str, Any]:
@@ -51,8 +69,9 @@ def ours(model: Path, rows: list[dict[str, Any]], settings: dict[str, Any]) -> d
             progress=lambda *_: times.append(time.perf_counter()),
             **settings,
         )
-    middle, peak = times[len(times) // 2 - 1], jax.devices()[0].memory_stats()["peak_bytes_in_use"]
-    return {"first_s": middle - start, "second_s": times[-1] - middle, "peak_bytes": peak}
+    middle, memory = times[len(times) // 2 - 1], jax.devices()[0].memory_stats()
+    seconds = {"first_s": middle - start, "second_s": times[-1] - middle}
+    return seconds | {"peak_bytes": memory["peak_bytes_in_use"], "limit": memory["bytes_limit"]}
 
 
 def upstream(model: Path, rows: list[dict[str, Any]], settings: dict[str, Any]) -> dict[str, Any]:

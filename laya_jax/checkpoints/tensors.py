@@ -85,7 +85,7 @@ def build_model(
     """Fill the model's shapes with checked tensors. Nothing is initialised first."""
 
     def place(name: str) -> jax.Array:
-        dtype = _held_as(slots[name].path, backend)
+        dtype = held_as(slots[name].path, backend)
         return jax.device_put(tensors[name].astype(dtype, copy=False), device)
 
     slots = inventory(config)
@@ -98,7 +98,7 @@ def build_model(
 def abstract_model(config: ModelConfig, backend: Backend) -> DecisionModel:
     """What `build_model` will return, with shapes in place of weights."""
     shapes = {
-        name: jax.ShapeDtypeStruct(slot.shape, _held_as(slot.path, backend))
+        name: jax.ShapeDtypeStruct(slot.shape, held_as(slot.path, backend))
         for name, slot in inventory(config).items()
     }
     return assemble_model(config, shapes, backend)
@@ -122,7 +122,7 @@ def model_tensors(model: DecisionModel) -> dict[str, np.ndarray]:
     return tensors | {UNUSED: np.ones(3, np.float32)}
 
 
-def _held_as(path: FlaxPath, backend: Backend) -> np.dtype:
+def held_as(path: FlaxPath, backend: Backend) -> np.dtype:
     """Kernels are multiplied in the backend's type, except in the last small steps."""
     is_operand = path[-1] == "kernel" and path[0] != "action" and path[:2] != ("scorer", "out")
     return jnp.dtype(backend.float_dtype if is_operand else "float32")

@@ -44,9 +44,8 @@ class Engine:
             token_budget = require_count("token_budget", token_budget)
         config, device = checkpoint.config, placement.devices[0]
         self.builder = RowBuilder(checkpoint.tokenizer, config.option_layout, checkpoint.budget)
-        head_dims = {config.head_dim, config.width // config.decision_heads}
         backend = choose_backend(
-            kernels, dtype, device, head_dims=head_dims, mlp_width=config.mlp_width
+            kernels, dtype, device, head_dims=config.head_dims, mlp_width=config.mlp_width
         )
         ladder = default_ladder(
             device.platform,

@@ -88,6 +88,8 @@ class Ops(NamedTuple):
     reads_stacked_weights: bool = False  # In place. XLA would copy each layer out of its stack.
     most_kept: float = 0.75  # The last layer drops unread tokens if it keeps at most this share.
     reads_quantised_weights: bool = False  # Others it would quantise again at each step.
+    # Roughly what a layer keeps for its gradient: for each value of the stream, and for each score.
+    kept_bytes: tuple[int, int] = (80, 10)
     compiler_options: dict[str, Any] | None = None
 
 
@@ -143,8 +145,7 @@ def _pallas_ops(backend: Backend) -> Ops:
     if backend.platform == "tpu":
         return plain._replace(attention=differentiable(splash.attention, plain.attention))
     if backend.trains:
-        ops = plain._replace(**training.with_pallas(backend.dtype, cores))
-        return ops._replace(token_multiple=WGMMA_ROWS, skips_masked_blocks=True)
+        return plain._replace(**training.with_pallas(backend.dtype, cores))
 
     def plain_attention(qkv: jax.Array, plan: hopper.AttentionPlan, *, heads: int) -> jax.Array:
         return plain.attention(qkv, plan.mask, heads=heads)

@@ -11,11 +11,12 @@ from laya_jax.kernels.weights import Affine, Product
 
 
 class Adapted(NamedTuple):
-    """`merged` already holds the update `up @ down`, so the forward pass has one product."""
+    """`merged` holds the update `scale * up @ down`, so the forward pass has one product."""
 
     merged: jax.Array  # [out, in]
     down: jax.Array  # [rank, in]
     up: jax.Array  # [out, rank]
+    scale: float = 1.0
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -36,8 +37,9 @@ def _apply(product: Product, x: jax.Array, linear: Affine) -> jax.Array:
     y = product(x, merged(linear))
     if not isinstance(linear.weight, Adapted):
         return y
-    narrow = product(lax.stop_gradient(x), Affine(linear.weight.down)).astype(x.dtype)
-    return y + _only_its_derivative(product(narrow, Affine(linear.weight.up)))
+    _, down, up, scale = linear.weight
+    narrow = scale * product(lax.stop_gradient(x), Affine(down)).astype(x.dtype)
+    return y + _only_its_derivative(product(narrow, Affine(up)))
 
 
 @jax.custom_jvp

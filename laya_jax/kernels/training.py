@@ -1,4 +1,4 @@
-"""The ops that a GPU trains with: 16-bit products throughout, and little kept for the backward pass.
+"""The ops that a GPU trains with: 16-bit products, and little kept for the backward pass.
 
 Unlike those that answer, they have reverse-mode derivatives only.
 """
@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 from laya_jax.kernels import geglu, lora, norm, project, residual, rope
 from laya_jax.kernels.attention import cudnn, hopper_backward
+from laya_jax.kernels.mosaic import WGMMA_ROWS
 from laya_jax.kernels.residual import Residual
 from laya_jax.kernels.rope import Rotation
 from laya_jax.kernels.weights import Affine, apply_narrow
@@ -34,6 +35,7 @@ def with_cudnn(dtype: str) -> dict[str, Any]:
         "project_add": functools.partial(residual.add_reference, product=_product),
         "read_normed": read_normed,
         "attention": cudnn.with_own_gradient,
+        "kept_bytes": (42, 0),
     }
 
 
@@ -45,6 +47,8 @@ def with_pallas(dtype: str, cores: int) -> dict[str, Any]:
         "project_rope": _with_gradient_of(_rope, fused_rope),
         "attention": hopper_backward.attention,
         "plan_attention": hopper_backward.plan_blocks,
+        "token_multiple": WGMMA_ROWS,
+        "skips_masked_blocks": True,
     }
 
 
@@ -55,7 +59,7 @@ def _geglu(x: jax.Array, gate_up: Affine) -> jax.Array:
 
 
 def _with_gradient_of(reference: Callable[..., Any], kernel: Callable[..., Any]) -> Any:
-    """For an op whose gradient needs only its operands, so that the reference's result is unused."""
+    """For an op whose gradient needs only its operands, so the reference's result is unused."""
     op = jax.custom_vjp(kernel)
     op.defvjp(
         lambda *operands: (kernel(*operands), operands),

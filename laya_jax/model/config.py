@@ -43,6 +43,11 @@ class ModelConfig:
         return self.width // self.heads
 
     @property
+    def head_dims(self) -> set[int]:
+        """The widths of all its attention heads."""
+        return {self.head_dim, self.width // self.decision_heads}
+
+    @property
     def decision_heads(self) -> int:
         """Attention heads in the layers after the encoder."""
         return max(1, self.width // 64)

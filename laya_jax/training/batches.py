@@ -22,6 +22,7 @@ from laya_jax.training.config import TrainConfig
 from laya_jax.training.losses import Targets
 
 _SURVEYED_UPDATES = 30
+_LINE_STEP = 256  # The rows of the largest tiles.
 _ROWS_TO_A_LINE, _USUAL_LINE = 4, 512  # Lines hold several rows, so that gaps are a small share.
 
 
@@ -120,6 +121,19 @@ class Batches:
         parts = math.ceil(lines / (devices * max(1, token_budget // self.length)))
         return Bucket(devices * math.ceil(lines / parts / devices), self.length)
 
+    def choose_line(self, token_budget: int) -> Bucket:
+        """As `choose_bucket` with one long line, which has the fewest gaps."""
+        longest = Bucket(1, LENGTHS[-1])
+        surveyed = (
+            self._update(number).rows for number in range(min(self.updates, _SURVEYED_UPDATES))
+        )
+        tokens = max(sum(map(longest.footprint, it.lengths, it.option_counts)) for it in surveyed)
+        most = max(self.length, min(token_budget, longest.length) // _LINE_STEP * _LINE_STEP)
+        parts = math.ceil(tokens / most)
+        # Each part but the last ends in a gap, which is shorter than a short row.
+        needed = tokens / parts + (parts > 1) * self._tokens.min()
+        return Bucket(1, min(most, max(self.length, _LINE_STEP * math.ceil(needed / _LINE_STEP))))
+
     def items_of(self, number: int) -> list[Item]:
         return [self.items[index] for index in self._indices(number)]
 
@@ -129,7 +143,9 @@ class Batches:
         while waiting:
             sizes = drawn.sizes(waiting)
             # Sampled options can make a row longer than any that was seen at first.
-            roomy = bucket._replace(length=_line_for([sizes.oldest], bucket.length))
+            roomy = bucket
+            if not holds(bucket, sizes.oldest):
+                roomy = bucket._replace(length=_line_for([sizes.oldest], bucket.length))
             lines = [[waiting[index] for index in line] for line in pack(sizes, roomy)]
             packed.append(self._fill(drawn, indices, lines, roomy))
             placed = {row for line in lines for row in line}

@@ -16,6 +16,7 @@ from laya_jax.errors import (
     require_type,
     suggestion,
 )
+from laya_jax.kernels.backend import BACKENDS
 from laya_jax.metrics.registry import METRICS
 from laya_jax.prompt.prompts import HeadMaxLen, OptionLayout, require_budgets
 from laya_jax.prompt.states import plain_scalar
@@ -58,6 +59,7 @@ class TrainConfig:
         head_max_len: Allow a question this many tokens, or with auto as many as the longest needs.
         option_layout: Lay the options out in this way, in place of the model's own.
         dtype: Multiply in this type; auto is bfloat16 on an accelerator and float32 on a CPU.
+        kernels: Run the pallas, cudnn or xla kernels; auto takes the first that suits the device.
         remat: Recompute activations in the backward pass, which saves memory.
         token_budget: Put at most this many tokens in a micro-batch on each device.
         seed: Draw all that is random from this seed.
@@ -101,6 +103,7 @@ class TrainConfig:
     keep_best: str | None = None
     patience: int | None = None
     feature_cache_gb: float = 4.0
+    kernels: str = "auto"
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():  # NumPy's values cannot be saved as JSON.
@@ -109,6 +112,7 @@ class TrainConfig:
             "tune": typing.get_args(Tune),
             **dict.fromkeys(("shuffle_options", "remat"), (False, True)),
             "dtype": ("auto", "float32", "bfloat16"),
+            "kernels": ("auto", *BACKENDS),
             "option_layout": (None, *typing.get_args(OptionLayout)),
         }
         if not callable(self.loss):

@@ -7,7 +7,10 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from laya_jax.checkpoints.tensors import UNUSED, Tensors
+from laya_jax.checkpoints.tensors import UNUSED, Tensors, held_as, inventory
+from laya_jax.kernels.backend import Backend
+from laya_jax.kernels.lora import Adapted
+from laya_jax.model.config import ModelConfig
 from laya_jax.training.config import TrainConfig
 
 Params = dict[str, Any]
@@ -40,10 +43,34 @@ def partition(tensors: Tensors, config: TrainConfig) -> tuple[Params, Params]:
 def merged(trained: Mapping[str, Any], frozen: Mapping[str, Any]) -> Params:
     """The whole model in float32, with any adapters added in."""
     tensors = {name: tensor.astype(jnp.float32) for name, tensor in frozen.items()}
-    for name, tensor in trained.items():
-        if name.endswith(_UP):
-            base = name.removesuffix(_UP)
-            tensors[base] = tensors[base] + _LORA_SCALE * tensor @ trained[base + _DOWN]
-        elif not name.endswith(_DOWN):
-            tensors[name] = tensor
-    return tensors
+    own = {name: tensor for name, tensor in trained.items() if not name.endswith((_DOWN, _UP))}
+    return tensors | own | {name: _with_update(name, trained, frozen) for name in adapted(trained)}
+
+
+def adapted(trained: Mapping[str, Any]) -> list[str]:
+    """The frozen tensors that have an adapter."""
+    return [name.removesuffix(_UP) for name in trained if name.endswith(_UP)]
+
+
+def operands(trained: Params, frozen: Params, model: ModelConfig, backend: Backend) -> Params:
+    """The copies that products read: trained kernels in their type, and adapted ones merged."""
+    slots, dtype = inventory(model), jnp.dtype(backend.dtype)
+    copies = {
+        name: tensor.astype(dtype)
+        for name, tensor in trained.items()
+        if tensor.dtype != (held_as(slots[name].path, backend) if name in slots else dtype)
+    }
+    return copies | {it: _with_update(it, trained, frozen).astype(dtype) for it in adapted(trained)}
+
+
+def with_adapters(trained: Params, fixed: Params) -> Params:
+    """The model's tensors, given that `fixed` has the adapted ones merged."""
+    return {**fixed, **trained} | {
+        name: Adapted(fixed[name], trained[name + _DOWN], trained[name + _UP], _LORA_SCALE)
+        for name in adapted(trained)
+    }
+
+
+def _with_update(name: str, trained: Mapping[str, Any], frozen: Mapping[str, Any]) -> Any:
+    update = _LORA_SCALE * trained[name + _UP] @ trained[name + _DOWN]
+    return frozen[name].astype(jnp.float32) + update

@@ -1,4 +1,4 @@
-"""The compiled functions: adding a micro-batch's gradient, applying their sum, and predicting."""
+"""The compiled functions: a micro-batch's gradient, applying the sum of those, and predicting."""
 
 import dataclasses
 import functools
@@ -13,6 +13,7 @@ from flax import nnx
 from laya_jax.checkpoints.tensors import assemble_model, inventory
 from laya_jax.kernels.backend import Backend
 from laya_jax.kernels.residual import Residual
+from laya_jax.kernels.weights import UNTUNED
 from laya_jax.model.config import ModelConfig
 from laya_jax.model.encoder import LayerInputs
 from laya_jax.model.head import Dropout
@@ -24,6 +25,7 @@ from laya_jax.training.custom import Traced
 from laya_jax.training.parameters import Params
 
 _FINAL_RATE = 1e-6
+_jit = functools.partial(jax.jit, compiler_options=UNTUNED)
 
 
 class TrainState(NamedTuple):
@@ -34,9 +36,9 @@ class TrainState(NamedTuple):
 
 
 class Sums(NamedTuple):
-    """Over the rows of the current update."""
+    """Over some rows of an update."""
 
-    grads: Params
+    grads: Params  # In the types that the products read the tensors in.
     cross_entropy: Any
     objective: Any
 
@@ -67,16 +69,16 @@ class Objective:
     """The loss as a function of the trained tensors. Equal objectives share their executables."""
 
     model: ModelConfig
-    dtype: str
+    backend: Backend
     loss: str | Traced = "rlcd"
     dropout: float = 0.0
     remat: bool = False
 
     def __call__(
-        self, params: Params, frozen: Params, micro: MicroBatch, noise: Any, sigma: Any, key: Any
+        self, trained: Params, fixed: Params, micro: MicroBatch, noise: Any, sigma: Any, key: Any
     ) -> tuple[jax.Array, jax.Array]:
         """The loss and the cross-entropy, each summed over the rows."""
-        logits = self.logits(params, frozen, micro, key)
+        logits = self.logits(trained, fixed, micro, key)
         targets = micro.targets._replace(noise=noise, sigma=sigma)
         function = losses.LOSSES[self.loss] if isinstance(self.loss, str) else self.loss.code
         loss = micro.weights * function(logits, targets)
@@ -84,14 +86,9 @@ class Objective:
         total = jnp.where(targets.used.any(-1), loss, 0).sum()
         return total, losses.cross_entropy(logits, targets).sum()
 
-    @property
-    def backend(self) -> Backend:
-        # The reference ops, since gradients would run through them in any case.
-        return Backend("xla", self.dtype)
-
-    def logits(self, params: Params, frozen: Params, micro: MicroBatch, key: Any) -> jax.Array:
-        """[N, K]. If the micro-batch comes encoded, `frozen` need not hold the encoder."""
-        tensors = dict.fromkeys(inventory(self.model)) | parameters.merged(params, frozen)
+    def logits(self, trained: Params, fixed: Params, micro: MicroBatch, key: Any) -> jax.Array:
+        """[N, K]. If the micro-batch comes encoded, `fixed` need not hold the encoder."""
+        tensors = dict.fromkeys(inventory(self.model)) | parameters.with_adapters(trained, fixed)
         model = assemble_model(self.model, tensors, self.backend)
         if self.remat:
             layers: list[Any] = list(map(Rematerialised, model.encoder.layers))
@@ -104,18 +101,17 @@ class Objective:
         return jnp.where(micro.targets.used, output.logits.reshape(-1)[micro.slots], NO_OPTION)
 
 
-@functools.partial(jax.jit, static_argnames="objective")
-def predict(objective: Objective, params: Params, frozen: Params, micro: MicroBatch) -> jax.Array:
+@functools.partial(_jit, static_argnames="objective")
+def predict(objective: Objective, trained: Params, fixed: Params, micro: MicroBatch) -> jax.Array:
     """The logits, for an objective without dropout."""
-    return objective.logits(params, frozen, micro, None)
+    return objective.logits(trained, fixed, micro, None)
 
 
-@functools.partial(jax.jit, static_argnames="objective", donate_argnames="sums")
-def accumulate(
+@functools.partial(_jit, static_argnames="objective")
+def gradient(
     objective: Objective,
-    sums: Sums,
-    params: Params,
-    frozen: Params,
+    trained: Params,
+    fixed: Params,
     micro: MicroBatch,
     sigma: float,
     position: tuple[int, int, int],
@@ -125,9 +121,19 @@ def accumulate(
     noise_key, dropout_key = jax.random.split(key)
     noise = jax.random.normal(noise_key, (losses.NOISE_SAMPLES, *micro.slots.shape))
     (total, cross_entropy), grads = jax.value_and_grad(objective, has_aux=True)(
-        params, frozen, micro, noise, sigma, dropout_key
+        trained, fixed, micro, noise, sigma, dropout_key
     )
-    return jax.tree.map(jnp.add, sums, Sums(grads, cross_entropy, total))
+    return Sums(grads, cross_entropy, total)
+
+
+@functools.partial(_jit, static_argnames="is_last")
+def accumulate(sums: Sums, more: Sums, *, is_last: bool) -> Sums:
+    """The sum is float32 until it is whole, and then has the types of one gradient."""
+
+    def add(total: jax.Array, term: jax.Array) -> jax.Array:
+        return (total.astype(jnp.float32) + term).astype(term.dtype if is_last else jnp.float32)
+
+    return jax.tree.map(add, sums, more)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -161,23 +167,44 @@ class Optimiser:
         )
 
 
-@functools.partial(jax.jit, static_argnames="optimiser")
-def begin(optimiser: Optimiser, params: Params) -> tuple[TrainState, Sums]:
-    state = TrainState(
-        params, optimiser.transform.init(params), jnp.int32(0), jnp.zeros(optimiser.updates, "f4")
-    )
-    return state, Sums(optax.tree.zeros_like(params), jnp.float32(0), jnp.float32(0))
+@dataclasses.dataclass(frozen=True)
+class Casting:
+    """Makes the copies of the weights that every product of an update reads."""
+
+    model: ModelConfig
+    backend: Backend
+
+    def __call__(self, params: Params, frozen: Params) -> Params:
+        return parameters.operands(params, frozen, self.model, self.backend)
 
 
-@functools.partial(jax.jit, static_argnames="optimiser", donate_argnames=("state", "sums"))
+@functools.partial(_jit, static_argnames="casting")
+def cast(casting: Casting, params: Params, frozen: Params) -> Params:
+    return casting(params, frozen)
+
+
+@functools.partial(_jit, static_argnames="optimiser", donate_argnames="params")
+def begin(optimiser: Optimiser, params: Params) -> TrainState:
+    moments = optimiser.transform.init(params)
+    return TrainState(params, moments, jnp.int32(0), jnp.zeros(optimiser.updates, "f4"))
+
+
+@functools.partial(_jit, static_argnames=("optimiser", "casting"), donate_argnames="state")
 def apply(
-    optimiser: Optimiser, state: TrainState, sums: Sums, rows: int, number: int
-) -> tuple[TrainState, Sums, Figures]:
-    """The next state, empty sums, and the figures. An update that is not finite is refused.
+    optimiser: Optimiser,
+    casting: Casting,
+    state: TrainState,
+    frozen: Params,
+    sums: Sums,
+    rows: int,
+    number: int,
+) -> tuple[TrainState, Params, Figures]:
+    """The next state, its copies, and the figures, in one pass over each tensor.
 
-    The check is made on the device, so that the host can run ahead without losing a good state.
+    An update that is not finite is refused. The check is made on the device, so that the host can
+    run ahead without losing a good state.
     """
-    grads, loss, objective = jax.tree.map(lambda total: total / rows, sums)
+    grads, loss, objective = jax.tree.map(lambda total: total.astype(jnp.float32) / rows, sums)
     updates, moments = optimiser.transform.update(grads, state.optimiser, state.params)
     params = optax.apply_updates(state.params, updates)
     new = TrainState(params, moments, state.step + 1, state.losses.at[number].set(loss))
@@ -186,8 +213,5 @@ def apply(
     if optimiser.custom:  # Ours makes finite updates of finite gradients.
         is_good &= jnp.isfinite(optax.tree.norm(updates))
     kept = optax.tree.where(is_good, new, state)
-    return (
-        kept,
-        optax.tree.zeros_like(sums),
-        Figures(jnp.where(is_good, loss, jnp.nan), objective, norm),
-    )
+    figures = Figures(jnp.where(is_good, loss, jnp.nan), objective, norm)
+    return kept, casting(kept.params, frozen), figures

@@ -23,7 +23,7 @@ from laya_jax.training.step import TrainState
 FORMAT, VERSION = "laya-jax-training-state", 3
 _KEY = "laya_jax"
 # These change how the work is split, not what it is, so a run may resume with others.
-_INESSENTIAL = ("remat", "token_budget", "feature_cache_gb")
+_INESSENTIAL = ("kernels", "remat", "token_budget", "feature_cache_gb")
 _REPLACEABLE = {
     *(filenames.SETTINGS, filenames.ENCODER, filenames.TOKENIZER, filenames.SAFETENSORS),
     *(filenames.MANIFEST, filenames.PARAMS, filenames.TRAINING_REPORT, filenames.QUESTIONS),

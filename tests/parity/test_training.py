@@ -56,7 +56,7 @@ def test_losses_and_gradients(tmp_path, monkeypatch, variant, loss):
     (micro,) = batches.micro_batches(0, batches.choose_bucket(8192, 1))
     noise = np.random.default_rng(0).standard_normal((4, 16, 3), np.float32)
     objective = jax.jit(
-        jax.value_and_grad(Objective(checkpoint.config, "float32", loss), has_aux=True)
+        jax.value_and_grad(Objective(checkpoint.config, laya_jax.Backend(), loss), has_aux=True)
     )
     tensors = parameters.partition(checkpoint.weights.tensors, config)
     (total, _), grads = objective(*tensors, micro, noise, 0.3, None)

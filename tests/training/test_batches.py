@@ -73,7 +73,7 @@ def test_the_gradient_does_not_depend_on_packing_or_remat(base):
     params, frozen = parameters.partition(checkpoint.weights.tensors, TrainConfig())
 
     def gradient(budget, remat=False):
-        objective = Objective(checkpoint.config, "float32", "soft-ce", remat=remat)
+        objective = Objective(checkpoint.config, laya_jax.Backend(), "soft-ce", remat=remat)
         grad = jax.jit(jax.grad(objective, has_aux=True))
         micro = batches.micro_batches(0, batches.choose_bucket(budget, 1))
         assert (len(micro) > 1) == (budget < 4096)
