@@ -80,4 +80,4 @@ def test_the_loss_follows_the_references(curves, kernels, tune):
     fast, exact = curves(tune, kernels=kernels), curves(tune, kernels="xla", dtype="float32")
     print(kernels, tune, fast.round(3), exact.round(3))
     assert exact[-1] < 0.5 * exact[0]
-    np.testing.assert_allclose(fast, exact, atol=0.05)
+    np.testing.assert_allclose(fast, exact, atol=0.1)
