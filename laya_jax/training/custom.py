@@ -63,7 +63,7 @@ def traced_loss(loss: Loss, shape: tuple[int, int]) -> Traced:
 def traced_optimizer(given: UserOptimizer, params: Params, updates: int) -> Traced:
     """`params` need only have shapes."""
     maker = getattr(given, "func", given)  # Of a `functools.partial`.
-    if callable(maker) and getattr(maker, "__module__", "").startswith("optax."):
+    if callable(maker) and str(getattr(maker, "__module__", "")).startswith("optax."):
         # It would take the number of updates for its learning rate.
         raise ArgumentError("optimizer is a function of Optax's; call it, as in optax.adam(1e-4)")
     with _blaming("optimizer must be an Optax transformation, or make one from a count of updates"):
