@@ -1,7 +1,9 @@
 """Training on the kernels of a GPU: its shapes here, and its loss curves on a Hopper."""
 
+import csv
 import dataclasses
 import functools
+import json
 
 import jax
 import numpy as np
@@ -59,14 +61,21 @@ def test_the_gradient_lowers_to_pallas_kernels(batches, tune, remat):
 
 
 @pytest.fixture(scope="module")
-def curves(checkpoints, tmp_path_factory):
+def curves(tmp_path_factory):
+    """The demo model learns to send each team's messages to the next team."""
+    teams, questions = ["cards", "payments", "account"], json.loads(DATA[1].read_text())
+    rows = [
+        {"text": row["text"], "label": teams[teams.index(row["team"]) - 2]}
+        for row in csv.DictReader(DATA[0].read_text().splitlines())
+    ]
+
     @functools.cache
     def curve(tune, **settings):
         """The mean loss over each 20 of 200 updates."""
-        settings |= {"loss": "soft-ce", "dropout": 0, "holdout": 0, "batch_size": 18, "epochs": 11}
-        settings |= {"encoder_lr": 2e-4 if tune == "full" else 2e-3, "head_lr": 2e-4}
-        out = tmp_path_factory.mktemp("trained") / "out"
-        losses = laya_jax.train(checkpoints(), *DATA, out=out, tune=tune, **settings).losses
+        settings |= {"loss": "soft-ce", "dropout": 0, "holdout": 0, "batch_size": 6, "epochs": 11}
+        settings |= {"encoder_lr": 1e-4 if tune == "full" else 3e-4, "head_lr": 1e-4}
+        settings |= {"out": tmp_path_factory.mktemp("trained") / "out", "tune": tune}
+        losses = laya_jax.train("demo", rows, {"team": questions["team"]}, **settings).losses
         return np.reshape(losses[:200], (-1, WINDOW)).mean(1)
 
     return curve
@@ -79,5 +88,5 @@ def curves(checkpoints, tmp_path_factory):
 def test_the_loss_follows_the_references(curves, kernels, tune):
     fast, exact = curves(tune, kernels=kernels), curves(tune, kernels="xla", dtype="float32")
     print(kernels, tune, fast.round(3), exact.round(3))
-    assert exact[-1] < 0.5 * exact[0]
-    np.testing.assert_allclose(fast, exact, atol=0.1)
+    assert exact[-1] < 0.05 * exact[0]
+    np.testing.assert_allclose(fast, exact, rtol=0.02, atol=0.05)
