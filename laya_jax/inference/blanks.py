@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from laya_jax.prompt.questions import Question
 
 _ROWS_AT_ONCE = 32_768  # A few milliseconds' work, which the steps in flight cover.
+_FEW_STATES = 64  # Too few to set off a collection.
 _DICTS_IN_A_RESULT = 3
 _DICTS_IN_AN_ANSWER = {"noul": 2, "choice": 3, "score": 4}
 
@@ -24,6 +25,8 @@ class Blanks(NamedTuple):
 
     @classmethod
     def for_batch(cls, states: int, questions: Sequence[Question]) -> "Blanks":
+        if states < _FEW_STATES:
+            return AS_NEEDED
         dicts = _DICTS_IN_A_RESULT + sum(_DICTS_IN_AN_ANSWER[it.type] for it in questions)
         block = max(1, _ROWS_AT_ONCE // max(1, len(questions)))
         supplies = _in_bulk(dict, dicts, states, block), _in_bulk(list, 1, states, block)
