@@ -121,9 +121,7 @@ def _by_warps(
         scale, *bias = (warps.load_shared(as_ref(ref)) for ref in norm_ref if ref is not None)
         if partials is not None:
             warps.store(refs[count], span, x)
-        mean = warps.spread(warps.mean(x))
-        centred = [part - mean for part in x]
-        inverse = warps.spread(lax.rsqrt(warps.mean([it * it for it in centred]) + epsilon))
+        centred, inverse = standardising(x, epsilon)
         y = [part * inverse * factor for part, factor in zip(centred, scale, strict=True)]
         store(*refs[:count], span, list(map(operator.add, y, *bias)) if bias else y)
 
@@ -133,6 +131,13 @@ def _by_warps(
     outputs = kernel(summed, partials, Affine(*(it if it is None else _sliced(it) for it in norm)))
     total = stream.summed if partials is None else outputs[count].reshape(stream.summed.shape)
     return Residual(total), outputs[:count]
+
+
+def standardising(x: warps.Slices, epsilon: float) -> tuple[warps.Slices, jax.Array]:
+    """Inside a kernel, tokens less their means, and the inverse of their deviations."""
+    mean = warps.spread(warps.mean(x))
+    centred = [part - mean for part in x]
+    return centred, warps.spread(lax.rsqrt(warps.mean([it * it for it in centred]) + epsilon))
 
 
 def _flat(x: jax.Array) -> jax.Array:

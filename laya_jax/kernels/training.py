@@ -10,11 +10,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from laya_jax.kernels import geglu, lora, norm, project, residual, rope
+from laya_jax.kernels import geglu, lora, norm, norm_backward, project, residual, rope
 from laya_jax.kernels.attention import cudnn, hopper_backward
 from laya_jax.kernels.mosaic import WGMMA_ROWS
 from laya_jax.kernels.residual import Residual
 from laya_jax.kernels.rope import Rotation
+from laya_jax.kernels.warps import SLICE
 from laya_jax.kernels.weights import Affine, apply_narrow
 
 _product = lora.beside(apply_narrow)
@@ -23,17 +24,12 @@ _rope = functools.partial(rope.reference, product=_product)
 
 def with_cudnn(dtype: str) -> dict[str, Any]:
     """The fields of `Ops` that differ from the reference's."""
-
-    def read_normed(stream: Residual, affine: Affine, *, epsilon: float) -> tuple[Residual, Any]:
-        normed = jax.checkpoint(lambda *it: norm.layer_norm(*it, epsilon).astype(dtype))
-        return stream, normed(stream.total(), affine)
-
     return {
         "project": functools.partial(project.reference, product=_product),
         "project_rope": _rope,
         "project_geglu": _geglu,
         "project_add": functools.partial(residual.add_reference, product=_product),
-        "read_normed": read_normed,
+        "read_normed": functools.partial(_read_normed, dtype=dtype),
         "attention": cudnn.with_own_gradient,
         "kept_bytes": (42, 0),
     }
@@ -43,13 +39,30 @@ def with_pallas(dtype: str, cores: int) -> dict[str, Any]:
     def fused_rope(x: jax.Array, qkv: Affine, rotation: Rotation) -> jax.Array:
         return rope.pallas(x, lora.merged(qkv), rotation, cores=cores)
 
+    def read_normed(stream: Residual, affine: Affine, *, epsilon: float) -> tuple[Residual, Any]:
+        read = _read_normed if stream.summed.shape[-1] % SLICE else norm_backward.read_normed
+        return read(stream, affine, epsilon=epsilon, dtype=dtype)
+
+    def leave_to_the_norm(stream: Residual, x: jax.Array, linear: Affine) -> Residual:
+        return Residual(stream.total(), _product(x, linear).astype(dtype)[None])
+
     return with_cudnn(dtype) | {
+        "project_add": leave_to_the_norm,
+        "read_normed": read_normed,
         "project_rope": _with_gradient_of(_rope, fused_rope),
         "attention": hopper_backward.attention,
         "plan_attention": hopper_backward.plan_blocks,
         "token_multiple": WGMMA_ROWS,
         "skips_masked_blocks": True,
     }
+
+
+def _read_normed(
+    stream: Residual, affine: Affine, *, epsilon: float, dtype: str
+) -> tuple[Residual, jax.Array]:
+    normed = jax.checkpoint(lambda *it: norm.layer_norm(*it, epsilon).astype(dtype))
+    stream = stream.settled()
+    return stream, normed(stream.summed, affine)
 
 
 def _geglu(x: jax.Array, gate_up: Affine) -> jax.Array:

@@ -54,6 +54,10 @@ def load_shared(ref: Ref) -> Slices:
     return [spread(part, range(1, len(_SHAPE))) for part in parts]
 
 
+def zeros(count: int) -> Slices:
+    return [plgpu.layout_cast(jnp.zeros(_SHAPE, jnp.float32), _layout())] * count
+
+
 def store(ref: Ref, span: Span, slices: Slices) -> None:
     for index, part in enumerate(slices):
         ref[span, index] = part.astype(ref.dtype)

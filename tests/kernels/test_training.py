@@ -60,7 +60,9 @@ def test_projections(backend):
     assert_same_gradients(backend, lambda ops, *it: ops.project_geglu(*it), x, weights)
 
     def added_and_normed(ops, stream, norm, *operands):
-        return ops.read_normed(ops.project_add(Residual(stream), *operands), norm, epsilon=0.1)[1]
+        stream, first = ops.read_normed(Residual(stream), norm._replace(bias=None), epsilon=0.1)
+        stream, second = ops.read_normed(ops.project_add(stream, *operands), norm, epsilon=0.1)
+        return stream.total() + first + second
 
     norm = Affine(1 + normal(384, scale=0.1), normal(384))
     assert_same_gradients(backend, added_and_normed, stream, norm, x, weights)
