@@ -57,6 +57,9 @@ from .inference.results import (
     ScoreAnswer as ScoreAnswer,
     Usage as Usage,
 )
+from .inspection.explanation import Attribution as Attribution, Explanation as Explanation
+from .inspection.tokens import Token as Token
+from .inspection.words import Word as Word
 from .kernels.backend import Backend as Backend
 from .logits.origin import QuestionKey as QuestionKey
 from .logits.reading import read_logits as read_logits

@@ -5,23 +5,22 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
-import numpy as np
+import tokenizers
 from jax.typing import DTypeLike
-from numpy.typing import NDArray
 
 from laya_jax._util.compat import absent_attribute, explains_absent
 from laya_jax._util.files import StrPath
 from laya_jax._util.progress import tracked
 from laya_jax._util.waiting import waiting_for
-from laya_jax.calibration import file as calibration_file, upstream_fits
+from laya_jax.calibration import bundled, file as calibration_file, upstream_fits
 from laya_jax.calibration.abstention import MinConfidence, parse_thresholds
 from laya_jax.calibration.fit import CalibrationSource, resolve_calibration
-from laya_jax.calibration.provenance import Provenance, TrainingRows
 from laya_jax.calibration.rules import Bins, Calibration, require_servable, rule_for
-from laya_jax.calibration.temperatures import Temperatures, parse_languages, parse_temperatures
+from laya_jax.calibration.temperatures import Temperatures, parse_languages
 from laya_jax.checkpoints import hub
 from laya_jax.checkpoints.checkpoint import Checkpoint, read_checkpoint
 from laya_jax.checkpoints.configs import TABLES
+from laya_jax.checkpoints.edited import Origin
 from laya_jax.datasets.columns import TextColumns
 from laya_jax.datasets.inputs import given_states
 from laya_jax.errors import ArgumentError, brief, warn
@@ -30,11 +29,11 @@ from laya_jax.inference.decoding import decode
 from laya_jax.inference.engine import Engine
 from laya_jax.inference.requests import Request, each_request, until_failure
 from laya_jax.inference.results import Result
+from laya_jax.inspection import methods as inspection
 from laya_jax.kernels.backend import Backend
 from laya_jax.logits.origin import QuestionKey, Source, Wording
 from laya_jax.logits.table import Logits
 from laya_jax.logits.tabulate import tabulate
-from laya_jax.model.batch import Batch, unpacked
 from laya_jax.model.network import DecisionModel
 from laya_jax.prompt.prompts import HeadMaxLen
 from laya_jax.prompt.questions import Questions
@@ -46,7 +45,6 @@ from laya_jax.runtime.disk_cache import private_folder
 from laya_jax.runtime.stats import Stats
 from laya_jax.runtime.transfers import can_pin
 from laya_jax.strategies import long, schemas
-from laya_jax.strategies.embedding import embed
 
 
 class Agent:
@@ -63,7 +61,7 @@ class Agent:
         revision: A hub commit, branch or tag, or "reviewed" for the one that upstream pins.
         expected_sha256: Digests that the checkpoint's files must have, by relative path.
         lang_temperatures: For each language, `temperature` and `temperature_by_options`.
-        calibration: What `load_calibration` takes, in place of the checkpoint's temperatures.
+        calibration: What `load_calibration` takes, in place of the checkpoint's own.
         dtype: The type of matrix operands. "auto" is float32 on a CPU and 16-bit elsewhere.
             "int8" is quicker on a Hopper GPU, and changes a few close answers.
         kernels: "pallas", "cudnn", "xla", or "auto" for the first of those that suits the device.
@@ -136,12 +134,15 @@ class Agent:
         self.subfolder = resolved.subfolder
         self.folder, self.cfg = resolved.folder.resolve(), checkpoint.settings
         self.device = placement.devices[0]
-        served = parse_temperatures(self.cfg, f"checkpoint {resolved.name}")
-        self._given_languages = parse_languages(lang_temperatures, served)
-        known = Provenance(fitted_on=TrainingRows.of(self.cfg).calibrated_on)
-        self._install(Calibration(served, languages=self._given_languages, provenance=known))
+        self._origin = Origin.of(checkpoint)
+        own = bundled.from_checkpoint(checkpoint, resolved.name)
+        self._given_languages = parse_languages(lang_temperatures, own.temperatures)
+        languages = {**own.languages, **self._given_languages}
+        self._install(dataclasses.replace(own, languages=languages))
         if calibration is not None:
             self.load_calibration(calibration)
+        elif mismatch := own.provenance.mismatch(self._identity):
+            warn(mismatch)
 
     @explains_absent
     def predict(
@@ -324,21 +325,11 @@ class Agent:
 
     decide = schemas.decide
     decide_batch = schemas.decide_batch
-
-    def embed(self, texts: Sequence[str], max_length: int = 512) -> NDArray[np.float32]:
-        """Take the encoder's mean hidden state for each text, as shortlists do by default.
-
-        Args:
-            texts: The texts.
-            max_length: How many of each text's tokens are read.
-
-        Returns:
-            A float32 array [texts, width].
-
-        Raises:
-            StateError: If a text is None or too long.
-        """
-        return embed(self._engine.runner.model, self._engine.builder.tokenizer, texts, max_length)
+    encode = inspection.encode
+    tokens = inspection.tokens
+    embed = inspection.embed
+    explain = inspection.explain
+    save = inspection.save
 
     def logits(
         self,
@@ -368,30 +359,6 @@ class Agent:
         checked = list(check_states(given_states(states, text_column, questions)))
         chunks = self._engine.run((state, prepared) for state in checked)
         return tabulate(chunks, self.source, len(checked))
-
-    def encode(
-        self,
-        states: Iterable[object],
-        questions: Questions,
-        *,
-        max_len: int | None = None,
-        head_max_len: HeadMaxLen = None,
-        text_column: TextColumns = None,
-    ) -> Batch:
-        """Make the input for `model`.
-
-        Args:
-            states, questions, max_len, head_max_len, text_column: As for `predict_batch`.
-
-        Returns:
-            A `Batch` with one line for each state and question, states outermost.
-
-        Raises:
-            LayaError: As `predict_batch` does.
-        """
-        prompts = self._engine.builder.prepare(questions, max_len, head_max_len).prompts
-        checked = list(check_states(given_states(states, text_column, questions)))
-        return unpacked(self._engine.builder.rows(checked, [prompts] * len(checked)))
 
     def warmup(self, shapes: Iterable[Sequence[int]] | None = None) -> float:
         """Compile ahead of the first request.
@@ -498,6 +465,11 @@ class Agent:
     @model.setter
     def model(self, model: DecisionModel) -> None:
         self._engine.replace_model(model)
+
+    @property
+    def tokenizer(self) -> tokenizers.Tokenizer:
+        """A copy of the checkpoint's tokenizer, so that its settings can be changed safely."""
+        return self._engine.builder.tokenizer.public_copy
 
     @property
     def is_edited(self) -> bool:

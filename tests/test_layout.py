@@ -12,8 +12,8 @@ from tests.support.standins import ROOT
 # Each may import only from itself and from those before it.
 ORDER = [
     *("errors", "_util", "prompt", "kernels", "model", "checkpoints", "runtime", "datasets"),
-    *("logits", "metrics", "display", "plots", "calibration", "inference", "strategies", "agent"),
-    *("routing", "evaluation", "training", "server", "cli", "__init__"),
+    *("logits", "metrics", "display", "plots", "calibration", "inference", "strategies"),
+    *("inspection", "agent", "routing", "evaluation", "training", "server", "cli", "__init__"),
 ]
 SOURCES = sorted((ROOT / "laya_jax").rglob("*.py"))
 

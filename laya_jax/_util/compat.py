@@ -35,7 +35,7 @@ _NAMES = {
     "finetune": "use laya_jax.train(model, data, out=...)",
     "lang": "use detect_language",
     "serve": "run `laya-jax serve`",
-    "tok": "read tokenizer/tokenizer.json in agent.folder",
+    "tok": "read agent.tokenizer",
 }
 
 

@@ -41,9 +41,19 @@ def write_checkpoint(
 
 
 def _encoder(config: ModelConfig, pad_id: int | None) -> dict[str, Any]:
-    kinds = ("sliding_attention", "full_attention")
     return {
         "model_type": "modernbert",
+        **encoder_sizes(config),
+        "max_position_embeddings": 8192,
+        "pad_token_id": pad_id,
+        **{f"{role}_token_id": None for role in ("bos", "eos", "cls", "sep")},
+    }
+
+
+def encoder_sizes(config: ModelConfig) -> dict[str, Any]:
+    """The entries of the encoder's config file that follow from `config`."""
+    kinds = ("sliding_attention", "full_attention")
+    return {
         "vocab_size": config.vocab_size,
         "hidden_size": config.width,
         "intermediate_size": config.mlp_width,
@@ -51,12 +61,9 @@ def _encoder(config: ModelConfig, pad_id: int | None) -> dict[str, Any]:
         "num_hidden_layers": len(config.global_layers),
         "layer_types": [kinds[is_global] for is_global in config.global_layers],
         "local_attention": 2 * config.window,
-        "max_position_embeddings": 8192,
         "norm_eps": config.norm_epsilon,
         "rope_parameters": {
             kind: {"rope_type": "default", "rope_theta": theta}
             for kind, theta in zip(kinds, (config.local_theta, config.global_theta), strict=True)
         },
-        "pad_token_id": pad_id,
-        **{f"{role}_token_id": None for role in ("bos", "eos", "cls", "sep")},
     }

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import io
 import itertools
 import os
@@ -19,7 +20,7 @@ from rich.progress import Progress
 from laya_jax._util.atomic import atomic_file
 from laya_jax.agent import Agent
 from laya_jax.calibration.abstention import parse_thresholds
-from laya_jax.cli import options, terminal, writers
+from laya_jax.cli import explaining, options, terminal, writers
 from laya_jax.cli.stdin_batches import arrival_batches
 from laya_jax.datasets.inputs import Input, read_inputs, read_questions
 from laya_jax.datasets.readers import name_of
@@ -46,6 +47,7 @@ def predict(
     lang: str | None = None,
     max_len: int | None = None,
     head_max_len: HeadMaxLen = None,
+    explain: Annotated[bool, typer.Option("--explain")] = False,
     *,
     reading: ReadOptions,
     loading: options.ModelOptions,
@@ -67,6 +69,7 @@ def predict(
         lang: Take the texts to be in the language of this code, such as de.
         max_len: Cut each row to this many tokens, in place of the checkpoint's limit.
         head_max_len: Allow a question this many tokens, or with auto as many as it needs.
+        explain: Show how far each word moved each answer, which takes dozens of passes a text.
     """
     # Whatever can be checked without the model is, since it may take a while to fetch.
     if not (questions := questions or loading.own_questions):
@@ -79,6 +82,8 @@ def predict(
     output = None if output == Path("-") else output
     writers.require_format(output)
     options.check_outputs([output], [questions, source, loading.calibration])
+    if explain:
+        explaining.require_possible(output, loading)
     inputs, total = _inputs(text, source, reading, text_column, keep or ())
     if output and output.suffix.lower() == ".npz":
         if min_confidence is not None or loading.route or loading.model == "auto":
@@ -105,10 +110,14 @@ def predict(
                     progress(count := count + 1, total)
                     yield next(given), result
 
-        # What reads a pipe may write to this terminal too, and would cut through the bar.
-        bar = terminal.progress_bar(wanted=out.isatty() or out.seekable())
-        with terminal.counter("Answering", bar) as progress:
-            _write(answered(progress), out, output, as_json, probabilities, bar)
+        if explain:
+            explained = functools.partial(cast(Agent, agent).explain, questions=asked, **settings)
+            count = explaining.write(explained, inputs, total, out, as_json)
+        else:
+            # What reads a pipe may write to this terminal too, and would cut through the bar.
+            bar = terminal.progress_bar(wanted=out.isatty() or out.seekable())
+            with terminal.counter("Answering", bar) as progress:
+                _write(answered(progress), out, output, as_json, probabilities, bar)
     if output:
         seconds = time.perf_counter() - started
         where = f" on {agent.backend}" if isinstance(agent, Agent) else ""

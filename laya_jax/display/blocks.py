@@ -1,11 +1,13 @@
 """What a report is made of, whatever it is shown on."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from laya_jax.metrics.classes import Confusion
 from laya_jax.metrics.diagrams import Curve
 from laya_jax.metrics.summary import Figure
+
+NOTABLE = 0.2  # A piece of a passage is marked from this share of the largest score on.
 
 
 class Strong(str):
@@ -41,7 +43,20 @@ class Matrix(NamedTuple):
     confusion: Confusion
 
 
-Block = Table | Notes | Chart | Matrix
+class Passage(NamedTuple):
+    """A text whose pieces are shaded by their scores. The remarks say the gist without colour."""
+
+    title: str
+    pieces: Sequence[tuple[str, float | None]]
+    remarks: Sequence[str]
+
+    def shaded(self) -> Iterator[tuple[str, float | None, float]]:
+        """Each piece, with its score's size as a share of the largest."""
+        largest = max((abs(score or 0) for _, score in self.pieces), default=0) or 1
+        return ((text, score, abs(score or 0) / largest) for text, score in self.pieces)
+
+
+Block = Table | Notes | Chart | Matrix | Passage
 
 
 class Document(NamedTuple):

@@ -5,7 +5,7 @@ from typing import Any
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 from laya_jax.display import blocks
-from laya_jax.display.blocks import Block, Chart, Document, Matrix, Notes, Strong, Table
+from laya_jax.display.blocks import Block, Chart, Document, Matrix, Notes, Passage, Strong, Table
 from laya_jax.display.text import printable
 from laya_jax.metrics.summary import Figure
 
@@ -66,8 +66,24 @@ def _block(root: Element, block: Block) -> None:
         _table(_add(section, "table"), block)
     elif isinstance(block, Chart):
         _chart(section, block)
+    elif isinstance(block, Passage):
+        _passage(section, block)
     else:
         _matrix(_add(section, "table"), block)
+
+
+def _passage(section: Element, passage: Passage) -> None:
+    paragraph = _add(section, "p", class_="shaded", dir="auto")
+    for text, score, strength in passage.shaded():
+        if score is None:
+            _add(paragraph, "span", text)
+            continue
+        hue, kind = ("37, 99, 235", "raises") if score >= 0 else ("217, 95, 2", "lowers")
+        style = f"background: rgba({hue}, {0.55 * strength:.2f})"
+        marked = {"class_": kind} if strength >= blocks.NOTABLE else {}
+        _add(paragraph, "span", text, style=style, title=f"{score:+.3f}", **marked)
+    for remark in passage.remarks:
+        _add(section, "p", remark, class_="faint")
 
 
 def _table(element: Element, table: Table) -> None:

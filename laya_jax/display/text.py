@@ -7,7 +7,16 @@ import rich.console
 import rich.table
 from rich.text import Text
 
-from laya_jax.display.blocks import Document, Notes, Strong, Table, interval, number
+from laya_jax.display.blocks import (
+    NOTABLE,
+    Document,
+    Notes,
+    Passage,
+    Strong,
+    Table,
+    interval,
+    number,
+)
 from laya_jax.metrics.summary import Figure
 
 # Control codes, lone surrogates, and the marks that reverse the direction of what follows.
@@ -26,6 +35,9 @@ def renderable(document: Document) -> rich.console.Group:
     for table in document.main_tables:
         parts += ["", _text(table.title, "bold"), _table(table)]
     for block in document.blocks:
+        if isinstance(block, Passage):
+            parts += ["", _text(block.title, "bold"), _passage(block)]
+            parts += (_text(remark, "dim") for remark in block.remarks)
         if isinstance(block, Notes) and block.lines:
             parts.append("")
             parts += (Text("note: ", "yellow") + _text(line, "default") for line in block.lines)
@@ -37,6 +49,21 @@ def plain(document: Document) -> str:
     with console.capture() as captured:
         console.print(renderable(document))
     return "\n".join(line.rstrip() for line in captured.get().splitlines())
+
+
+def _passage(passage: Passage) -> Text:
+    """Notable scores are written out too, for a pipe or a terminal without colour."""
+    shown = Text()
+    for text, score, strength in passage.shaded():
+        if score is None or strength < NOTABLE / 4:
+            shown += _text(text)
+            continue
+        full = (96, 165, 250) if score > 0 else (251, 146, 60)
+        red, green, blue = (round(255 + (channel - 255) * strength) for channel in full)
+        shown.append(printable(text), f"black on rgb({red},{green},{blue})")
+        if strength >= NOTABLE:
+            shown.append(f"[{score:+.2f}]")
+    return shown
 
 
 def _table(table: Table) -> rich.table.Table:

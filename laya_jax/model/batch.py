@@ -48,9 +48,9 @@ def view(buffer: Any, length: int, options: int) -> Batch:
     return Batch._make([*fields, buffer[:, edge : edge + options], buffer[:, edge + options :]])
 
 
-def unpacked(rows: Rows) -> Batch:
-    """One row to a line, padded to a multiple of 64 tokens, as the kernels need."""
-    length = -(-max(rows.lengths, default=1) // WGMMA_ROWS) * WGMMA_ROWS
+def unpacked(rows: Rows, length: int | None = None) -> Batch:
+    """One row to a line, by default padded to a multiple of 64 tokens, as the kernels need."""
+    length = length or -(-max(rows.lengths, default=1) // WGMMA_ROWS) * WGMMA_ROWS
     options = max(rows.option_counts, default=1)
     buffer = np.empty((len(rows), buffer_width(length, options, 1)), np.int32)
     fill(buffer, rows, [[row] for row in range(len(rows))], length, options)

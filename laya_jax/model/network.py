@@ -1,6 +1,6 @@
 """The whole network, from a batch of ids to logits."""
 
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple, overload
 
 import chex
 import jax
@@ -10,6 +10,7 @@ from flax import nnx
 
 from laya_jax._util.jax_defaults import jax_defaults
 from laya_jax.errors import ArgumentError, require_type
+from laya_jax.kernels.attention.maps import AttentionRecorder
 from laya_jax.kernels.attention.mask import AttentionMask
 from laya_jax.kernels.backend import Backend
 from laya_jax.kernels.residual import Residual
@@ -32,6 +33,22 @@ class Output(NamedTuple):
     logits: jax.Array  # [B, K], one for each of `Batch.markers`; -1e4 where that is -1.
     action_logits: jax.Array  # [B, R, actions], meaningless where `Batch.starts` is -1.
     hidden: HiddenStates | None
+
+
+class AttentionMaps(NamedTuple):
+    """Each layer's attention weights, float32 [B, H, queries, keys]. A query's sum to 1."""
+
+    encoder: tuple[jax.Array, ...]
+    head: tuple[jax.Array, ...]
+
+
+class OutputWithAttention(NamedTuple):
+    """`Output` and the maps. It is a type of its own, since programs unpack that one into three."""
+
+    logits: jax.Array
+    action_logits: jax.Array
+    hidden: HiddenStates | None
+    attention: AttentionMaps
 
 
 class DecisionModel(nnx.Module):
@@ -64,6 +81,28 @@ class DecisionModel(nnx.Module):
         self.scorer = Scorer(config.width, rngs=rngs)
         self.action = ActionHead(config.width, config.actions, rngs=rngs)
 
+    @overload
+    def __call__(
+        self,
+        batch: Batch,
+        *,
+        embeddings: jax.Array | None = None,
+        return_hidden: bool = False,
+        dropout: Dropout | None = None,
+        return_attention: Literal[True],
+    ) -> OutputWithAttention: ...
+
+    @overload
+    def __call__(
+        self,
+        batch: Batch,
+        *,
+        embeddings: jax.Array | None = None,
+        return_hidden: bool = False,
+        dropout: Dropout | None = None,
+        return_attention: Literal[False] = False,
+    ) -> Output: ...
+
     @jax_defaults()
     def __call__(
         self,
@@ -72,7 +111,8 @@ class DecisionModel(nnx.Module):
         embeddings: jax.Array | None = None,
         return_hidden: bool = False,
         dropout: Dropout | None = None,
-    ) -> Output:
+        return_attention: bool = False,
+    ) -> Output | OutputWithAttention:
         """Score every option of every row.
 
         Args:
@@ -81,10 +121,13 @@ class DecisionModel(nnx.Module):
                 be differentiated with respect to the input.
             return_hidden: Whether to return each layer's output too.
             dropout: For training. It acts in the head layers.
+            return_attention: Whether to return each layer's attention weights too.
 
         Returns:
             `logits` [B, K] in the order shown, with -1e4 in unused slots; `action_logits`
             [B, R, actions]; and if asked for, `hidden`, with `encoder`, `encoded` and `head`.
+            With `return_attention` there is a fourth field, `attention`, whose `encoder` and `head`
+            hold an array [B, H, queries, keys] for each layer.
 
         Raises:
             InputTypeError: If `batch` or `dropout` is of another type.
@@ -95,6 +138,10 @@ class DecisionModel(nnx.Module):
             require_type("dropout", dropout, Dropout, "Dropout(0.1, jax.random.key(0))")
             require_type("dropout.key", dropout.key, jax.Array | np.ndarray, "jax.random.key(0)")
         chex.assert_equal_shape(batch[:5], exception_type=ArgumentError)
+        if return_attention:
+            return self._watched(
+                batch, embeddings=embeddings, return_hidden=return_hidden, dropout=dropout
+            )
         if batch.tokens.ndim == 1:  # A single line, as `vmap` over a batch hands them out.
             lines, embeddings = jax.tree.map(lambda x: x[None], (batch, embeddings))
             output = self(
@@ -150,6 +197,15 @@ class DecisionModel(nnx.Module):
 
         hidden = HiddenStates((), encoded, tuple(head_states))
         return Output(logits, action_logits, hidden if return_hidden else None)
+
+    def _watched(self, batch: Batch, **options: Any) -> OutputWithAttention:
+        """A pass through a copy whose backend records, so that the layers need know nothing."""
+        watched = jax.tree.map(lambda weight: weight, self)
+        watched.backend = recorder = AttentionRecorder(self.backend)
+        output = watched(batch, **options)
+        maps = tuple(it[0] if batch.tokens.ndim == 1 else it for it in recorder.maps)
+        split = len(maps) - len(self.head)
+        return OutputWithAttention._make([*output, AttentionMaps(maps[:split], maps[split:])])
 
     def _run_head(
         self, encoded: jax.Array, batch: Batch, dropout: Dropout | None, *, every_token: bool

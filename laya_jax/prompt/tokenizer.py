@@ -1,6 +1,8 @@
 """A checkpoint's tokenizer, read without Transformers."""
 
 import array
+import bisect
+import copy
 import functools
 import itertools
 import operator
@@ -58,6 +60,11 @@ class Tokenizer:
     def _words(self) -> WordCache | None:
         return WordCache(self.backend) if splits_at_spaces(self.backend) else None
 
+    @functools.cached_property
+    def public_copy(self) -> tokenizers.Tokenizer:
+        """For users, who may turn on padding or truncation."""
+        return copy.deepcopy(self.backend)
+
     def highest_id(self) -> int:
         return max(self.backend.get_vocab().values())
 
@@ -97,6 +104,29 @@ class Tokenizer:
             count += len(ids)
             kept = (kept + ids)[-keep:] if last else (kept + ids)[:keep]
         return kept, count
+
+    def spans(self, text: str, keep: int, *, last: bool) -> list[tuple[int, int]]:
+        """Where in `text` each of the tokens lies that `encode_end` keeps."""
+        kept: list[tuple[int, int]] = []
+        start = 0
+        for piece in _pieces(text):
+            if not keep or (len(kept) == keep and not last):
+                break
+            found = [(start + first, start + stop) for first, stop in self._offsets(piece)]
+            kept = (kept + found)[-keep:] if last else (kept + found)[:keep]
+            start += len(piece)
+        return kept
+
+    def _offsets(self, text: str) -> list[tuple[int, int]]:
+        parts = text.split(self.mask_token)
+        # Each mask token shrinks to one space, and what follows is moved back to its own place.
+        ends = list(itertools.accumulate(len(part) + 1 for part in parts[:-1]))
+        lost = len(self.mask_token) - 1
+        spans = self.backend.encode(" ".join(parts), add_special_tokens=False).offsets
+        return [
+            (a + lost * bisect.bisect_right(ends, a), b + lost * bisect.bisect_right(ends, b))
+            for a, b in spans
+        ]
 
 
 class RememberingTokenizer(Tokenizer):

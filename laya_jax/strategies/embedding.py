@@ -1,62 +1,16 @@
-"""Texts as vectors, for shortlists."""
+"""Embedding functions, for shortlists."""
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from laya_jax._util.jax_defaults import jax_defaults
 from laya_jax._util.lru import LRU
-from laya_jax._util.waiting import waiting_for
 from laya_jax.errors import ArgumentError, InputTypeError, require_count
-from laya_jax.model.batch import Batch
-from laya_jax.model.network import DecisionModel
-from laya_jax.prompt.prompts import Budget
-from laya_jax.prompt.states import parse_states
-from laya_jax.prompt.tokenizer import PIECE_CHARS, Tokenizer
 
 EmbedFn = Callable[[Sequence[str]], Any]  # To an array [texts, width].
-
-_LENGTHS = (64, 512, 8192)
-_STEP_TOKENS = 1024
-
-
-@jax_defaults()
-@waiting_for("embedding texts, which compiles at first")
-def embed(
-    model: DecisionModel, tokenizer: Tokenizer, texts: Sequence[str], max_length: int
-) -> NDArray[np.float32]:
-    Budget(max_len=max_length)
-    backend, rows = tokenizer.backend, []
-    heads = [state.text[:PIECE_CHARS] for state in parse_states(texts)]
-    for encoding in backend.encode_batch(heads, add_special_tokens=False):
-        encoding.truncate(max(1, max_length - backend.num_special_tokens_to_add(False)))
-        rows.append(backend.post_process(encoding).ids)
-
-    def length_for(index: int) -> int:
-        return next(length for length in _LENGTHS if length >= len(rows[index]))
-
-    vectors = np.zeros((len(rows), model.config.width), np.float32)
-    for length, group in itertools.groupby(sorted(range(len(rows)), key=length_for), length_for):
-        waiting, lines = list(group), max(1, _STEP_TOKENS // length)
-        for start in range(0, len(waiting), lines):
-            chosen = waiting[start : start + lines]
-            tokens, used = np.zeros((2, lines, length), np.int32)
-            for line, index in enumerate(chosen):
-                tokens[line, : len(rows[index])], used[line, : len(rows[index])] = rows[index], 1
-            vectors[chosen] = np.asarray(_mean_state(model, tokens, used))[: len(chosen)]
-    return vectors
-
-
-@jax.jit
-def _mean_state(model: DecisionModel, tokens: jax.Array, used: jax.Array) -> jax.Array:
-    batch = Batch(tokens, (used.cumsum(1) - 1) * used, used, 0 * used, None, None, None)
-    encoded, _ = model.encoder(model.encoder.embed(tokens), batch, model.backend)
-    return (encoded * used[..., None]).sum(1) / used.sum(1, keepdims=True).clip(1)
 
 
 def embed_fn_from_agent(agent: Any, max_length: int = 512, batch_size: int = 32) -> EmbedFn:

@@ -1,0 +1,55 @@
+"""A calibration inside a checkpoint.
+
+The settings hold its temperatures, for upstream. The whole of it lies in the weights' metadata, so
+it follows those weights through conversion and the hub, and is not handed on to any that are
+trained from them.
+"""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from laya_jax._util.files import parse_json
+from laya_jax.calibration import file
+from laya_jax.calibration.provenance import OWN_KEY, Provenance, TrainingRows
+from laya_jax.calibration.rules import Calibration
+from laya_jax.calibration.temperatures import parse_temperatures
+from laya_jax.checkpoints import filenames
+from laya_jax.checkpoints.checkpoint import Checkpoint
+from laya_jax.checkpoints.configs import TABLES
+from laya_jax.errors import CheckpointError, DataError, warn
+from laya_jax.prompt.questions import OPTION_BUCKETS
+
+KEY = "laya_jax.calibration"
+
+
+def to_checkpoint(calibration: Calibration) -> tuple[dict[str, Any], Mapping[str, str]]:
+    """What to add to a checkpoint's settings, and to its weights' metadata."""
+    for bucket in OPTION_BUCKETS:  # An agent's tables can be assigned anything.
+        calibration.temperatures.at(bucket)
+    document = file.to_json(calibration)
+    # It is for the weights that it lies beside, and a published checkpoint should name no paths.
+    document[OWN_KEY] |= dict.fromkeys(("model", "weights", "file"))
+    text = json.dumps(document)
+    file.from_json(json.loads(text), "the agent's calibration")  # Or `load` would refuse it later.
+    return calibration.temperatures.to_tables(), {KEY: text}
+
+
+def from_checkpoint(checkpoint: Checkpoint, name: str) -> Calibration:
+    """What the checkpoint serves: its whole calibration if it has one, or else its temperatures."""
+    settings, source = checkpoint.settings, f"checkpoint {name}"
+    if text := (checkpoint.weights.metadata or {}).get(KEY):
+        place = f"the calibration in the weights' metadata ({KEY})"
+        try:
+            document = parse_json(text, place)
+            calibration = file.from_json(document, place)
+        except DataError as error:
+            raise CheckpointError(checkpoint.folder, [str(error)]) from None
+        if all(settings.get(table) == document.get(table) for table in TABLES):
+            return calibration
+        warn(
+            f"{source}: the temperatures in {filenames.SETTINGS} were changed after it was saved, "
+            "so they are served alone, without the rest of the saved calibration"
+        )
+    known = Provenance(fitted_on=TrainingRows.of(settings).calibrated_on)
+    return Calibration(parse_temperatures(settings, source), provenance=known)

@@ -1,0 +1,142 @@
+"""An explanation as data, and as a document to show."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from laya_jax.display.blocks import Document, Passage
+from laya_jax.display.displayable import Displayable
+from laya_jax.errors import require_count
+from laya_jax.inference.results import Result
+from laya_jax.inspection.words import Word
+from laya_jax.prompt.questions import QuestionId
+
+_NAMED_WORDS = 5
+
+
+@dataclasses.dataclass(frozen=True)
+class Attribution:
+    """How the words of a state moved one question's answer.
+
+    Attributes:
+        quantity: What is explained, such as "the log-odds of 'cards'".
+        value: That quantity for the state.
+        baseline: That quantity with each of the state's tokens blanked.
+        words: The words that the model read, in order. Their scores add up to `value - baseline`.
+        steps: How many gradients were taken.
+        is_converged: Whether the tolerance was met within the steps allowed.
+        is_truncated: Whether the state was too long, so that a part of it was not read.
+    """
+
+    quantity: str
+    value: float
+    baseline: float
+    words: tuple[Word, ...]
+    steps: int
+    is_converged: bool
+    is_truncated: bool
+
+    @property
+    def error(self) -> float:
+        """The completeness error: the sum of the scores, less `value - baseline`."""
+        return sum(word.score for word in self.words) - (self.value - self.baseline)
+
+    def top(self, count: int = _NAMED_WORDS) -> list[Word]:
+        """Find the words that moved the answer most, in either direction.
+
+        Args:
+            count: The most words to return.
+
+        Returns:
+            The words, strongest first.
+
+        Raises:
+            ArgumentError: If `count` is not a positive integer.
+        """
+        ranked = sorted(self.words, key=lambda word: -abs(word.score))
+        return ranked[: require_count("count", count)]
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Explanation(Displayable, Mapping[QuestionId, Attribution]):
+    """What `agent.explain` returns: a mapping from each question's id to its `Attribution`.
+
+    It prints as text, and is shaded in a notebook and by `rich.print`.
+
+    Attributes:
+        text: The state, or for one that is not text, its JSON as the model reads it.
+        result: What `predict` returns for the same arguments.
+        attributions: The mapping, as a dict.
+    """
+
+    text: str
+    result: Result
+    attributions: dict[QuestionId, Attribution]
+
+    def to_json(self) -> dict[str, Any]:
+        """Convert to plain dicts and lists.
+
+        Returns:
+            `result`, with `text` and each question's entry under the key `explanation`.
+        """
+        questions = {
+            name: vars(it) | {"error": it.error, "words": [word._asdict() for word in it.words]}
+            for name, it in self.items()
+        }
+        return {**self.result, "explanation": {"text": self.text, "questions": questions}}
+
+    def __getitem__(self, question_id: QuestionId) -> Attribution:
+        return self.attributions[question_id]
+
+    def __iter__(self) -> Iterator[QuestionId]:
+        return iter(self.attributions)
+
+    def __len__(self) -> int:
+        return len(self.attributions)
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def _document(self) -> Document:
+        passages = [
+            Passage(self._heading(name), list(self._pieces(it)), list(_remarks(it)))
+            for name, it in self.items()
+        ]
+        return Document(
+            "Explanation", "How far each word moved each answer, by integrated gradients.", passages
+        )
+
+    def _heading(self, name: QuestionId) -> str:
+        answer: Any = self.result["answers"][name]
+        said = answer[answer["type"]]
+        if answer["type"] == "choice":
+            return f"{name}: {said} (probability {answer['probabilities'][said]:.3f})"
+        what = "expected level" if answer["type"] == "score" else "probability of true"
+        return f"{name}: {what} {said:.3f}"
+
+    def _pieces(self, attribution: Attribution) -> Iterator[tuple[str, float | None]]:
+        """The words and the gaps between them, with a mark for what was not read."""
+        words, is_cut = attribution.words, attribution.is_truncated
+        reached = words[0].start if words else 0
+        if is_cut and self.text[:reached].strip():
+            yield "… ", None
+        for word in words:
+            yield from ((self.text[reached : word.start], None), (word.text, word.score))
+            reached = word.end
+        if is_cut and self.text[reached:].strip():
+            yield " …", None
+
+
+def _remarks(it: Attribution) -> Iterator[str]:
+    if it.words:
+        yield "Strongest: " + ", ".join(f"{word.text} {word.score:+.2f}" for word in it.top())
+        yield (
+            f"The words move {it.quantity} from {it.baseline:.2f} to {it.value:.2f}. "
+            f"The completeness error is {abs(it.error):.1e} after {it.steps} steps."
+        )
+    else:
+        yield "The model read no words."
+    if not it.is_converged:
+        yield "The tolerance was not met, so the scores are rough."
+    if it.is_truncated:
+        yield "The state was too long, and only this part was read."
