@@ -16,6 +16,7 @@ from tests.support.standins import ROOT
 MANUAL = (
     "start",
     "api",
+    "inside",
     "data",
     "evaluation",
     "calibration",

@@ -124,6 +124,16 @@ def test_calibration_version_1():
     assert_holds(report.overall, json.loads((FORMATS / "calibrated.json").read_text()))
 
 
+@pytest.mark.filterwarnings("error::laya_jax.errors.LayaWarning")
+def test_the_calibration_in_a_saved_checkpoint_version_4(small_folder):
+    saved = json.loads((FORMATS / "saved_calibration_v4.json").read_text())
+    edit_json(small_folder / "rl_agent_config.json", **saved["settings"])
+    weights = small_folder / "model.safetensors"
+    save_file(load_file(weights), weights, saved["metadata"])
+    expected = laya_jax.load_calibration(FORMATS / "calibration_v3.json")
+    assert laya_jax.load(small_folder).calibration == expected
+
+
 @pytest.fixture
 def unfinished(tmp_path):
     (tmp_path / "out.unfinished").mkdir()

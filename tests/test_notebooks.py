@@ -4,10 +4,12 @@ To refresh those: jupyter execute --inplace notebooks/*.ipynb
 The study fetches its data, unless STUDY_DATA names a folder that holds them.
 """
 
+import ast
 import json
 
 import pytest
 
+import laya_jax
 from tests.support.shared import SHARED
 from tests.support.standins import ROOT
 
@@ -24,6 +26,35 @@ def test_it_reads_well_unopened(path):
     assert [cell["execution_count"] for cell in cells] == list(range(1, len(cells) + 1))
     assert len(outputs) >= 3
     assert not [it for it in outputs if it["output_type"] == "error" or it.get("name") == "stderr"]
+
+
+def private_names(code):
+    """Those with a leading underscore, and what the package holds beyond its public names."""
+    for node in ast.walk(ast.parse(code)):
+        dotted = []
+        if isinstance(node, ast.Attribute):
+            dotted = [ast.unparse(node) if isinstance(node.value, ast.Name) else f".{node.attr}"]
+        elif isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            dotted = [prefix + alias.name for alias in node.names]
+        for name in dotted:
+            first, *rest = name.split(".")
+            is_internal = first == "laya_jax" and rest and rest[0] not in laya_jax.__all__
+            if is_internal or any(it.startswith("_") and not it.endswith("__") for it in rest):
+                yield name
+
+
+def test_private_names_are_recognised():
+    code = "from laya_jax.model import batch; a._b; a.b()._c; laya_jax.agent; laya_jax.load"
+    expected = {"laya_jax.model.batch", "a._b", "._c", "laya_jax.agent"}
+    assert set(private_names(code)) == expected
+
+
+@each_notebook
+def test_it_uses_no_private_name(path):
+    cells = [it for it in json.loads(path.read_text("utf-8"))["cells"] if it["cell_type"] == "code"]
+    lines = [line for cell in cells for line in [*cell["source"], "\n"] if line[:1] not in "%!"]
+    assert list(private_names("".join(lines))) == []
 
 
 @pytest.mark.notebooks

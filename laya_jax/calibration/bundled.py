@@ -6,7 +6,6 @@ trained from them.
 """
 
 import json
-from collections.abc import Mapping
 from typing import Any
 
 from laya_jax._util.files import parse_json
@@ -23,7 +22,7 @@ from laya_jax.prompt.questions import OPTION_BUCKETS
 KEY = "laya_jax.calibration"
 
 
-def to_checkpoint(calibration: Calibration) -> tuple[dict[str, Any], Mapping[str, str]]:
+def to_checkpoint(calibration: Calibration) -> tuple[dict[str, Any], dict[str, str]]:
     """What to add to a checkpoint's settings, and to its weights' metadata."""
     for bucket in OPTION_BUCKETS:  # An agent's tables can be assigned anything.
         calibration.temperatures.at(bucket)

@@ -16,6 +16,7 @@ from laya_jax.checkpoints.tensors import UNUSED, Tensors, model_tensors
 from laya_jax.errors import ArgumentError, CheckpointError, NonFiniteError, brief, warn
 from laya_jax.model.config import ModelConfig
 from laya_jax.model.network import DecisionModel
+from laya_jax.model.stacking import copied
 
 _OWN_ENTRIES = {
     *(filenames.SETTINGS, filenames.ENCODER, filenames.TOKENIZER, filenames.SAFETENSORS),
@@ -110,13 +111,9 @@ def _write_configs(
 
 def _tensors_of(model: DecisionModel, origin: Origin) -> tuple[dict[str, np.ndarray], bool]:
     """The tensors to store, and whether what loading rounded away could be looked up."""
-    held = model_tensors(model) | {UNUSED: origin.unused}
-    rounded = [
-        name
-        for name, tensor in held.items()
-        if not np.can_cast(origin.dtypes.get(name, tensor.dtype), tensor.dtype)
-        or (tensor.itemsize == 2 and tensor.dtype != origin.dtypes.get(name, tensor.dtype))
-    ]
+    # In a copy, a layer that appears twice has its weights under both names.
+    held = model_tensors(copied(model)) | {UNUSED: origin.unused}
+    rounded = [name for name, it in held.items() if _may_be_rounded(it, origin.dtypes.get(name))]
     stored = _stored(origin) if rounded else {}
     with np.errstate(over="ignore"):
         held |= _unrounded({name: held[name] for name in rounded}, stored or {})
@@ -124,6 +121,12 @@ def _tensors_of(model: DecisionModel, origin: Origin) -> tuple[dict[str, np.ndar
     if damaged := [name for name, tensor in tensors.items() if not np.isfinite(tensor).all()]:
         raise NonFiniteError(f"the weights {brief(damaged)} hold NaN or infinity; nothing is saved")
     return tensors, stored is not None
+
+
+def _may_be_rounded(tensor: np.ndarray, stored_as: np.dtype | None) -> bool:
+    if stored_as is None:  # A layer was added, perhaps as a copy of another.
+        return tensor.itemsize == 2
+    return stored_as != tensor.dtype and stored_as.itemsize >= tensor.itemsize
 
 
 def _stored(origin: Origin) -> Tensors | None:

@@ -28,7 +28,9 @@ def explain(
     (result,) = decode(chunk, outputs)
     rows, model = chunk.rows, gradients.in_float32(engine.runner.model)
     most = max(rows.kept, default=0)
-    spans = engine.builder.tokenizer.spans(state.text, most, last=state.keeps_end)
+    tokenizer = engine.builder.tokenizer
+    blank = gradients.blank_embedding(model, tokenizer.pad_id)
+    spans = tokenizer.spans(state.text, most, last=state.keeps_end)
     no_room = "the device has no memory for this state's gradients; lower max_len or token_budget"
     attributions = {}
     for row, question in enumerate(prepared.questions):
@@ -37,7 +39,7 @@ def explain(
         quantity = Quantity.of(question, prepared.rules[row], option, slots)
         budget = engine.runner.ladder.token_budget
         with when_out_of_memory(lambda: DeviceMemoryError(no_room)):
-            path = gradients.path_of(model, rows[row : row + 1], quantity, budget)
+            path = gradients.path_of(model, rows[row : row + 1], blank, quantity, budget)
             integral = integrate(path, tolerance, max_steps)
         _check(integral, question, tolerance)
         kept = rows.kept[row]

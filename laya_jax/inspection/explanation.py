@@ -21,7 +21,7 @@ class Attribution:
     Attributes:
         quantity: What is explained, such as "the log-odds of 'cards'".
         value: That quantity for the state.
-        baseline: That quantity with each of the state's tokens blanked.
+        baseline: That quantity with the padding token in place of each of the state's.
         words: The words that the model read, in order. Their scores add up to `value - baseline`.
         steps: How many gradients were taken.
         is_converged: Whether the tolerance was met within the steps allowed.

@@ -36,7 +36,8 @@ def in_float32(model: DecisionModel) -> DecisionModel:
     """The same weights on the reference ops. Float16 loses small gradients, and int8 has none."""
     model = copied(model)
     model.backend = Backend(platform=model.backend.platform)
-    model.encoder.layers = nnx.List(map(_Recomputed, model.encoder.layers))
+    layers: list[Any] = [_Recomputed(layer) for layer in model.encoder.layers]
+    model.encoder.layers = nnx.List(layers)
     return model
 
 
@@ -45,7 +46,17 @@ def slots_for(options: int) -> int:
     return max(_MIN_SLOTS, 1 << (options - 1).bit_length())
 
 
-def path_of(model: DecisionModel, row: Rows, quantity: Quantity, token_budget: int) -> Path:
+def blank_embedding(model: DecisionModel, pad_id: int | None) -> jax.Array:
+    """The padding token's, which means nothing to the model; or if that is zero, the mean one."""
+    table = model.encoder.embed.embedding[...]
+    if pad_id is not None and np.asarray(padding := table[pad_id], np.float32).std() > 0:
+        return padding
+    return table.mean(0)
+
+
+def path_of(
+    model: DecisionModel, row: Rows, blank: jax.Array, quantity: Quantity, token_budget: int
+) -> Path:
     """For one row. The parts of its slope are the tokens that the row keeps of the state."""
     length = next(length for length in LENGTHS if length >= row.lengths[0])
     line = unpacked(row, length)
@@ -55,7 +66,6 @@ def path_of(model: DecisionModel, row: Rows, quantity: Quantity, token_budget: i
     state = slice(first, first + row.kept[0])
     most = _CPU_STEP_TOKENS if model.backend.platform == "cpu" else _STEP_TOKENS
     lines = min(_MAX_LINES, max(1, min(most, token_budget) // length))
-    blank = _mean_embedding(model.encoder.embed.embedding[...])
 
     def path(places: Sequence[float]) -> tuple[Floats, Floats]:
         progress = np.ones((len(places) + -len(places) % lines, length), np.float32)
@@ -66,11 +76,6 @@ def path_of(model: DecisionModel, row: Rows, quantity: Quantity, token_budget: i
         return values[: len(places)], slopes[: len(places), state]
 
     return path
-
-
-@jax.jit
-def _mean_embedding(table: jax.Array) -> jax.Array:
-    return table.mean(0, dtype=jnp.float32)
 
 
 @jax.jit

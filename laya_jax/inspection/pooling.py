@@ -4,7 +4,7 @@ import functools
 import itertools
 import numbers
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -34,12 +34,12 @@ def layer_indices(layer: Layers, depth: int) -> NDArray[np.int32] | None:
         return None
     if isinstance(layer, str) and layer == "all":
         return np.arange(depth + 1, dtype=np.int32)
-    given = layer.tolist() if isinstance(layer, np.ndarray | jax.Array) else layer
+    given: Any = layer.tolist() if isinstance(layer, np.ndarray | jax.Array) else layer
     is_several = isinstance(given, Iterable) and not isinstance(given, str | bytes | set)
-    listed = list(given) if is_several else [given]  # type: ignore[arg-type]
+    listed = list(given) if is_several else [given]
     for index in listed or [given]:
         is_integer = isinstance(index, numbers.Integral) and not isinstance(index, bool)
-        if not (is_integer and -depth - 1 <= index <= depth):
+        if not (is_integer and -depth - 1 <= int(index) <= depth):
             raise ArgumentError(
                 f"layer must be an integer from {-depth - 1} to {depth} (0 is the embeddings, and "
                 f"the encoder has {depth} layers), a list of those, or 'all', not {brief(index)}"

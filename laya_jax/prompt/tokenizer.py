@@ -32,12 +32,21 @@ _ROLES = ("cls_token", "sep_token", "mask_token")
 class Tokenizer:
     """Encodes text with no special tokens added. Safe to call from many threads."""
 
-    def __init__(self, backend: tokenizers.Tokenizer, *, cls: str, sep: str, mask: str) -> None:
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        *,
+        cls: str,
+        sep: str,
+        mask: str,
+        pad: str | None = None,
+    ) -> None:
         backend.no_truncation()
         backend.no_padding()
         self.backend = backend
         self.mask_token = mask
         self.cls_id, self.sep_id, self.mask_id = map(backend.token_to_id, (cls, sep, mask))
+        self.pad_id = backend.token_to_id(pad) if isinstance(pad, str) else None
 
     @classmethod
     def from_folder(cls, folder: Path) -> "Tokenizer":
@@ -46,7 +55,7 @@ class Tokenizer:
             backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
         except Exception as error:  # The library raises no narrower type.
             raise CheckpointError(folder, [f"tokenizer.json cannot be read: {error}"]) from None
-        names = _special_tokens(folder)
+        *names, pad = _special_tokens(folder, (*_ROLES, "pad_token"))
         problems = [
             f"tokenizer_config.json: {role} must name a token of tokenizer.json, not {name!r}"
             for role, name in zip(_ROLES, names, strict=True)
@@ -54,7 +63,7 @@ class Tokenizer:
         ]
         if problems:
             raise CheckpointError(folder, problems)
-        return cls(backend, cls=names[0], sep=names[1], mask=names[2])
+        return cls(backend, cls=names[0], sep=names[1], mask=names[2], pad=pad)
 
     @functools.cached_property
     def _words(self) -> WordCache | None:
@@ -150,7 +159,7 @@ def _pieces(text: str) -> Iterator[str]:
         start = stop
 
 
-def _special_tokens(folder: Path) -> list[Any]:
+def _special_tokens(folder: Path, roles: Sequence[str]) -> list[Any]:
     named: dict[str, Any] = {}
     for file in (folder / "special_tokens_map.json", folder / "tokenizer_config.json"):
         try:
@@ -158,6 +167,6 @@ def _special_tokens(folder: Path) -> list[Any]:
         except DataError as error:
             raise CheckpointError(folder, [str(error)]) from None
         if isinstance(settings, Mapping):
-            named |= {role: settings[role] for role in _ROLES if settings.get(role)}
-    entries = [named.get(role) for role in _ROLES]
+            named |= {role: settings[role] for role in roles if settings.get(role)}
+    entries = [named.get(role) for role in roles]
     return [entry.get("content") if isinstance(entry, Mapping) else entry for entry in entries]

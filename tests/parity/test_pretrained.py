@@ -1,5 +1,6 @@
 """Live against upstream, with pretrained ModernBERT encoders and their outliers."""
 
+import dataclasses
 import subprocess
 import sys
 
@@ -7,7 +8,9 @@ import numpy as np
 import pytest
 
 import laya_jax
+from laya_jax.checkpoints import formats, hub
 from tests.support import pretrained
+from tests.support.attention import assert_maps_are_transformers
 from tests.support.oracle import assert_matches, record
 from tests.support.standins import FULL_SIZE, ROOT, write_standin
 from tests.support.upstream import Upstream
@@ -47,6 +50,43 @@ def test_int8_stays_close_to_float32():
     data = laya_jax.read_dataset(ROOT / "examples/labelled.csv", ROOT / "examples/questions.json")
     task = pretrained.MaskedWords([it.state.text for it in data.examples] * 2, rows=16)
     assert 0.001 < task.changes(laya_jax.Backend("xla", "int8")).mean <= 0.015
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory, modernbert_tokenizer):
+    """ModernBERT-base under a random head, and the folder that transformers reads it from."""
+    files = ["model.safetensors", "config.json"]
+    source = hub.download("answerdotai/ModernBERT-base", files, revision=None, token=None)
+    stored = formats.read_laya(source).tensors
+    tensors = {name.replace("model.", "encoder.", 1): value for name, value in stored.items()}
+    sizes = {"width": 768, "mlp_width": 1152, "heads": 12}
+    config = dataclasses.replace(FULL_SIZE, **sizes, global_layers=FULL_SIZE.global_layers[:22])
+    folder = tmp_path_factory.mktemp("base")
+    write_standin(folder, config, modernbert_tokenizer, tensors=tensors)
+    # A stand-in is stored in float16, and transformers reads the original's float32.
+    weights = formats.read_laya(folder).tensors
+    exact = {name: tensors.get(name, value) for name, value in weights.items()}
+    formats.write_laya(folder, formats.Weights(exact))
+    return laya_jax.load(folder, "cpu"), source
+
+
+def test_attention_maps_are_those_of_transformers(base):
+    from transformers import AutoModel
+
+    agent, source = base
+    encoder = AutoModel.from_pretrained(source, attn_implementation="eager").float()
+    question = {"type": "choice", "instructions": "Why?", "criteria": ["late", "lost", "fine"]}
+    batch = agent.encode([STORY], {"q": question}, max_len=180)
+    assert_maps_are_transformers(agent, batch, encoder, tolerance=1e-4)
+
+
+def test_explanations_are_complete_despite_massive_activations(base):
+    agent, _ = base
+    question = {"type": "choice", "instructions": "Why?", "criteria": ["late", "lost", "fine"]}
+    found = agent.explain("The parcel came late. Nobody told me, and I paid.", {"q": question})["q"]
+    print(found.steps, found.error, found.value, found.baseline)
+    assert found.is_converged
+    assert abs(found.error) <= 0.01 * max(abs(found.value - found.baseline), 0.1)
 
 
 def script(name, *arguments):
