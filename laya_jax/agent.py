@@ -134,7 +134,7 @@ class Agent:
         self.subfolder = resolved.subfolder
         self.folder, self.cfg = resolved.folder.resolve(), checkpoint.settings
         self.device = placement.devices[0]
-        self._origin = Origin.of(checkpoint)
+        self._origin = Origin.of(checkpoint, self._engine.digest)
         own = bundled.from_checkpoint(checkpoint, resolved.name)
         self._given_languages = parse_languages(lang_temperatures, own.temperatures)
         languages = {**own.languages, **self._given_languages}

@@ -1,5 +1,6 @@
 """Writing a model that is in memory, edited or not, as a checkpoint that loses nothing of it."""
 
+import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -29,19 +30,21 @@ class Origin(NamedTuple):
 
     folder: Path
     config: ModelConfig
+    digest: str
     files: dict[str, bytes]
     dtypes: dict[str, np.dtype]
     unused: np.ndarray
     metadata: dict[str, str]
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint) -> "Origin":
+    def of(cls, checkpoint: Checkpoint, digest: str) -> "Origin":
         paths, (tensors, metadata) = dict(checkpoint.files), checkpoint.weights
         if (questions := checkpoint.folder / filenames.QUESTIONS).is_file():
             paths[filenames.QUESTIONS] = questions
         return cls(
             checkpoint.folder.resolve(),
             checkpoint.config,
+            digest,
             {name: path.read_bytes() for name, path in paths.items()},
             {name: tensor.dtype for name, tensor in tensors.items()},
             np.array(tensors[UNUSED]),
@@ -56,12 +59,10 @@ def save_model(
     destination: StrPath,
     to: Format,
     overwrite: bool,
-    digest: str | None,
 ) -> None:
-    """`digest` is the origin's if the model is unedited, and the copy should then have it too."""
     _require_free(expanded(destination), overwrite)
     config = config_of(model)
-    tensors, is_whole = _tensors_of(model, origin)
+    tensors, stored = _tensors_of(model, origin)
     weights = formats.Weights(tensors, origin.metadata)
     with atomic_folder(destination, replace=overwrite) as folder:
         _write_configs(folder, origin, config, settings)
@@ -70,15 +71,21 @@ def save_model(
         else:
             formats.write_flax(folder, weights, config)
         try:
-            written = read_checkpoint(folder).digest()
+            written = read_checkpoint(folder)
         except CheckpointError as error:
             problems = "; ".join(error.problems)
             raise ArgumentError(f"a checkpoint cannot hold this model: {problems}") from None
-    if (digest and digest != written) or not is_whole:
-        warn(
-            f"{origin.folder} no longer holds the weights that were loaded, so some are saved as "
-            f"the model holds them, rounded to {model.backend.float_dtype}"
-        )
+        # The tokenizer is the same, so this is the digest of what the original folder holds now.
+        source = dataclasses.replace(written, config=origin.config)
+        if stored is not None and origin.digest != _digest_with(source, stored):
+            warn(
+                f"{origin.folder} no longer holds the weights that were loaded, so some may be "
+                f"saved as the model holds them, rounded to {model.backend.float_dtype}"
+            )
+
+
+def _digest_with(checkpoint: Checkpoint, tensors: Tensors) -> str:
+    return dataclasses.replace(checkpoint, weights=formats.Weights(tensors)).digest()
 
 
 def _require_free(folder: Path, overwrite: bool) -> None:
@@ -109,18 +116,18 @@ def _write_configs(
         write_json(encoder, read_json(encoder) | sizes)
 
 
-def _tensors_of(model: DecisionModel, origin: Origin) -> tuple[dict[str, np.ndarray], bool]:
-    """The tensors to store, and whether what loading rounded away could be looked up."""
+def _tensors_of(model: DecisionModel, origin: Origin) -> tuple[Tensors, Tensors | None]:
+    """The tensors to store, and if any had to be looked up, those in the original folder."""
     # In a copy, a layer that appears twice has its weights under both names.
     held = model_tensors(copied(model)) | {UNUSED: origin.unused}
     rounded = [name for name, it in held.items() if _may_be_rounded(it, origin.dtypes.get(name))]
-    stored = _stored(origin) if rounded else {}
+    stored = _stored(origin) if rounded else None
     with np.errstate(over="ignore"):
         held |= _unrounded({name: held[name] for name in rounded}, stored or {})
         tensors = {name: _narrowed(it, origin.dtypes.get(name)) for name, it in held.items()}
     if damaged := [name for name, tensor in tensors.items() if not np.isfinite(tensor).all()]:
         raise NonFiniteError(f"the weights {brief(damaged)} hold NaN or infinity; nothing is saved")
-    return tensors, stored is not None
+    return tensors, stored
 
 
 def _may_be_rounded(tensor: np.ndarray, stored_as: np.dtype | None) -> bool:
@@ -129,13 +136,13 @@ def _may_be_rounded(tensor: np.ndarray, stored_as: np.dtype | None) -> bool:
     return stored_as != tensor.dtype and stored_as.itemsize >= tensor.itemsize
 
 
-def _stored(origin: Origin) -> Tensors | None:
+def _stored(origin: Origin) -> Tensors:
     try:
         if (origin.folder / filenames.MANIFEST).is_file():
             return formats.read_flax(origin.folder, origin.config).tensors
         return formats.read_laya(origin.folder).tensors
     except (CheckpointError, OSError):
-        return None
+        return {}
 
 
 def _unrounded(held: Tensors, stored: Tensors) -> dict[str, np.ndarray]:

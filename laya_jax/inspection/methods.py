@@ -229,7 +229,6 @@ def save(self: _Agent, folder: StrPath, to: Format = "laya", *, overwrite: bool 
         True
     """
     require_choice("the format", to, ("laya", "flax"))
-    runner, (tables, metadata) = self._engine.runner, bundled.to_checkpoint(self.calibration)
+    tables, metadata = bundled.to_checkpoint(self.calibration)
     origin = self._origin._replace(metadata=self._origin.metadata | metadata)
-    digest = None if runner.edit_id else self._engine.digest
-    save_model(runner.model, origin, self.cfg | tables, folder, to, overwrite, digest)
+    save_model(self._engine.runner.model, origin, self.cfg | tables, folder, to, overwrite)
