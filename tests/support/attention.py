@@ -5,7 +5,10 @@ import numpy as np
 
 
 def assert_maps_are_transformers(agent, batch, encoder, tolerance):
-    """For a batch of one row that is longer than the window, and has padding after it."""
+    """For a batch of one row that is longer than the window, and has padding after it.
+
+    `tolerance` is one number, or one for each layer.
+    """
     import torch
 
     used = int(batch.segments.sum())
@@ -19,4 +22,4 @@ def assert_maps_are_transformers(agent, batch, encoder, tolerance):
         for own, other in zip(ours, theirs, strict=True)
     ]
     print(f"the largest difference is {max(gaps):.1e}")
-    assert max(gaps) <= tolerance
+    np.testing.assert_array_less(gaps, tolerance)
