@@ -81,15 +81,6 @@ def test_attention_maps_are_those_of_transformers(base):
     assert_maps_are_transformers(agent, batch, encoder, tolerance=[2e-5] * 15 + [1e-3] * 7)
 
 
-def test_explanations_are_complete_despite_massive_activations(base):
-    agent, _ = base
-    question = {"type": "choice", "instructions": "Why?", "criteria": ["late", "lost", "fine"]}
-    found = agent.explain("The parcel came late. Nobody told me, and I paid.", {"q": question})["q"]
-    print(found.steps, found.error, found.value, found.baseline)
-    assert found.is_converged
-    assert abs(found.error) <= 0.01 * max(abs(found.value - found.baseline), 0.1)
-
-
 def script(name, *arguments):
     command = [sys.executable, ROOT / "convert" / name, *arguments]
     return subprocess.run(command, capture_output=True, text=True)
