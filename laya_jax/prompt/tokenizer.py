@@ -1,6 +1,8 @@
 """A checkpoint's tokenizer, read without Transformers."""
 
 import array
+import bisect
+import copy
 import functools
 import itertools
 import operator
@@ -30,12 +32,21 @@ _ROLES = ("cls_token", "sep_token", "mask_token")
 class Tokenizer:
     """Encodes text with no special tokens added. Safe to call from many threads."""
 
-    def __init__(self, backend: tokenizers.Tokenizer, *, cls: str, sep: str, mask: str) -> None:
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        *,
+        cls: str,
+        sep: str,
+        mask: str,
+        pad: str | None = None,
+    ) -> None:
         backend.no_truncation()
         backend.no_padding()
         self.backend = backend
         self.mask_token = mask
         self.cls_id, self.sep_id, self.mask_id = map(backend.token_to_id, (cls, sep, mask))
+        self.pad_id = backend.token_to_id(pad) if isinstance(pad, str) else None
 
     @classmethod
     def from_folder(cls, folder: Path) -> "Tokenizer":
@@ -44,7 +55,7 @@ class Tokenizer:
             backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
         except Exception as error:  # The library raises no narrower type.
             raise CheckpointError(folder, [f"tokenizer.json cannot be read: {error}"]) from None
-        names = _special_tokens(folder)
+        *names, pad = _special_tokens(folder, (*_ROLES, "pad_token"))
         problems = [
             f"tokenizer_config.json: {role} must name a token of tokenizer.json, not {name!r}"
             for role, name in zip(_ROLES, names, strict=True)
@@ -52,11 +63,16 @@ class Tokenizer:
         ]
         if problems:
             raise CheckpointError(folder, problems)
-        return cls(backend, cls=names[0], sep=names[1], mask=names[2])
+        return cls(backend, cls=names[0], sep=names[1], mask=names[2], pad=pad)
 
     @functools.cached_property
     def _words(self) -> WordCache | None:
         return WordCache(self.backend) if splits_at_spaces(self.backend) else None
+
+    @functools.cached_property
+    def public_copy(self) -> tokenizers.Tokenizer:
+        """For users, who may turn on padding or truncation."""
+        return copy.deepcopy(self.backend)
 
     def highest_id(self) -> int:
         return max(self.backend.get_vocab().values())
@@ -98,6 +114,29 @@ class Tokenizer:
             kept = (kept + ids)[-keep:] if last else (kept + ids)[:keep]
         return kept, count
 
+    def spans(self, text: str, keep: int, *, last: bool) -> list[tuple[int, int]]:
+        """Where in `text` each of the tokens lies that `encode_end` keeps."""
+        kept: list[tuple[int, int]] = []
+        start = 0
+        for piece in _pieces(text):
+            if not keep or (len(kept) == keep and not last):
+                break
+            found = [(start + first, start + stop) for first, stop in self._offsets(piece)]
+            kept = (kept + found)[-keep:] if last else (kept + found)[:keep]
+            start += len(piece)
+        return kept
+
+    def _offsets(self, text: str) -> list[tuple[int, int]]:
+        parts = text.split(self.mask_token)
+        # Each mask token shrinks to one space, and what follows is moved back to its own place.
+        ends = list(itertools.accumulate(len(part) + 1 for part in parts[:-1]))
+        lost = len(self.mask_token) - 1
+        spans = self.backend.encode(" ".join(parts), add_special_tokens=False).offsets
+        return [
+            (a + lost * bisect.bisect_right(ends, a), b + lost * bisect.bisect_right(ends, b))
+            for a, b in spans
+        ]
+
 
 class RememberingTokenizer(Tokenizer):
     """Keeps the ids of the texts that it has met, for options that are drawn again and again."""
@@ -120,7 +159,7 @@ def _pieces(text: str) -> Iterator[str]:
         start = stop
 
 
-def _special_tokens(folder: Path) -> list[Any]:
+def _special_tokens(folder: Path, roles: Sequence[str]) -> list[Any]:
     named: dict[str, Any] = {}
     for file in (folder / "special_tokens_map.json", folder / "tokenizer_config.json"):
         try:
@@ -128,6 +167,6 @@ def _special_tokens(folder: Path) -> list[Any]:
         except DataError as error:
             raise CheckpointError(folder, [str(error)]) from None
         if isinstance(settings, Mapping):
-            named |= {role: settings[role] for role in _ROLES if settings.get(role)}
-    entries = [named.get(role) for role in _ROLES]
+            named |= {role: settings[role] for role in roles if settings.get(role)}
+    entries = [named.get(role) for role in roles]
     return [entry.get("content") if isinstance(entry, Mapping) else entry for entry in entries]
