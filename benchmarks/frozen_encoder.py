@@ -16,7 +16,7 @@ from typing import Any
 import laya_jax
 from benchmarks.workloads import QUESTIONS, Texts
 
-ROWS, BATCH_SIZE, EPOCHS = 64, 32, (1, 5)
+ROWS, BATCH_SIZE, EPOCHS = 256, 32, (1, 5)
 
 
 def measure(model: Path) -> dict[str, Any]:
