@@ -27,6 +27,7 @@ from .errors import (
     CheckpointNotFoundError as CheckpointNotFoundError,
     DataError as DataError,
     DeviceMemoryError as DeviceMemoryError,
+    ExportError as ExportError,
     HubError as HubError,
     InputTypeError as InputTypeError,
     LayaError as LayaError,
@@ -49,6 +50,8 @@ from .evaluation.report import Report as Report
 from .evaluation.run import evaluate as evaluate
 from .evaluation.tables import ResultTable as ResultTable, table as table
 from .evaluation.variants import Variants as Variants
+from .exports.result import Export as Export
+from .exports.run import export as export
 from .inference.results import (
     Answer as Answer,
     ChoiceAnswer as ChoiceAnswer,

@@ -11,22 +11,23 @@ from jax.typing import DTypeLike
 from laya_jax._util.compat import absent_attribute, explains_absent
 from laya_jax._util.files import StrPath
 from laya_jax._util.progress import tracked
-from laya_jax._util.waiting import waiting_for
 from laya_jax.calibration import bundled, file as calibration_file, upstream_fits
 from laya_jax.calibration.abstention import MinConfidence, parse_thresholds
 from laya_jax.calibration.fit import CalibrationSource, resolve_calibration
 from laya_jax.calibration.rules import Bins, Calibration, require_servable, rule_for
 from laya_jax.calibration.temperatures import Temperatures, parse_languages
 from laya_jax.checkpoints import hub
-from laya_jax.checkpoints.checkpoint import Checkpoint, read_checkpoint
+from laya_jax.checkpoints.checkpoint import Checkpoint, is_export, read_checkpoint
 from laya_jax.checkpoints.configs import TABLES
 from laya_jax.checkpoints.edited import Origin
+from laya_jax.checkpoints.exported import Exported, read_export
 from laya_jax.datasets.columns import TextColumns
 from laya_jax.datasets.inputs import given_states
-from laya_jax.errors import ArgumentError, brief, warn
+from laya_jax.errors import ArgumentError, brief, require_count, warn
 from laya_jax.inference.blanks import Blanks
 from laya_jax.inference.decoding import decode
 from laya_jax.inference.engine import Engine
+from laya_jax.inference.opening import EngineOptions, open_checkpoint, open_export
 from laya_jax.inference.requests import Request, each_request, until_failure
 from laya_jax.inference.results import Result
 from laya_jax.inspection import methods as inspection
@@ -54,7 +55,8 @@ class Agent:
 
     Args:
         model_id_or_path: A checkpoint's folder in either format, a hub id, or an alias such as
-            "english", "multilingual", "typed-decisions" or "demo".
+            "english", "multilingual", "typed-decisions" or "demo". The folder of an `export` loads
+            too, as an agent that answers but cannot be opened, saved or trained.
         device: "cpu", "cuda", "cuda:1", "tpu" or a `jax.Device`. By default, JAX's first.
         token: A hub token. By default, the hub library's own.
         subfolder: Where the checkpoint lies within the folder or repository.
@@ -120,22 +122,34 @@ class Agent:
             placement = dataclasses.replace(placement, pinned_io=True)
         if cache_dir is not None:
             private_folder(cache_dir)  # A refusal should not wait for a download.
-        if isinstance(checkpoint := model_id_or_path, Checkpoint):
-            resolved = hub.ResolvedCheckpoint(checkpoint.folder, checkpoint.folder.name, None, None)
+        if token_budget is not None:
+            token_budget = require_count("token_budget", token_budget)
+        names_device = device not in (None, "auto") or devices is not None
+        options = EngineOptions(
+            placement, names_device, dtype, kernels, token_budget, cache_dir, deterministic
+        )
+        stored: Checkpoint | Exported
+        if isinstance(model_id_or_path, Checkpoint):
+            stored = model_id_or_path
+            resolved = hub.ResolvedCheckpoint(stored.folder, stored.folder.name, None, None)
         else:
-            resolved = hub.locate(checkpoint, subfolder=subfolder, revision=revision, token=token)
-            hub.verify_digests(resolved.folder, expected_sha256)
-            checkpoint = read_checkpoint(resolved.folder, token)
-        with waiting_for(f"loading the weights onto {placement.devices[0]}"):
-            self._open_engine: Engine | None = Engine(
-                checkpoint, placement, dtype, kernels, token_budget, cache_dir, deterministic
+            resolved = hub.locate(
+                model_id_or_path, subfolder=subfolder, revision=revision, token=token
             )
+            hub.verify_digests(folder := resolved.folder, expected_sha256)
+            stored = read_export(folder) if is_export(folder) else read_checkpoint(folder, token)
+        self._open_engine: Engine | None
+        if isinstance(stored, Checkpoint):
+            self._open_engine = open_checkpoint(stored, options)
+            self._origin = Origin.of(stored, self._engine.digest)
+            own = bundled.from_checkpoint(stored, resolved.name)
+        else:
+            self._open_engine = open_export(stored, options)
+            own = bundled.from_export(stored)
         self.model_id, self.revision = resolved.name, resolved.revision
         self.subfolder = resolved.subfolder
-        self.folder, self.cfg = resolved.folder.resolve(), checkpoint.settings
-        self.device = placement.devices[0]
-        self._origin = Origin.of(checkpoint, self._engine.digest)
-        own = bundled.from_checkpoint(checkpoint, resolved.name)
+        self.folder, self.cfg = resolved.folder.resolve(), stored.settings
+        self.device = self._engine.runner.placement.devices[0]
         self._given_languages = parse_languages(lang_temperatures, own.temperatures)
         languages = {**own.languages, **self._given_languages}
         self._install(dataclasses.replace(own, languages=languages))
@@ -460,7 +474,7 @@ class Agent:
     @property
     def model(self) -> DecisionModel:
         """The network. Edited weights take effect at once; assign it after any other edit."""
-        return self._engine.runner.acquire_model()
+        return self._engine.flax_runner.acquire_model()
 
     @model.setter
     def model(self, model: DecisionModel) -> None:
@@ -479,12 +493,12 @@ class Agent:
     @property
     def backend(self) -> Backend:
         """The kernels and precision in use, and why."""
-        return self._engine.runner.model.backend
+        return self._engine.runner.backend
 
     @property
     def ladder(self) -> tuple[Bucket, ...]:
-        """Every (B, L) shape that a step can have."""
-        return self._engine.runner.ladder.buckets
+        """Every (B, L) shape that a step can have. It is empty for an export, which takes any."""
+        return self._engine.runner.buckets
 
     @property
     def stats(self) -> Stats:

@@ -59,7 +59,7 @@ class SchemaError(LayaError, ValueError):
 
 
 class UnsupportedError(LayaError, TypeError):
-    """An argument is for a feature of upstream's that is not here."""
+    """An argument is for a feature of upstream's that is not here, or one that an export lacks."""
 
 
 class InputTypeError(LayaError, TypeError):
@@ -94,6 +94,10 @@ class CheckpointError(LayaError, ValueError):
 
 class CheckpointNotFoundError(LayaError, FileNotFoundError):
     """No checkpoint lies at the given place."""
+
+
+class ExportError(LayaError, RuntimeError):
+    """An export does not give its model's answers."""
 
 
 class HubError(LayaError, OSError):

@@ -13,7 +13,8 @@ from tests.support.standins import ROOT
 ORDER = [
     *("errors", "_util", "prompt", "kernels", "model", "checkpoints", "runtime", "datasets"),
     *("logits", "metrics", "display", "plots", "calibration", "inference", "strategies"),
-    *("inspection", "agent", "routing", "evaluation", "training", "server", "cli", "__init__"),
+    *("inspection", "agent", "routing", "evaluation", "training", "exports", "server", "cli"),
+    "__init__",
 ]
 SOURCES = sorted((ROOT / "laya_jax").rglob("*.py"))
 

@@ -16,6 +16,7 @@ from laya_jax.calibration.temperatures import parse_temperatures
 from laya_jax.checkpoints import filenames
 from laya_jax.checkpoints.checkpoint import Checkpoint
 from laya_jax.checkpoints.configs import TABLES
+from laya_jax.checkpoints.exported import Exported
 from laya_jax.errors import CheckpointError, DataError, warn
 from laya_jax.prompt.questions import OPTION_BUCKETS
 
@@ -52,3 +53,11 @@ def from_checkpoint(checkpoint: Checkpoint, name: str) -> Calibration:
         )
     known = Provenance(fitted_on=TrainingRows.of(settings).calibrated_on)
     return Calibration(parse_temperatures(settings, source), provenance=known)
+
+
+def from_export(exported: Exported) -> Calibration:
+    """An export's lies in a file of its own, which a refit can replace."""
+    try:
+        return file.load_calibration(exported.folder / filenames.CALIBRATION)
+    except (DataError, OSError) as error:
+        raise CheckpointError(exported.folder, [str(error)]) from None

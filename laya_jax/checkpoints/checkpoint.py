@@ -19,6 +19,7 @@ from laya_jax.errors import (
     CheckpointError,
     CheckpointNotFoundError,
     DataError,
+    UnsupportedError,
     require_choice,
 )
 from laya_jax.model.config import ModelConfig
@@ -34,14 +35,27 @@ _DIGESTED = (
 
 
 @dataclasses.dataclass(frozen=True)
-class Checkpoint:
+class Description:
+    """All of a model but its weights, which a checkpoint and an export have in common."""
+
     folder: Path
     settings: dict[str, Any]  # rl_agent_config.json
     config: ModelConfig
     budget: Budget
     tokenizer: Tokenizer
+    files: dict[str, Path]  # By their places in the folder.
+
+    def write_description(self, folder: Path) -> None:
+        for name, source in self.files.items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(source, folder / name)
+        if read_json(folder / filenames.SETTINGS) != self.settings:  # Otherwise, byte for byte.
+            write_json(folder / filenames.SETTINGS, self.settings)
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint(Description):
     weights: Weights
-    files: dict[str, Path]  # Everything but the weights, by its place in the folder.
 
     def digest(self) -> str:
         """Of every byte of the model and the tokenizer. It guards against mistakes, not forgery.
@@ -66,11 +80,7 @@ class Checkpoint:
             self.write_into(folder, to)
 
     def write_into(self, folder: Path, to: Format = "laya") -> None:
-        for name, source in self.files.items():
-            (folder / name).parent.mkdir(exist_ok=True)
-            shutil.copyfile(source, folder / name)
-        if read_json(folder / filenames.SETTINGS) != self.settings:  # Otherwise, byte for byte.
-            write_json(folder / filenames.SETTINGS, self.settings)
+        self.write_description(folder)
         if to == "laya":
             formats.write_laya(folder, self.weights)
         else:
@@ -79,6 +89,11 @@ class Checkpoint:
 
 def read_checkpoint(folder: Path, token: str | bool | None = None) -> Checkpoint:
     """Read a folder of either format. One error reports all that is wrong with it."""
+    if is_export(folder):
+        raise UnsupportedError(
+            f"{folder} is an export, which only answers questions; use the checkpoint that it was "
+            "made from"
+        )
     is_flax = (folder / filenames.MANIFEST).is_file()
     required = [filenames.SETTINGS] if is_flax else [filenames.SETTINGS, filenames.SAFETENSORS]
     if missing := [name for name in required if not (folder / name).is_file()]:
@@ -86,9 +101,31 @@ def read_checkpoint(folder: Path, token: str | bool | None = None) -> Checkpoint
             f"{folder} is not a whole Laya checkpoint: it has no {' and no '.join(missing)}"
         )
     problems: list[str] = []
+    description, config = read_description(folder, token, problems)
+    weights = None
+    with _noting(problems):
+        if not is_flax:
+            weights = formats.read_laya(folder)
+        elif config:
+            weights = formats.read_flax(folder, config)
+    if config and weights:
+        problems += mismatches(weights.tensors, config)
+    if problems or not (description and weights):
+        raise CheckpointError(folder, problems)
+    return Checkpoint(**vars(description), weights=weights)
+
+
+def is_export(folder: Path) -> bool:
+    return (folder / filenames.EXPORT).is_file()
+
+
+def read_description(
+    folder: Path, token: str | bool | None, problems: list[str]
+) -> tuple[Description | None, ModelConfig | None]:
+    """Faults are added to `problems`. The config comes alone too, to check the weights against."""
     settings: dict[str, Any] = {}
     head: dict[str, Any] = {"head_layers": None}
-    budget, config, tokenizer, weights = Budget(), None, None, None
+    budget, config, tokenizer = Budget(), None, None
     files = {filenames.SETTINGS: folder / filenames.SETTINGS}
 
     def part(name: str, wanted: Sequence[str]) -> Path:
@@ -109,21 +146,13 @@ def read_checkpoint(folder: Path, token: str | bool | None = None) -> Checkpoint
         config = configs.read_encoder(_read_object(encoder), head, problems)
     with _noting(problems):
         tokenizer = Tokenizer.from_folder(part(filenames.TOKENIZER, filenames.TOKENIZER_FILES))
-    with _noting(problems):
-        if not is_flax:
-            weights = formats.read_laya(folder)
-        elif config:
-            weights = formats.read_flax(folder, config)
-
-    if config and weights:
-        problems += mismatches(weights.tensors, config)
-    if config and tokenizer and (highest := tokenizer.highest_id()) >= config.vocab_size:
+    if not (config and tokenizer):
+        return None, config
+    if (highest := tokenizer.highest_id()) >= config.vocab_size:
         problems.append(
             f"the tokenizer has ids up to {highest}, but 'vocab_size' is {config.vocab_size}"
         )
-    if problems or not (config and tokenizer and weights):
-        raise CheckpointError(folder, problems)
-    return Checkpoint(folder, settings, config, budget, tokenizer, weights, files)
+    return Description(folder, settings, config, budget, tokenizer, files), config
 
 
 @contextlib.contextmanager

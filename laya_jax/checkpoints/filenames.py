@@ -12,4 +12,11 @@ PARAMS = "params"
 
 TRAINING_REPORT, QUESTIONS = "train_report.json", "questions.json"  # Added by training.
 
-DOWNLOADS = (SETTINGS, f"{ENCODER}/*", f"{TOKENIZER}/*", SAFETENSORS, MANIFEST, f"{PARAMS}/*")
+EXPORT, CALIBRATION = "export.json", "calibration.json"  # An export has these, and a graph.
+ONNX, STABLEHLO, STABLEHLO_WEIGHTS = "model.onnx", "model.stablehlo", "weights.npz"
+GRAPHS = (ONNX, f"{ONNX}.data", STABLEHLO, STABLEHLO_WEIGHTS)
+
+DOWNLOADS = (
+    *(SETTINGS, f"{ENCODER}/*", f"{TOKENIZER}/*"),
+    *(SAFETENSORS, MANIFEST, f"{PARAMS}/*", EXPORT),
+)

@@ -87,6 +87,9 @@ def locate(
     except HubError as error:
         hint = ". The small bundled model, 'demo', needs no download" * (name == DEFAULT_REPO)
         raise HubError(f"{error}{hint}") from None
+    if (snapshot / prefix / filenames.EXPORT).is_file():  # Other repositories' graphs are not ours.
+        graph = [prefix + file for file in (filenames.CALIBRATION, *filenames.GRAPHS)]
+        download(name, graph, revision=snapshot.name, token=token)
     if not (snapshot / prefix / filenames.SETTINGS).is_file():
         raise CheckpointNotFoundError(
             f"found no {prefix}{filenames.SETTINGS} in {name}: either that is not a Laya "
@@ -160,9 +163,8 @@ def verify_digests(folder: Path, expected: Mapping[str, str] | None) -> None:
 
 
 def _holds_checkpoint(folder: Path) -> bool:
-    has_weights = any(
-        (folder / name).is_file() for name in (filenames.SAFETENSORS, filenames.MANIFEST)
-    )
+    holders = filenames.SAFETENSORS, filenames.MANIFEST, filenames.EXPORT
+    has_weights = any((folder / name).is_file() for name in holders)
     return has_weights and (folder / filenames.SETTINGS).is_file()
 
 

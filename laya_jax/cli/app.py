@@ -15,6 +15,7 @@ from laya_jax.cli.calibrate import calibrate
 from laya_jax.cli.compare import compare
 from laya_jax.cli.convert import convert
 from laya_jax.cli.evaluate import evaluate
+from laya_jax.cli.export import export
 from laya_jax.cli.predict import predict
 from laya_jax.cli.serve import serve
 from laya_jax.cli.train import train
@@ -23,7 +24,7 @@ from laya_jax.errors import LayaError
 BAD_INPUT, FAILURE = 2, 1
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for function in (predict, evaluate, compare, calibrate, train, serve, convert):
+for function in (predict, evaluate, compare, calibrate, train, serve, convert, export):
     app.command("eval" if function is evaluate else None)(options.as_command(function))
 
 

@@ -1,67 +1,41 @@
-"""A checkpoint on a device: from states and questions to finite logits, and to answers."""
+"""A model that is ready to run: from states and questions to finite logits, and to answers."""
 
 import collections
-import functools
 import itertools
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.typing import DTypeLike
 
-from laya_jax._util.files import StrPath
-from laya_jax.checkpoints.checkpoint import Checkpoint
-from laya_jax.checkpoints.tensors import abstract_model, build_model
-from laya_jax.errors import ArgumentError, DeviceMemoryError, NonFiniteError, brief, require_count
+from laya_jax.errors import ArgumentError, NonFiniteError, UnsupportedError, brief, require_count
 from laya_jax.inference.blanks import AS_NEEDED, Blanks
 from laya_jax.inference.decoding import decode
 from laya_jax.inference.results import Result
-from laya_jax.kernels.backend import choose_backend
 from laya_jax.model.network import DecisionModel
 from laya_jax.prompt.chunks import Chunk, Outputs, Work, tokenised
 from laya_jax.prompt.prompts import MAX_LEN
 from laya_jax.prompt.rows import RowBuilder, Rows
-from laya_jax.runtime.buckets import LENGTHS, Sizes, best_bucket, default_ladder
-from laya_jax.runtime.devices import Placement, when_out_of_memory
+from laya_jax.runtime.buckets import Sizes
+from laya_jax.runtime.graph_runner import GraphRunner
 from laya_jax.runtime.runner import Runner
 
 
 class Engine:
-    def __init__(
-        self,
-        checkpoint: Checkpoint,
-        placement: Placement,
-        dtype: DTypeLike,
-        kernels: str,
-        token_budget: int | None,
-        cache_dir: StrPath | None,
-        deterministic: bool,
-    ) -> None:
-        if token_budget is not None:
-            token_budget = require_count("token_budget", token_budget)
-        config, device = checkpoint.config, placement.devices[0]
-        self.builder = RowBuilder(checkpoint.tokenizer, config.option_layout, checkpoint.budget)
-        backend = choose_backend(
-            kernels, dtype, device, head_dims=config.head_dims, mlp_width=config.mlp_width
-        )
-        ladder = default_ladder(
-            device.platform,
-            backend.ops.skips_masked_blocks,
-            checkpoint.budget.max_len,
-            token_budget,
-            len(placement.devices),
-            waits=deterministic,
-        )
-        build = functools.partial(build_model, config, checkpoint.weights.tensors, backend, device)
-        no_room = f"{device} has no memory for the weights; free some, or pass device='cpu'"
-        with ThreadPoolExecutor(1) as pool, when_out_of_memory(lambda: DeviceMemoryError(no_room)):
-            digest = pool.submit(checkpoint.digest)  # Beside the upload, so that it adds no wait.
-            abstract = abstract_model(config, backend)
-            self.runner = Runner(abstract, build, placement, ladder, cache_dir, deterministic)
-        self.digest = digest.result()
+    def __init__(self, builder: RowBuilder, runner: Runner | GraphRunner, digest: str) -> None:
+        self.builder, self.runner, self.digest = builder, runner, digest
+
+    @property
+    def flax_runner(self) -> Runner:
+        """The runner, for work that needs the Flax model and not just its logits."""
+        if not isinstance(self.runner, Runner):
+            raise UnsupportedError(
+                "this agent runs an export, which only answers questions; to look inside, embed, "
+                "save, train or export, load the checkpoint that it was made from"
+            )
+        return self.runner
 
     def run(
         self,
@@ -76,10 +50,9 @@ class Engine:
         A chunk ends after each multiple of `cut_every` states. `Runner.run` takes the others.
         """
         running: collections.deque[Chunk] = collections.deque()
-        step_tokens = self.runner.ladder.batched[-1].tokens
 
         def rows() -> Iterator[Rows]:
-            for chunk in tokenised(self.builder, work, step_tokens, cut_every):
+            for chunk in tokenised(self.builder, work, self.runner.chunk_tokens, cut_every):
                 running.append(chunk)
                 yield chunk.rows
 
@@ -104,23 +77,15 @@ class Engine:
         return (result for chunk, outputs in chunks for result in decode(chunk, outputs, blanks))
 
     def warm_up(self, shapes: Iterable[Sequence[int]] | None) -> float:
-        start, ladder = time.perf_counter(), self.runner.ladder
-        if shapes is None:
-            longest = best_bucket(Sizes([self.builder.budget.max_len], [1]), ladder)
-            # Up to 1,024 tokens, a CPU's finer lengths save too little to be waited for.
-            lengths = {*LENGTHS, longest.length, ladder.batched[-1].length}
-            usual = (b for b in ladder.buckets if b in ladder.batched or b <= longest)
-            buckets = [
-                bucket for bucket in usual if bucket.length in lengths or bucket.length > 1024
-            ]
-        else:
-            listed = shapes if isinstance(shapes, Iterable) else [shapes]
-            buckets = list({best_bucket(_rows_of(shape), ladder) for shape in listed})
-        self.runner.warm_up(buckets)
+        start = time.perf_counter()
+        listed: Any = shapes if isinstance(shapes, Iterable) else [shapes]
+        sizes = None if shapes is None else list(map(_rows_of, listed))
+        self.runner.warm_up_for(sizes, self.builder.budget.max_len)
         return time.perf_counter() - start
 
     def replace_model(self, model: DecisionModel) -> None:
-        config = self.runner.model.config
+        runner = self.flax_runner
+        config = runner.model.config
         if not isinstance(model, DecisionModel) or (
             (model.config.option_layout, model.config.vocab_size)
             != (config.option_layout, config.vocab_size)
@@ -128,8 +93,8 @@ class Engine:
             raise ArgumentError(
                 "agent.model takes a DecisionModel of the same vocabulary and option layout"
             )
-        self.runner.set_model(model)
-        self.runner.acquire_model()
+        runner.set_model(model)
+        runner.acquire_model()
 
     def _rerun_non_finite(
         self, chunk: Chunk, outputs: Outputs, first_state: int
@@ -154,13 +119,16 @@ class Engine:
                         yield Chunk(*sound), Outputs(logits[: edges[begin]], action_logits[:begin])
                     raise NonFiniteError(
                         f"the logits for state {first_state + state}, question "
-                        f"{brief(question.id)} are not finite: {_why_not_finite(self.runner.model)}"
+                        f"{brief(question.id)} are not finite: {_why_not_finite(self.runner)}"
                     )
                 logits[edges[row] : edges[row + 1]], action_logits[row], _ = alone
             begin += len(prepared.questions)
 
 
-def _why_not_finite(model: DecisionModel) -> str:
+def _why_not_finite(runner: Runner | GraphRunner) -> str:
+    if not isinstance(runner, Runner):
+        return f"a value overflowed in this {runner.backend.dtype} export"
+    model = runner.model
     damaged = [
         ".".join(map(str, path))
         for path, param in nnx.to_flat_state(nnx.state(model, nnx.Param))

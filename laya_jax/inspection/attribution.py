@@ -26,7 +26,7 @@ def explain(
 ) -> Explanation:
     ((chunk, outputs),) = engine.run([(state, prepared)])
     (result,) = decode(chunk, outputs)
-    rows, model = chunk.rows, gradients.in_float32(engine.runner.model)
+    rows, model = chunk.rows, gradients.in_float32(engine.flax_runner.model)
     most = max(rows.kept, default=0)
     tokenizer = engine.builder.tokenizer
     blank = gradients.blank_embedding(model, tokenizer.pad_id)
@@ -37,7 +37,7 @@ def explain(
         option, name = _explained(question, result["answers"][question.id])
         slots = gradients.slots_for(len(question.labels))
         quantity = Quantity.of(question, prepared.rules[row], option, slots)
-        budget = engine.runner.ladder.token_budget
+        budget = engine.flax_runner.ladder.token_budget
         with when_out_of_memory(lambda: DeviceMemoryError(no_room)):
             path = gradients.path_of(model, rows[row : row + 1], blank, quantity, budget)
             integral = integrate(path, tolerance, max_steps)

@@ -85,7 +85,7 @@ def encode(
         >>> agent.encode(["My card was stolen."], questions, pad_to=128).tokens.shape
         (3, 128)
     """
-    builder, backend = self._engine.builder, self._engine.runner.model.backend
+    builder, backend = self._engine.builder, self._engine.flax_runner.backend
     if pad_to is not None:
         pad_to = require_count("pad_to", pad_to)
         if pad_to > MAX_LEN:
@@ -157,7 +157,7 @@ def embed(
         >>> agent.embed(["My card was stolen.", "Refund me."], layer=[0, 2, -1]).shape
         (2, 3, 192)
     """
-    runner = self._engine.runner
+    runner = self._engine.flax_runner
     return pooled_states(
         runner.model,
         self._engine.builder.tokenizer,
@@ -229,6 +229,7 @@ def save(self: _Agent, folder: StrPath, to: Format = "laya", *, overwrite: bool 
         True
     """
     require_choice("the format", to, ("laya", "flax"))
+    model = self._engine.flax_runner.model
     tables, metadata = bundled.to_checkpoint(self.calibration)
     origin = self._origin._replace(metadata=self._origin.metadata | metadata)
-    save_model(self._engine.runner.model, origin, self.cfg | tables, folder, to, overwrite)
+    save_model(model, origin, self.cfg | tables, folder, to, overwrite)

@@ -33,7 +33,7 @@ class Backend:
     """How the model's ops run.
 
     Attributes:
-        kernels: "xla", "cudnn" or "pallas".
+        kernels: "xla", "cudnn" or "pallas"; for an export, "onnxruntime" or "stablehlo".
         dtype: The type of matrix operands. "int8" applies to the largest products alone.
         cores: The GPU's streaming multiprocessors, which persistent kernels fill exactly once.
         reason: Why these kernels were chosen.
@@ -211,7 +211,7 @@ def choose_backend(
 ) -> Backend:
     """Resolve "auto" for this device and model. Kernels asked for by name run or raise."""
     require_choice("kernels", kernels, ["auto", *BACKENDS])
-    precision = _dtype_name(dtype, device.platform)
+    precision = dtype_name(dtype, device.platform)
     needs = Needs(device, _float_dtype(precision, device.platform), head_dims, mlp_width)
     name, reason = _first_that_runs(needs) if kernels == "auto" else _as_requested(kernels, needs)
     cores = getattr(device, "core_count", Backend.cores)
@@ -269,7 +269,7 @@ def _float_dtype(dtype: str, platform: str) -> str:
     return "bfloat16" if platform == "tpu" else "float16"  # On a CPU too, to answer as a GPU does.
 
 
-def _dtype_name(dtype: DTypeLike, platform: str) -> str:
+def dtype_name(dtype: DTypeLike, platform: str) -> str:
     if isinstance(dtype, str) and dtype == "auto":
         return _DEFAULT_DTYPES.get(platform, "float32")
     try:

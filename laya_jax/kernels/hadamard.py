@@ -33,7 +33,7 @@ def reference(x: jax.Array) -> jax.Array:
     slices = padded(x).astype(jnp.float32).reshape(*x.shape[:-1], -1, SLICE)
     across: Any = np.eye(1)
     for size in _factors(slices.shape[-2]):
-        across = np.kron(across, _hartley(size))
+        across = np.kron(across, hartley(size))
     mixed = multiply("...sc,ts->...tc", slices, jnp.asarray(across, jnp.float32))
     groups = mixed.reshape(*x.shape[:-1], -1, len(_WITHIN))
     return multiply("...c,dc->...d", groups, jnp.asarray(_WITHIN)).reshape(*x.shape[:-1], -1)
@@ -57,7 +57,7 @@ def finish(slices: Slices) -> Slices:
     stride = len(slices)
     for size in _factors(len(slices)):
         stride //= size
-        matrix = (_hartley(size) * size**0.5).round(9)
+        matrix = (hartley(size) * size**0.5).round(9)
         slices = [_mixed(slices, index, stride, matrix) for index in range(len(slices))]
     return [part - 0.5 * warps.sum_along(part, _NEIGHBOURS) for part in slices]
 
@@ -70,7 +70,7 @@ def _mixed(slices: Slices, index: int, stride: int, matrix: NDArray[np.float64])
     return functools.reduce(operator.add, terms)
 
 
-def _hartley(size: int) -> NDArray[np.float64]:
+def hartley(size: int) -> NDArray[np.float64]:
     """An orthogonal matrix of any size whose entries are all small. Of size 2, it is Hadamard's."""
     angles = 2 * np.pi * np.outer(range(size), range(size)) / size
     return (np.cos(angles) + np.sin(angles)) / size**0.5

@@ -26,9 +26,12 @@ class Rotation(NamedTuple):
 
     @classmethod
     def at(cls, positions: jax.Array, head_dim: int, theta: float) -> "Rotation":
-        exponents = np.arange(0, head_dim, 2, dtype=np.float32) / head_dim
-        angles = positions[..., None].astype(jnp.float32) * (1 / np.float32(theta) ** exponents)
+        angles = positions[..., None].astype(jnp.float32) * rope_frequencies(head_dim, theta)
         return cls(jnp.cos(angles), jnp.sin(angles))
+
+
+def rope_frequencies(head_dim: int, theta: float) -> np.ndarray:
+    return 1 / np.float32(theta) ** (np.arange(0, head_dim, 2, dtype=np.float32) / head_dim)
 
 
 def reference(

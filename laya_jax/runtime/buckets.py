@@ -168,3 +168,12 @@ def best_bucket(sizes: Sizes, ladder: Ladder) -> Bucket:
         if is_roomy and (count == 1 or sum(map(len, pack(sizes, bucket))) == count):
             return bucket
     return full
+
+
+def usual_buckets(ladder: Ladder, max_len: int) -> list[Bucket]:
+    """Enough that no row within `max_len` waits for a compile."""
+    longest = best_bucket(Sizes([max_len], [1]), ladder)
+    # Up to 1,024 tokens, a CPU's finer lengths save too little to be waited for.
+    lengths = {*LENGTHS, longest.length, ladder.batched[-1].length}
+    usual = (bucket for bucket in ladder.buckets if bucket in ladder.batched or bucket <= longest)
+    return [bucket for bucket in usual if bucket.length in lengths or bucket.length > 1024]

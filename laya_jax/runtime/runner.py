@@ -16,12 +16,13 @@ from flax import nnx
 
 from laya_jax._util.files import StrPath
 from laya_jax.errors import DeviceMemoryError
+from laya_jax.kernels.backend import Backend
 from laya_jax.model import batch
 from laya_jax.model.network import DecisionModel
 from laya_jax.prompt.chunks import Outputs
 from laya_jax.prompt.rows import Rows
 from laya_jax.runtime import executables
-from laya_jax.runtime.buckets import Bucket, Ladder, Sizes, best_bucket, pack
+from laya_jax.runtime.buckets import Bucket, Ladder, Sizes, best_bucket, pack, usual_buckets
 from laya_jax.runtime.costs import Costs
 from laya_jax.runtime.devices import Placement, is_out_of_memory
 from laya_jax.runtime.disk_cache import DiskCache
@@ -151,6 +152,26 @@ class Runner:
     def start_compiling(self, bucket: Bucket) -> None:
         """Begin on a bucket's executable in the background."""
         self._current().scheduler.own.start(bucket)
+
+    @property
+    def backend(self) -> Backend:
+        return self.model.backend
+
+    @property
+    def buckets(self) -> tuple[Bucket, ...]:
+        return self.ladder.buckets
+
+    @property
+    def chunk_tokens(self) -> int:
+        """About how many tokens `run` likes in a chunk."""
+        return self.ladder.batched[-1].tokens
+
+    def warm_up_for(self, work: Sequence[Sizes] | None, max_len: int) -> None:
+        """For each of those sets of rows, or by default for any within `max_len`."""
+        if work is None:
+            self.warm_up(usual_buckets(self.ladder, max_len))
+        else:
+            self.warm_up(list({best_bucket(sizes, self.ladder) for sizes in work}))
 
     def warm_up(self, buckets: Sequence[Bucket]) -> None:
         """Compile the buckets side by side, and run each once, until one proves too large."""

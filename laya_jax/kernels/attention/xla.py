@@ -19,10 +19,13 @@ _HIDDEN = -1e30
 
 
 def reference(qkv: jax.Array, mask: AttentionMask, *, heads: int, platform: str) -> jax.Array:
-    attend = functools.partial(_attend, most_scores=_CPU_SCORES if platform == "cpu" else math.inf)
-    out = within_band(
-        attend, Heads.of(qkv, mask, heads), block=64, most_share=0.75, may_branch=platform == "cpu"
-    )
+    whole, on_cpu = Heads.of(qkv, mask, heads), platform == "cpu"
+    if jax.export.is_symbolic_dim(qkv.shape[1]):  # Bands and pieces need to know the length.
+        q, k, v = (part.swapaxes(1, 2) for part in whole[:3])
+        out = _softmax_average(q, k, v, _bias(mask, mask)).swapaxes(1, 2)
+    else:
+        attend = functools.partial(_attend, most_scores=_CPU_SCORES if on_cpu else math.inf)
+        out = within_band(attend, whole, block=64, most_share=0.75, may_branch=on_cpu)
     return out.reshape(*qkv.shape[:2], -1)
 
 
@@ -30,13 +33,17 @@ def _attend(operands: Heads, most_scores: float) -> jax.Array:
     q, k, v = (part.swapaxes(1, 2) for part in operands[:3])
 
     def some_queries(q: jax.Array, queries: AttentionMask) -> jax.Array:
-        # Added and not selected, which lets a CPU run both products and the softmax as one kernel.
-        bias = jnp.where(queries.sees(operands.keys), 0, _HIDDEN).astype(jnp.float32)[:, None]
+        bias = _bias(queries, operands.keys)
         some_heads = functools.partial(_softmax_average, bias=bias)
         return _in_pieces(some_heads, (q, k, v), (1, 1, 1), most_scores / bias.size)
 
     out = _in_pieces(some_queries, (q, operands.queries), (2, 1), _MOST_QUERIES)
     return out.swapaxes(1, 2)
+
+
+def _bias(queries: AttentionMask, keys: AttentionMask) -> jax.Array:
+    """Added and not selected, which lets a CPU run both products and the softmax as one kernel."""
+    return jnp.where(queries.sees(keys), 0, _HIDDEN).astype(jnp.float32)[:, None]
 
 
 def _softmax_average(q: jax.Array, k: jax.Array, v: jax.Array, bias: jax.Array) -> jax.Array:

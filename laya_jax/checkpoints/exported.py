@@ -1,0 +1,99 @@
+"""An export's folder: a checkpoint's settings and tokenizer around a graph, with a manifest."""
+
+import dataclasses
+import hashlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+import xxhash
+
+from laya_jax._util.atomic import write_json
+from laya_jax._util.files import read_json, require_format
+from laya_jax.checkpoints import filenames
+from laya_jax.checkpoints.checkpoint import Checkpoint, Description, read_description
+from laya_jax.errors import CheckpointError, DataError, brief
+
+FORMAT, VERSION = "laya-jax-export", 1
+GraphKind = Literal["onnx", "stablehlo"]
+ExportDtype = Literal["float32", "float16", "int8"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Exported(Description):
+    graph: GraphKind
+    dtype: ExportDtype
+    digest: str  # That of the checkpoint which it was made from, whose calibrations apply to it.
+
+
+def write_manifest(
+    folder: Path, source: Checkpoint, graph: GraphKind, dtype: ExportDtype, files: Iterable[Path]
+) -> None:
+    """`files` are the graph's own."""
+    tokenizer = source.tokenizer
+    manifest = {
+        "format": FORMAT,
+        "version": VERSION,
+        "graph": graph,
+        "dtype": dtype,
+        "weights": source.digest(),
+        "files": {it.name: {"bytes": it.stat().st_size, "checksum": _checksum(it)} for it in files},
+        "special_ids": {
+            "cls": tokenizer.cls_id,
+            "sep": tokenizer.sep_id,
+            "mask": tokenizer.mask_id,
+        },
+        "mask_token": tokenizer.mask_token,
+    }
+    write_json(folder / filenames.EXPORT, manifest)
+
+
+def read_export(folder: Path) -> Exported:
+    """One error reports all that is wrong with it."""
+    try:
+        manifest = read_json(folder / filenames.EXPORT)
+        require_format(manifest, FORMAT, VERSION, filenames.EXPORT)
+    except DataError as error:
+        raise CheckpointError(folder, [str(error)]) from None
+    problems = _manifest_problems(manifest)
+    if not problems:
+        found = (_file_problem(folder / name, it) for name, it in manifest["files"].items())
+        problems += filter(None, found)
+    description, _ = read_description(folder, None, problems)
+    if problems or not description:
+        raise CheckpointError(folder, problems)
+    own = {"graph": manifest["graph"], "dtype": manifest["dtype"], "digest": manifest["weights"]}
+    return Exported(**vars(description), **own)
+
+
+def _manifest_problems(manifest: dict[str, Any]) -> list[str]:
+    files = manifest.get("files")
+    is_sound = {
+        "graph": manifest.get("graph") in get_args(GraphKind),
+        "dtype": manifest.get("dtype") in get_args(ExportDtype),
+        "weights": isinstance(manifest.get("weights"), str),
+        "files": isinstance(files, dict)
+        and all(name in filenames.GRAPHS and isinstance(it, dict) for name, it in files.items()),
+    }
+    return [
+        f"{filenames.EXPORT}: {key!r} cannot be {brief(manifest.get(key))}"
+        for key in is_sound
+        if not is_sound[key]
+    ]
+
+
+def _file_problem(file: Path, entry: dict[str, Any]) -> str | None:
+    if not file.is_file():
+        return f"{file.name} is missing"
+    if entry.get("checksum") not in (None, _checksum(file)):
+        return (
+            f"{file.name} ({file.stat().st_size:,} bytes) does not match its checksum in "
+            f"{filenames.EXPORT}; copy it again, or if you changed it on purpose, set that to null"
+        )
+    return None
+
+
+def _checksum(file: Path) -> str:
+    hasher: Any = xxhash.xxh3_128
+    with file.open("rb") as opened:
+        return hashlib.file_digest(opened, hasher).hexdigest()

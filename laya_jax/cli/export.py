@@ -1,0 +1,49 @@
+"""`laya-jax export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from laya_jax._util.atomic import require_empty
+from laya_jax.agent import Agent
+from laya_jax.checkpoints.exported import ExportDtype
+from laya_jax.cli import options, terminal
+from laya_jax.exports import run
+
+
+def export(
+    model: Annotated[str, typer.Argument()],
+    out: Annotated[Path, typer.Argument()],
+    *,
+    format: run.ExportFormat = "onnx",
+    dtype: ExportDtype = "float32",
+    check: Path | None = None,
+    questions: options.QuestionsFile = None,
+    text_column: options.Columns = None,
+    calibration: Path | None = None,
+    subfolder: str | None = None,
+    revision: str | None = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Write a model for another runtime, and show how far its answers move.
+
+    Args:
+        model: Read the checkpoint from this folder, hub id or alias.
+        out: Write the export to this folder, which must be new or empty.
+        format: Write an ONNX graph, a StableHLO one, or ONNX with a JavaScript module and a page.
+        dtype: Multiply in this type; int8 is the smallest, and the quickest on a CPU.
+        check: Compare the export with the model on this file's texts, in place of built-in ones.
+        questions: Ask the questions in this JSON file, in place of the model's own.
+        text_column: Read the texts from this column: a name, a position from 1, or a dotted path.
+        calibration: Export this calibration file in place of the checkpoint's own.
+        subfolder: Look for the checkpoint in this folder within the model.
+        revision: Fetch this hub commit, branch or tag; "reviewed" is the commit that upstream pins.
+        as_json: Print JSON in place of a table.
+    """
+    require_empty(out)  # A refusal should not wait for a download.
+    agent = Agent(model, "cpu", subfolder=subfolder, revision=revision, calibration=calibration)
+    result = run.export(
+        agent, out, format, dtype, check=check, questions=questions, text_column=text_column
+    )
+    terminal.present(result, as_json=as_json, saved=[out])

@@ -1,0 +1,1 @@
+"""Writing a model for other runtimes: ONNX, StableHLO and the web."""

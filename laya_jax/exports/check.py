@@ -1,0 +1,75 @@
+"""Running an export and its model on the same texts."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from laya_jax._util.files import StrPath
+from laya_jax._util.waiting import waiting_for
+from laya_jax.agent import Agent
+from laya_jax.checkpoints import filenames
+from laya_jax.checkpoints.checkpoint import Checkpoint
+from laya_jax.datasets.columns import TextColumns
+from laya_jax.datasets.inputs import given_states, read_inputs, read_questions
+from laya_jax.errors import ArgumentError, DataError, ExportError, argument
+from laya_jax.evaluation.changes import Changes
+from laya_jax.evaluation.compare import compare
+from laya_jax.exports import samples
+from laya_jax.logits.table import Logits
+from laya_jax.prompt.questions import Questions
+
+FLOAT32_TOLERANCE = 1e-3  # In probability. The order of the sums alone moves a few by 1e-5.
+
+
+class Trial(NamedTuple):
+    name: str  # Of the texts.
+    states: list[object]
+    questions: Questions
+    expected: Logits
+
+    @classmethod
+    def of(
+        cls,
+        source: Checkpoint,
+        check: StrPath | Iterable[object] | None,
+        questions: Questions | StrPath | None,
+        text_column: TextColumns,
+    ) -> "Trial":
+        """The model's own answers come first, so that bad input is refused before any writing."""
+        if questions is None:
+            own = source.folder / filenames.QUESTIONS
+            questions = own if own.is_file() else samples.QUESTIONS
+        if isinstance(questions, str | os.PathLike):
+            questions = read_questions(questions)
+        name, states = _states(check, text_column, questions)
+        if not (states and questions):
+            raise DataError("an export is checked on one text and one question at least")
+        with Agent(source, "cpu", dtype="float32") as model, waiting_for("running the model"):
+            return cls(name, states, questions, model.logits(states, questions))
+
+    def changes(self, folder: Path) -> Changes:
+        with Agent(folder, "cpu") as exported, waiting_for("running the export"):
+            dtype, found = exported.backend.dtype, exported.logits(self.states, self.questions)
+        changes = compare(self.expected, found, draws=0).changes
+        assert changes  # The two runs have the same rows.
+        if dtype == "float32" and changes.largest > FLOAT32_TOLERANCE:
+            raise ExportError(
+                f"the float32 export disagrees with the model on {self.name}: a probability moved "
+                f"by {changes.largest:.2g}, where rounding explains {FLOAT32_TOLERANCE}, and "
+                f"{changes.changed} of {changes.n} answers changed; nothing is kept"
+            )
+        return changes
+
+
+def _states(
+    check: StrPath | Iterable[object] | None, text_column: TextColumns, questions: Questions
+) -> tuple[str, list[object]]:
+    if isinstance(check, str | os.PathLike):
+        inputs = read_inputs(Path(check), text_column=text_column)
+        return Path(check).name, [each.state for each in inputs]
+    if check is not None:
+        return "the given texts", list(given_states(check, text_column, questions))
+    if text_column:
+        raise ArgumentError(f"{argument('text_column')} names a column of {argument('check')}")
+    return samples.NAME, samples.STATES

@@ -1,0 +1,1 @@
+"""The network as an ONNX graph of standard ops."""

@@ -1,0 +1,120 @@
+"""`export`: write a graph beside a model's settings, run it, and only then keep it."""
+
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Literal, NamedTuple, get_args
+
+from laya_jax._util.atomic import atomic_folder, require_empty, require_writable
+from laya_jax._util.files import StrPath, expanded
+from laya_jax._util.waiting import waiting_for
+from laya_jax.agent import Agent
+from laya_jax.calibration import bundled
+from laya_jax.calibration.file import save_calibration
+from laya_jax.checkpoints import filenames
+from laya_jax.checkpoints.checkpoint import Checkpoint, read_checkpoint
+from laya_jax.checkpoints.exported import ExportDtype, GraphKind, write_manifest
+from laya_jax.datasets.columns import TextColumns
+from laya_jax.errors import require_choice, require_extra, require_type
+from laya_jax.exports import stablehlo
+from laya_jax.exports.check import Trial
+from laya_jax.exports.result import Export
+from laya_jax.logits.origin import Source
+from laya_jax.prompt.questions import Questions
+from laya_jax.runtime.sessions import RUNTIMES
+
+ExportFormat = Literal["onnx", "stablehlo", "web"]
+
+
+class _Format(NamedTuple):
+    graph: GraphKind
+    write: Callable[[Checkpoint, str, Path], None]
+    static_files: Path | None = None
+
+
+def _write_onnx(checkpoint: Checkpoint, dtype: str, folder: Path) -> None:
+    require_extra("onnx_ir", "export")
+    from laya_jax.exports.onnx import network
+
+    network.write(checkpoint, dtype, folder)
+
+
+_FORMATS = {
+    "onnx": _Format("onnx", _write_onnx),
+    "stablehlo": _Format("stablehlo", stablehlo.write),
+    "web": _Format("onnx", _write_onnx, Path(__file__).with_name("web")),
+}
+
+
+def export(
+    agent: Agent,
+    out: StrPath,
+    format: ExportFormat = "onnx",
+    dtype: ExportDtype = "float32",
+    *,
+    check: StrPath | Iterable[object] | None = None,
+    questions: Questions | StrPath | None = None,
+    text_column: TextColumns = None,
+) -> Export:
+    """Write a model as it now is, with its calibration, for another runtime. `load` runs it too.
+
+    Before the export is kept, its answers are compared with the model's own in float32.
+
+    Args:
+        agent: The model, from `load`.
+        out: A new or empty folder. It appears only once it is whole and has been checked.
+        format: "onnx"; "stablehlo", which is `jax.export`'s; or "web", which is ONNX with a
+            JavaScript module and a page.
+        dtype: The type of the matrix products: "float32", "float16" or "int8".
+        check: The texts to compare on: a file, or states as for `predict_batch`. They need no
+            labels, and are not stored. By default, a few built-in ones.
+        questions: What to ask about them: a dict or a JSON file. By default, the questions that
+            `train` left with the model, or else three built-in ones.
+        text_column: The column of `check` that holds the text, as for `read_dataset`.
+
+    Returns:
+        An `Export`, whose `changes` say how far its answers are from the model's.
+
+    Raises:
+        ExportError: If a float32 export disagrees with the model.
+        ArgumentError: If the folder is taken, or the model has a shape that no checkpoint can hold.
+        DataError: If `check` or `questions` cannot be read.
+        NonFiniteError: If the export's logits are not finite.
+        MissingExtraError: If the "export" extra is not installed.
+
+    Example:
+        >>> laya_jax.export(agent, "my-export", "onnx").changes.changed
+        0
+        >>> laya_jax.load("my-export").backend.kernels
+        'onnxruntime'
+    """
+    require_type("agent", agent, Agent, "laya_jax.load('demo')")
+    graph, write, static_files = _FORMATS[require_choice("format", format, _FORMATS)]
+    require_choice("dtype", dtype, get_args(ExportDtype))
+    require_extra(RUNTIMES[graph].module, "export")
+    require_empty(out)
+    require_writable(expanded(out))
+    with atomic_folder(out) as folder, tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        # By way of a checkpoint, which takes up edits and undoes a GPU's rounding of the weights.
+        agent.save(scratch)
+        source = read_checkpoint(Path(scratch))
+        trial = Trial.of(source, check, questions, text_column)
+        with waiting_for("writing the graph"):
+            write(source, dtype, folder)
+        write_manifest(folder, source, graph, dtype, sorted(folder.iterdir()))
+        _write_settings(source, folder)
+        if static_files:
+            for file in filter(Path.is_file, static_files.iterdir()):
+                shutil.copyfile(file, folder / file.name)
+        changes = trial.changes(folder)
+        size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+    return Export(expanded(out), format, dtype, size, trial.name, changes)
+
+
+def _write_settings(source: Checkpoint, folder: Path) -> None:
+    source.write_description(folder)
+    if (questions := source.folder / filenames.QUESTIONS).is_file():
+        shutil.copyfile(questions, folder / questions.name)
+    calibration = bundled.from_checkpoint(source, "")
+    save_calibration(folder / filenames.CALIBRATION, calibration, Source(weights=source.digest()))

@@ -1,0 +1,122 @@
+"""Running rows through an exported graph, which takes one row to a line."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from laya_jax.checkpoints.exported import Exported
+from laya_jax.errors import CheckpointError, DeviceMemoryError, gist, require_extra
+from laya_jax.kernels.backend import Backend
+from laya_jax.model import batch, fused
+from laya_jax.prompt.chunks import Outputs
+from laya_jax.prompt.rows import Rows
+from laya_jax.runtime.buckets import Sizes
+from laya_jax.runtime.devices import Device, Placement, is_out_of_memory
+from laya_jax.runtime.runner import stop_if_abandoned
+from laya_jax.runtime.sessions import RUNTIMES
+from laya_jax.runtime.stats import Counters
+
+_CPU_TOKENS, _ACCELERATOR_TOKENS = 512, 16_384  # In a step, unless one row is longer.
+_SORTED_TOKENS = 16_384  # The more rows are sorted together, the less padding they need.
+_LEAST_LENGTH, _LEAST_OPTIONS = 64, 16  # Where each new shape is compiled.
+_MOST_PADDING = 32  # Tokens for a step. More would cost more than another step does.
+
+
+class GraphRunner:
+    """What `Runner` is to a checkpoint. Safe to call from many threads."""
+
+    deterministic, edit_id, buckets = True, None, ()
+
+    def __init__(self, exported: Exported, device: Device, token_budget: int | None) -> None:
+        runtime, self._layout = RUNTIMES[exported.graph], exported.config.option_layout
+        module = require_extra(runtime.module, "export")
+        try:
+            self._session = runtime.open(module, exported.folder, device)
+        except Exception as error:  # Each runtime has types of its own.
+            raise CheckpointError(
+                exported.folder, [f"{runtime.name} cannot open the graph: {gist(error)}"]
+            ) from None
+        usual = _CPU_TOKENS if device.platform == "cpu" else _ACCELERATOR_TOKENS
+        self._token_budget, self._compiles = token_budget or usual, runtime.compiles
+        self.chunk_tokens = max(_SORTED_TOKENS, self._token_budget)
+        self.backend = Backend(runtime.name, exported.dtype, 0, "as exported", device.platform)
+        self.placement, self.counters = Placement((device,)), Counters()
+
+    def run(
+        self, chunks: Iterable[Rows], max_rows: int | None = None, *_: object
+    ) -> Iterator[Outputs]:
+        """Each chunk's logits, in order."""
+        for rows in chunks:
+            logits: dict[int, np.ndarray] = {}
+            actions: dict[int, np.ndarray] = {}
+            for step in self._steps(rows.lengths, max_rows):
+                stop_if_abandoned()
+                for row, shown, action in zip(step, *self._step(rows, step), strict=False):
+                    logits[row], actions[row] = shown.take(rows.prompts[row].shown_at), action
+            yield _in_order(logits, actions) if logits else Outputs.empty()
+
+    def warm_up_for(self, work: Sequence[Sizes] | None, max_len: int) -> None:
+        """Run padding in the shapes of those sets of rows, or by default of any single row."""
+        if work is None:
+            lengths = {self._padded(n, _LEAST_LENGTH) for n in range(1, max_len + 1)}
+            work = [Sizes([n], [1]) for n in (lengths if self._compiles else [_LEAST_LENGTH])]
+        for sizes in work:
+            shapes = {(len(it), sizes.tokens[it[0]]) for it in self._steps(sizes.tokens, None)}
+            for lines, length in shapes:
+                self._call(Rows.empty(), [], lines, length, 1)
+
+    def _steps(self, lengths: Sequence[int], max_rows: int | None) -> Iterator[list[int]]:
+        """The rows, longest first, in groups of about one length."""
+        step: list[int] = []
+        length = padding = 0
+        for row in sorted(range(len(lengths)), key=lambda row: -lengths[row]):
+            own = self._padded(lengths[row], _LEAST_LENGTH)
+            padding += length - own
+            is_full = (
+                len(step) == max_rows or self._padded(len(step) + 1) * length > self._token_budget
+            )
+            if step and (is_full or padding > _MOST_PADDING):
+                yield step
+                step = []
+            if not step:
+                length, padding = own, 0
+            step.append(row)
+        if step:
+            yield step
+
+    def _step(self, rows: Rows, step: list[int]) -> Sequence[np.ndarray]:
+        lengths, options = [rows.lengths[row] for row in step], rows.option_counts.__getitem__
+        outputs = self._call(rows, step, len(step), lengths[0], max(map(options, step)))
+        padded = len(outputs[0]) * self._padded(lengths[0], _LEAST_LENGTH)
+        self.counters.add(steps=1, rows=len(step), tokens=sum(lengths), padded_tokens=padded)
+        return outputs
+
+    def _call(
+        self, rows: Rows, step: list[int], lines: int, length: int, options: int
+    ) -> Sequence[np.ndarray]:
+        lines, length = self._padded(lines), self._padded(length, _LEAST_LENGTH)
+        options = self._padded(options, _LEAST_OPTIONS)
+        buffer = np.empty((lines, batch.buffer_width(length, options, 1)), np.int32)
+        batch.fill(buffer, rows, [[row] for row in step], length, options)
+        inputs = fused.from_batch(batch.view(buffer, length, options), self._layout)
+        try:
+            return self._session(inputs)
+        except Exception as error:
+            if not (is_out_of_memory(error) or "Failed to allocate" in str(error)):
+                raise
+            raise DeviceMemoryError(
+                f"there is no memory for {lines} x {length:,} tokens; lower max_len or token_budget"
+            ) from None
+
+    def _padded(self, size: int, least: int = 1) -> int:
+        """A power of two, where each new shape is compiled."""
+        return max(least, 1 << (size - 1).bit_length()) if self._compiles else size
+
+
+def _in_order(logits: dict[int, np.ndarray], actions: dict[int, np.ndarray]) -> Outputs:
+    rows = range(len(logits))
+    ordered = (
+        np.concatenate([logits[row] for row in rows]),
+        np.stack([actions[row] for row in rows]),
+    )
+    return Outputs(*ordered, all(np.isfinite(it).all() for it in ordered))

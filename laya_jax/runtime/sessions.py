@@ -1,0 +1,47 @@
+"""The runtimes that run an exported graph: its named inputs in, logits and action logits out."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from laya_jax._util.jax_defaults import jax_defaults
+from laya_jax.checkpoints import filenames
+from laya_jax.checkpoints.exported import GraphKind
+from laya_jax.model import fused
+from laya_jax.runtime.devices import Device
+
+Session = Callable[[Mapping[str, np.ndarray]], Sequence[np.ndarray]]
+
+
+class Runtime(NamedTuple):
+    name: str
+    module: str  # What it needs of the "export" extra.
+    open: Callable[[Any, Path, Device], Session]  # Takes that module.
+    is_cpu_only: bool = False
+    compiles: bool = False  # For each shape, so that few shapes are better than little padding.
+
+
+def _on_onnx_runtime(onnxruntime: Any, folder: Path, _: Device) -> Session:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4  # Its errors are raised as well.
+    session = onnxruntime.InferenceSession(
+        folder / filenames.ONNX, options, providers=["CPUExecutionProvider"]
+    )
+    return lambda inputs: session.run(fused.OUTPUTS, inputs)
+
+
+def _on_xla(_: Any, folder: Path, device: Device) -> Session:
+    serialised = bytearray((folder / filenames.STABLEHLO).read_bytes())
+    step = jax.jit(jax.export.deserialize(serialised).call)
+    with np.load(folder / filenames.STABLEHLO_WEIGHTS) as stored:
+        weights = jax.device_put(dict(stored), device)
+    return jax_defaults()(lambda inputs: jax.device_get(step(weights, inputs)))
+
+
+RUNTIMES: dict[GraphKind, Runtime] = {
+    "onnx": Runtime("onnxruntime", "onnxruntime", _on_onnx_runtime, is_cpu_only=True),
+    "stablehlo": Runtime("stablehlo", "flatbuffers", _on_xla, compiles=True),
+}
