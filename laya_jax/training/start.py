@@ -14,7 +14,6 @@ from laya_jax._util.jax_defaults import jax_defaults
 from laya_jax.agent import Agent, engine_of
 from laya_jax.checkpoints import filenames, fresh, hub
 from laya_jax.checkpoints.checkpoint import Checkpoint, read_checkpoint
-from laya_jax.checkpoints.formats import Weights
 from laya_jax.checkpoints.tensors import model_tensors
 from laya_jax.datasets.examples import Example, questions_of
 from laya_jax.errors import CheckpointError, CheckpointNotFoundError
@@ -34,19 +33,10 @@ class Start(NamedTuple):
 def resolve_start(
     model: Trainable, examples: Sequence[Example], config: TrainConfig, scratch_folder: Path
 ) -> Start:
-    """A new model's files go in `scratch_folder`, and are the same on every call."""
-    if isinstance(model, Agent):
-        checkpoint = read_checkpoint(model.folder)
-        if checkpoint.digest() != engine_of(model).digest:
-            raise CheckpointError(
-                model.folder, ["its files have changed since this agent was loaded; load it again"]
-            )
-        if model.is_edited:
-            checkpoint = dataclasses.replace(
-                checkpoint, weights=Weights(model_tensors(model.model))
-            )
-        return Start(checkpoint, model.source.name or "", "checkpoint")
+    """A new or edited model's files go in `scratch_folder`, and are the same on every call."""
     made = scratch_folder / "start"
+    if isinstance(model, Agent):
+        return Start(_checkpoint_of(model, made), model.source.name or "", "checkpoint")
     if isinstance(model, Scratch) or model == "scratch":
         _write_new(model if isinstance(model, Scratch) else Scratch(), examples, config.seed, made)
         return Start(read_checkpoint(made), "scratch", "scratch")
@@ -57,6 +47,19 @@ def resolve_start(
 
     from_backbone(str(model), made, seed=config.seed)
     return Start(read_checkpoint(made), str(model), "backbone")
+
+
+def _checkpoint_of(agent: Agent, made: Path) -> Checkpoint:
+    if agent.is_edited:  # Saving makes the configs follow the layers.
+        agent.save(made)
+        # Reports name a checkpoint after its folder.
+        return dataclasses.replace(read_checkpoint(made), folder=agent.folder)
+    checkpoint = read_checkpoint(agent.folder)
+    if checkpoint.digest() != engine_of(agent).digest:
+        raise CheckpointError(
+            agent.folder, ["its files have changed since this agent was loaded; load it again"]
+        )
+    return checkpoint
 
 
 def _checkpoint_at(model: StrPath) -> Path | None:

@@ -6,13 +6,14 @@ import sys
 
 import numpy as np
 import pytest
+from flax import nnx
 from safetensors.numpy import load_file
 
 import laya_jax
 from laya_jax import ArgumentError, DataError, NonFiniteError, QuestionError
 from laya_jax.training import trainer
 from tests.support.requests import choice
-from tests.support.standins import ROOT, edit_json
+from tests.support.standins import ROOT, edit_json, write_variant
 
 
 def weights(folder):
@@ -160,6 +161,24 @@ def test_an_agent_is_trained_as_it_stands_and_left_unchanged(train, base, rows, 
     result = laya_jax.train(agent, rows, out=tmp_path / "out", **train.keywords)
     assert "act_head.2.bias" in changed(base, result.out)
     np.testing.assert_array_equal(agent.logits(["a"], choice(3)).values, before)
+
+
+def test_an_agents_edited_layers_are_the_ones_trained(rows, tmp_path):
+    sizes = {"width": 64, "mlp_width": 64, "heads": 1, "head_layers": 0}
+    folder = write_variant(tmp_path / "model", global_layers=(True, False, True), **sizes)
+    agent = laya_jax.load(folder, "cpu")
+    model = agent.model
+    model.encoder.layers = nnx.List([model.encoder.layers[0], model.encoder.layers[2]])
+    agent.model = model
+    settings = {"validation": rows[8:12], "tune": "head", "epochs": 1}
+    result = laya_jax.train(agent, rows[:8], out=tmp_path / "out", **settings)
+
+    assert laya_jax.load(result.out, "cpu").model.config.global_layers == (True, True)
+    name = "encoder.layers.{}.attn.Wqkv.weight".format
+    kept = weights(folder)[name(2)].astype(np.float16)
+    np.testing.assert_array_equal(weights(result.out)[name(1)], kept)
+    own = laya_jax.evaluate(agent, rows[8:12], draws=0).logits
+    np.testing.assert_allclose(result.before.logits.values, own.values, atol=1e-5)
 
 
 @pytest.mark.parametrize(
