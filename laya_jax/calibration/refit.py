@@ -11,7 +11,7 @@ from laya_jax.calibration.evidence import evidence, group_name
 from laya_jax.calibration.fit import Fit
 from laya_jax.calibration.methods import METHODS, Method, Methods, parse_methods
 from laya_jax.calibration.reserve import split_off
-from laya_jax.calibration.reuse import baseline_for, with_guarantees
+from laya_jax.calibration.reuse import baseline_for, precision_notes, with_guarantees
 from laya_jax.calibration.selection import Selection
 from laya_jax.calibration.temperatures import CLAMP, Clamp, parse_clamp
 from laya_jax.errors import (
@@ -125,6 +125,7 @@ def calibrate(
     if gives_guarantees:
         thresholds = {bucket: it.threshold for bucket, it in abstention.items()}
         calibration = with_guarantees(calibration, thresholds, rules, reserved)
+        notes += precision_notes(calibration, reserved)
     return dataclasses.replace(
         fit,
         calibration=calibration,

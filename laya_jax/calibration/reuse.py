@@ -86,9 +86,6 @@ def recording_fit(new: Calibration, old: Calibration, table: Logits, method: str
         )
     elif not known.name:
         known = known._replace(method=method)
-    if known.dtype and not (new.min_confidence or new.set_floors or new.set_rules):
-        # A fit that is left as it is has been tried in this precision. Its guarantees have not.
-        known = known._replace(dtype=_precision(table))
     return dataclasses.replace(new, provenance=known)
 
 
@@ -108,6 +105,7 @@ def with_guarantees(
     wordings.pop(None, None)
     # Where most rows have an id of their own, ids say nothing about what is asked.
     has_ids = 2 * len(wordings) <= len(rows)
+    fitted_in = None if known.method == "none" else known.dtype
     return dataclasses.replace(
         calibration,
         min_confidence={**calibration.min_confidence, **thresholds},
@@ -117,9 +115,20 @@ def with_guarantees(
         provenance=known._replace(
             guaranteed={**known.guaranteed, **wordings} if has_ids else {},
             guaranteed_on=known.guaranteed_on.union(Sketch.of(row_hashes(rows))),
-            dtype=_precision(rows),
+            dtype=fitted_in or _precision(rows),
         ),
     )
+
+
+def precision_notes(calibration: Calibration, rows: Logits) -> list[str]:
+    """A calibration records one precision, which is its fit's if its guarantees have another."""
+    fitted_in, given = calibration.provenance.dtype, _precision(rows)
+    if not given or fitted_in == given:
+        return []
+    return [
+        f"the calibration that was served is kept, and was fitted in {fitted_in}; the new "
+        f"guarantees are for {given} alone"
+    ]
 
 
 def without_flexible_parts(served: Calibration, buckets: set[str]) -> Calibration:

@@ -71,10 +71,22 @@ def test_what_a_fit_records():
     assert recorded(Logits.concatenate([full, eight]), "type") is None
     assert recorded(Logits.concatenate([in_precision(TABLE, None), eight]), "type") == "int8"
 
-    # A fit that is found good enough in the new precision stops warning, unless it has guarantees.
-    plain, guaranteed = calibrate(full, "type"), calibrate(full, "type", coverage=0.9)
-    assert recorded(in_precision(OTHER_ROWS, "int8", plain.calibration), "none") == "int8"
-    assert recorded(in_precision(OTHER_ROWS, "int8", guaranteed.calibration), "none") == "float32"
+
+@pytest.mark.parametrize("coverage", [None, 0.9])
+def test_a_fit_that_is_kept_keeps_its_precision(coverage):
+    served = calibrate(in_precision(TABLE, "float32"), "type", coverage=coverage).calibration
+    eight = in_precision(OTHER_ROWS, "int8", served)
+    assert calibrate(eight, "none").calibration.provenance.dtype == "float32"
+    guaranteed = calibrate(eight, "none", coverage=0.9)
+    assert guaranteed.calibration.provenance.dtype == "float32"
+    assert "fitted in float32; the new guarantees are for int8 alone" in guaranteed.notes[-1]
+    assert calibrate(eight, "type", coverage=0.9).calibration.provenance.dtype == "int8"
+
+
+def test_guarantees_without_a_fit_take_the_precision_of_their_rows():
+    served = calibrate(in_precision(TABLE, "float32"), "none", coverage=0.9).calibration
+    renewed = calibrate(in_precision(OTHER_ROWS, "int8", served), "none", coverage=0.9)
+    assert (served.provenance.dtype, renewed.calibration.provenance.dtype) == ("float32", "int8")
 
 
 def test_one_model_in_two_precisions_is_still_one_model():
