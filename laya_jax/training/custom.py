@@ -17,10 +17,9 @@ from laya_jax.training.config import OPTIMISER_SETTINGS, TrainConfig
 from laya_jax.training.losses import NOISE_SAMPLES, Loss, Targets, name_of
 from laya_jax.training.parameters import Params
 
+_Transform: TypeAlias = optax.GradientTransformation | optax.MultiSteps
 # The second form is given the number of updates, which a schedule needs.
-UserOptimizer: TypeAlias = (
-    optax.GradientTransformation | Callable[[int], optax.GradientTransformation]
-)
+UserOptimizer: TypeAlias = _Transform | Callable[[int], _Transform]
 Callback = Callable[[int, dict[str, float]], object]  # The updates done, and their figures.
 
 
@@ -68,6 +67,8 @@ def traced_optimizer(given: UserOptimizer, params: Params, updates: int) -> Trac
         raise ArgumentError("optimizer is a function of Optax's; call it, as in optax.adam(1e-4)")
     with _blaming("optimizer must be an Optax transformation, or make one from a count of updates"):
         transform = given(updates) if callable(given) else given
+    if isinstance(transform, optax.MultiSteps):
+        transform = transform.gradient_transformation()
     if not isinstance(transform, optax.GradientTransformation):
         raise InputTypeError(
             f"optimizer must be an Optax transformation, such as optax.adam(1e-4), "

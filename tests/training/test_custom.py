@@ -86,6 +86,16 @@ def test_an_optimizer_sees_the_trained_names_and_replaces_ours(train, small_fold
     assert (result.to_json()["optimizer"], result.config.head_lr) == ("custom", None)
 
 
+def test_multi_steps_applies_its_optimizer_to_every_other_update(train, tmp_path):
+    """An update here is all the rows, so two gradients of the same weights are equal."""
+    settings = {"batch_size": len(ROWS), "dropout": 0}
+    plain = train(out=tmp_path / "plain", optimizer=optax.sgd(0.5), epochs=3, **settings).losses
+    optimizer = optax.MultiSteps(optax.sgd(0.5), 2)
+    halved = train(out=tmp_path / "halved", optimizer=optimizer, epochs=6, **settings).losses
+    assert np.abs(np.diff(plain)).min() > 1e-4
+    assert halved == pytest.approx(np.repeat(plain, 2), abs=1e-5)
+
+
 def test_an_optimizers_nan_never_reaches_the_weights(train, tmp_path):
     with pytest.raises(NonFiniteError, match="update 1 of 12"):
         train(out=tmp_path / "out", optimizer=optax.sgd(np.nan))
