@@ -16,6 +16,7 @@ from laya_jax.datasets.columns import TextColumns
 from laya_jax.datasets.inputs import given_states
 from laya_jax.errors import (
     ArgumentError,
+    InputTypeError,
     brief,
     require_choice,
     require_count,
@@ -150,6 +151,7 @@ def embed(
         A float32 array [texts, width], or for several layers [texts, layers, width].
 
     Raises:
+        InputTypeError: If `texts` is one text.
         ArgumentError: If there is no such layer or pooling.
         StateError: If a text is None or too long.
 
@@ -157,6 +159,8 @@ def embed(
         >>> agent.embed(["My card was stolen.", "Refund me."], layer=[0, 2, -1]).shape
         (2, 3, 192)
     """
+    if isinstance(texts, str):
+        raise InputTypeError("texts must be a list of texts, not str; for one text, pass [text]")
     runner = self._engine.runner
     return pooled_states(
         runner.model,

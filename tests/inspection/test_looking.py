@@ -8,7 +8,7 @@ import pytest
 from flax import nnx
 
 import laya_jax
-from laya_jax import ArgumentError, Batch
+from laya_jax import ArgumentError, Batch, InputTypeError
 from laya_jax.inspection import pooling
 from laya_jax.kernels.attention import maps, xla
 from laya_jax.kernels.attention.mask import AttentionMask
@@ -154,3 +154,8 @@ def test_texts_are_packed_and_drawn_as_needed():
 def test_a_bad_layer_is_refused(agent, layer):
     with pytest.raises(ArgumentError, match="layer must be an integer from -5 to 4"):
         agent.embed(["a"], layer=layer)
+
+
+def test_one_text_is_refused_with_the_way_to_embed_it(agent):
+    with pytest.raises(InputTypeError, match=r"for one text, pass \[text\]$"):
+        agent.embed("one text")
