@@ -19,11 +19,6 @@ from laya_jax.model.config import ModelConfig
 from laya_jax.model.network import DecisionModel
 from laya_jax.model.stacking import copied
 
-_OWN_ENTRIES = {
-    *(filenames.SETTINGS, filenames.ENCODER, filenames.TOKENIZER, filenames.SAFETENSORS),
-    *(filenames.MANIFEST, filenames.PARAMS, filenames.TRAINING_REPORT, filenames.QUESTIONS),
-}
-
 
 class Origin(NamedTuple):
     """A loaded checkpoint less its weights. It is in memory, since the folder may not last."""
@@ -94,7 +89,7 @@ def _require_free(folder: Path, overwrite: bool) -> None:
     entries = {entry.name for entry in folder.iterdir()} if folder.exists() else set()
     if entries and not overwrite:
         raise ArgumentError(f"{folder} already exists; choose a new folder, or pass overwrite=True")
-    if others := entries - _OWN_ENTRIES if filenames.SETTINGS in entries else entries:
+    if others := entries - filenames.ENTRIES if filenames.SETTINGS in entries else entries:
         raise ArgumentError(
             f"{folder} holds {brief(sorted(others))}, and overwrite=True replaces nothing but a "
             "checkpoint; move those or choose a new folder"

@@ -12,4 +12,6 @@ PARAMS = "params"
 
 TRAINING_REPORT, QUESTIONS = "train_report.json", "questions.json"  # Added by training.
 
+# All that a checkpoint's folder may hold, and so all that overwriting one may replace.
+ENTRIES = {SETTINGS, ENCODER, TOKENIZER, SAFETENSORS, MANIFEST, PARAMS, TRAINING_REPORT, QUESTIONS}
 DOWNLOADS = (SETTINGS, f"{ENCODER}/*", f"{TOKENIZER}/*", SAFETENSORS, MANIFEST, f"{PARAMS}/*")

@@ -24,10 +24,6 @@ FORMAT, VERSION = "laya-jax-training-state", 3
 _KEY = "laya_jax"
 # These change how the work is split, not what it is, so a run may resume with others.
 _INESSENTIAL = ("kernels", "remat", "token_budget", "feature_cache_gb")
-_REPLACEABLE = {
-    *(filenames.SETTINGS, filenames.ENCODER, filenames.TOKENIZER, filenames.SAFETENSORS),
-    *(filenames.MANIFEST, filenames.PARAMS, filenames.TRAINING_REPORT, filenames.QUESTIONS),
-}
 
 
 class RunIdentity(NamedTuple):
@@ -155,7 +151,7 @@ class Workspace:
             raise ArgumentError(
                 f"{out} already exists; choose a new folder, or pass {argument('overwrite', True)}"
             )
-        if others := sorted({path.name for path in out.iterdir()} - _REPLACEABLE):
+        if others := sorted({path.name for path in out.iterdir()} - filenames.ENTRIES):
             raise ArgumentError(f"replacing {out} would lose {brief(others)}; move them out first")
 
     def save(self, state: TrainState, identity: RunIdentity, history: History) -> None:
