@@ -1,20 +1,17 @@
 """The path from a blank state to the real one, and the model's gradient along it."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
 from laya_jax.inspection.quadrature import Floats, Path
 from laya_jax.inspection.quantity import Quantity
 from laya_jax.kernels.backend import Backend
-from laya_jax.kernels.residual import Residual
 from laya_jax.model.batch import Batch, unpacked
 from laya_jax.model.network import DecisionModel
-from laya_jax.model.stacking import copied
+from laya_jax.model.remat import rematerialised
 from laya_jax.prompt.rows import Rows
 from laya_jax.runtime.buckets import LENGTHS
 
@@ -22,22 +19,10 @@ _MAX_LINES, _MIN_SLOTS = 8, 16
 _CPU_STEP_TOKENS, _STEP_TOKENS = 512, 4096
 
 
-class _Recomputed(nnx.Module):
-    """An encoder layer that keeps only its input for the backward pass, which bounds memory."""
-
-    def __init__(self, layer: Any) -> None:
-        self.layer = layer
-
-    def __call__(self, stream: Residual, layer_inputs: Any, backend: Backend) -> Residual:
-        return jax.checkpoint(lambda stream: self.layer(stream, layer_inputs, backend))(stream)
-
-
 def in_float32(model: DecisionModel) -> DecisionModel:
     """The same weights on the reference ops. Float16 loses small gradients, and int8 has none."""
-    model = copied(model)
+    model = rematerialised(model)
     model.backend = Backend(platform=model.backend.platform)
-    layers: list[Any] = [_Recomputed(layer) for layer in model.encoder.layers]
-    model.encoder.layers = nnx.List(layers)
     return model
 
 

@@ -2,21 +2,18 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
-from flax import nnx
 
 from laya_jax.checkpoints.tensors import assemble_model, inventory
 from laya_jax.kernels.backend import Backend
-from laya_jax.kernels.residual import Residual
 from laya_jax.kernels.weights import UNTUNED
 from laya_jax.model.config import ModelConfig
-from laya_jax.model.encoder import LayerInputs
 from laya_jax.model.head import Dropout
+from laya_jax.model.remat import rematerialised
 from laya_jax.prompt.questions import NO_OPTION
 from laya_jax.training import losses, parameters
 from laya_jax.training.batches import MicroBatch
@@ -51,19 +48,6 @@ class Figures(NamedTuple):
     grad_norm: Any  # Before any clipping.
 
 
-class Rematerialised(nnx.Module):
-    """An encoder layer that keeps only its input, and runs again in the backward pass."""
-
-    def __init__(self, layer: nnx.Module) -> None:
-        self.layer = layer
-
-    def __call__(
-        self, stream: Residual, layer_inputs: Mapping[bool, LayerInputs], backend: Backend
-    ) -> Residual:
-        run = jax.checkpoint(lambda layer, *inputs: layer(*inputs, backend))
-        return run(self.layer, stream, layer_inputs)
-
-
 @dataclasses.dataclass(frozen=True)
 class Objective:
     """The loss as a function of the trained tensors. Equal objectives share their executables."""
@@ -91,8 +75,7 @@ class Objective:
         tensors = dict.fromkeys(inventory(self.model)) | parameters.with_adapters(trained, fixed)
         model = assemble_model(self.model, tensors, self.backend)
         if self.remat:
-            layers: list[Any] = list(map(Rematerialised, model.encoder.layers))
-            model.encoder.layers = nnx.List(layers)
+            model = rematerialised(model)
         dropout = Dropout(self.dropout, key) if self.dropout else None
         if micro.encoded is None:
             output = model(micro.batch, dropout=dropout)
