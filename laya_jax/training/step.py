@@ -54,7 +54,7 @@ class Objective:
 
     model: ModelConfig
     backend: Backend
-    loss: str | Traced = "rlcd"
+    loss: Traced | None = None  # Only `logits` does without one.
     dropout: float = 0.0
     remat: bool = False
 
@@ -62,10 +62,10 @@ class Objective:
         self, trained: Params, fixed: Params, micro: MicroBatch, noise: Any, sigma: Any, key: Any
     ) -> tuple[jax.Array, jax.Array]:
         """The loss and the cross-entropy, each summed over the rows."""
+        assert self.loss
         logits = self.logits(trained, fixed, micro, key)
         targets = micro.targets._replace(noise=noise, sigma=sigma)
-        function = losses.LOSSES[self.loss] if isinstance(self.loss, str) else self.loss.code
-        loss = micro.weights * function(logits, targets)
+        loss = micro.weights * self.loss.code(logits, targets)
         # Rows that only fill the shape up must not count, whatever a loss makes of them.
         total = jnp.where(targets.used.any(-1), loss, 0).sum()
         return total, losses.cross_entropy(logits, targets).sum()

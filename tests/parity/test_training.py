@@ -9,6 +9,8 @@ from laya_jax.checkpoints import hub
 from laya_jax.checkpoints.checkpoint import read_checkpoint
 from laya_jax.training import parameters
 from laya_jax.training.batches import Batches
+from laya_jax.training.custom import traced_loss
+from laya_jax.training.losses import LOSSES
 from laya_jax.training.step import Objective
 from tests.support.requests import QUESTIONS, choice
 from tests.support.standins import write_variant
@@ -55,8 +57,9 @@ def test_losses_and_gradients(tmp_path, monkeypatch, variant, loss):
     batches = Batches(examples, checkpoint.tokenizer, layout, checkpoint.budget, config)
     (micro,) = batches.micro_batches(0, batches.choose_bucket(8192, 1))
     noise = np.random.default_rng(0).standard_normal((4, 16, 3), np.float32)
+    traced = traced_loss(LOSSES[loss], batches.logits_shape)
     objective = jax.jit(
-        jax.value_and_grad(Objective(checkpoint.config, laya_jax.Backend(), loss), has_aux=True)
+        jax.value_and_grad(Objective(checkpoint.config, laya_jax.Backend(), traced), has_aux=True)
     )
     tensors = parameters.partition(checkpoint.weights.tensors, config)
     (total, _), grads = objective(*tensors, micro, noise, 0.3, None)

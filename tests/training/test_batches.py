@@ -11,6 +11,7 @@ from laya_jax.checkpoints.checkpoint import read_checkpoint
 from laya_jax.kernels.weights import multiply
 from laya_jax.training import losses, parameters
 from laya_jax.training.batches import Batches, varied
+from laya_jax.training.custom import traced_loss
 from laya_jax.training.step import Objective
 from tests.support.oracle import rows_of
 from tests.support.requests import QUESTIONS, choice, text_of
@@ -71,9 +72,10 @@ def test_targets_follow_sampled_and_shuffled_options():
 def test_the_gradient_does_not_depend_on_packing_or_remat(base):
     checkpoint, batches = read_checkpoint(base), batches_of(base, labelled_rows(6))
     params, frozen = parameters.partition(checkpoint.weights.tensors, TrainConfig())
+    loss = traced_loss(losses.cross_entropy, batches.logits_shape)
 
     def gradient(budget, remat=False):
-        objective = Objective(checkpoint.config, laya_jax.Backend(), "soft-ce", remat=remat)
+        objective = Objective(checkpoint.config, laya_jax.Backend(), loss, remat=remat)
         grad = jax.jit(jax.grad(objective, has_aux=True))
         micro = batches.micro_batches(0, batches.choose_bucket(budget, 1))
         assert (len(micro) > 1) == (budget < 4096)

@@ -15,6 +15,7 @@ from laya_jax.checkpoints.checkpoint import read_checkpoint
 from laya_jax.checkpoints.tensors import inventory
 from laya_jax.training import parameters, step
 from laya_jax.training.batches import Batches
+from laya_jax.training.custom import traced_loss
 from tests.support.pallas import CAN_LOWER, needs_hopper
 from tests.support.standins import FULL_SIZE, ROOT
 
@@ -48,11 +49,12 @@ def test_the_gradient_lowers_to_pallas_kernels(batches, tune, remat):
     model = dataclasses.replace(FULL_SIZE, global_layers=(True, False))
     backend = Backend("pallas", "bfloat16", platform="gpu", trains=True)
     (micro,) = batches.micro_batches(0, batches.choose_line(8192))
+    loss = traced_loss(laya_jax.cross_entropy, batches.logits_shape)
 
     def gradient(tensors):
         trained, frozen = parameters.partition(tensors, TrainConfig(tune=tune))
         fixed = frozen | parameters.operands(trained, frozen, model, backend)
-        objective = step.Objective(model, backend, "soft-ce", remat=remat)
+        objective = step.Objective(model, backend, loss, remat=remat)
         return jax.grad(objective, has_aux=True)(trained, fixed, micro, None, None, None)
 
     shapes = {name: jax.ShapeDtypeStruct(it.shape, "f2") for name, it in inventory(model).items()}
