@@ -12,6 +12,9 @@ PARAMS = "params"
 
 TRAINING_REPORT, QUESTIONS = "train_report.json", "questions.json"  # Added by training.
 
+# All that a checkpoint's folder may hold, and so all that overwriting one may replace.
+ENTRIES = {SETTINGS, ENCODER, TOKENIZER, SAFETENSORS, MANIFEST, PARAMS, TRAINING_REPORT, QUESTIONS}
+
 EXPORT, CALIBRATION = "export.json", "calibration.json"  # An export has these, and a graph.
 ONNX, STABLEHLO, STABLEHLO_WEIGHTS = "model.onnx", "model.stablehlo", "weights.npz"
 GRAPHS = (ONNX, f"{ONNX}.data", STABLEHLO, STABLEHLO_WEIGHTS)

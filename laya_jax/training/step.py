@@ -2,21 +2,18 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
-from flax import nnx
 
 from laya_jax.checkpoints.tensors import assemble_model, inventory
 from laya_jax.kernels.backend import Backend
-from laya_jax.kernels.residual import Residual
 from laya_jax.kernels.weights import UNTUNED
 from laya_jax.model.config import ModelConfig
-from laya_jax.model.encoder import LayerInputs
 from laya_jax.model.head import Dropout
+from laya_jax.model.remat import rematerialised
 from laya_jax.prompt.questions import NO_OPTION
 from laya_jax.training import losses, parameters
 from laya_jax.training.batches import MicroBatch
@@ -51,26 +48,13 @@ class Figures(NamedTuple):
     grad_norm: Any  # Before any clipping.
 
 
-class Rematerialised(nnx.Module):
-    """An encoder layer that keeps only its input, and runs again in the backward pass."""
-
-    def __init__(self, layer: nnx.Module) -> None:
-        self.layer = layer
-
-    def __call__(
-        self, stream: Residual, layer_inputs: Mapping[bool, LayerInputs], backend: Backend
-    ) -> Residual:
-        run = jax.checkpoint(lambda layer, *inputs: layer(*inputs, backend))
-        return run(self.layer, stream, layer_inputs)
-
-
 @dataclasses.dataclass(frozen=True)
 class Objective:
     """The loss as a function of the trained tensors. Equal objectives share their executables."""
 
     model: ModelConfig
     backend: Backend
-    loss: str | Traced = "rlcd"
+    loss: Traced | None = None  # Only `logits` does without one.
     dropout: float = 0.0
     remat: bool = False
 
@@ -78,10 +62,10 @@ class Objective:
         self, trained: Params, fixed: Params, micro: MicroBatch, noise: Any, sigma: Any, key: Any
     ) -> tuple[jax.Array, jax.Array]:
         """The loss and the cross-entropy, each summed over the rows."""
+        assert self.loss
         logits = self.logits(trained, fixed, micro, key)
         targets = micro.targets._replace(noise=noise, sigma=sigma)
-        function = losses.LOSSES[self.loss] if isinstance(self.loss, str) else self.loss.code
-        loss = micro.weights * function(logits, targets)
+        loss = micro.weights * self.loss.code(logits, targets)
         # Rows that only fill the shape up must not count, whatever a loss makes of them.
         total = jnp.where(targets.used.any(-1), loss, 0).sum()
         return total, losses.cross_entropy(logits, targets).sum()
@@ -91,8 +75,7 @@ class Objective:
         tensors = dict.fromkeys(inventory(self.model)) | parameters.with_adapters(trained, fixed)
         model = assemble_model(self.model, tensors, self.backend)
         if self.remat:
-            layers: list[Any] = list(map(Rematerialised, model.encoder.layers))
-            model.encoder.layers = nnx.List(layers)
+            model = rematerialised(model)
         dropout = Dropout(self.dropout, key) if self.dropout else None
         if micro.encoded is None:
             output = model(micro.batch, dropout=dropout)
