@@ -2,9 +2,12 @@ PYTHON ?= python3
 VENV ?= .venv
 # Extra pip requirements for a new environment, such as "jax==0.10.2" or "jax[cuda13]".
 WITH ?=
-# Extra arguments for pytest in `make test` and `make parity`.
+# Extra arguments for pytest in `make test`, `make test-web` and `make parity`.
 ARGS ?=
 MODEL ?= demo
+# For `make web`.
+DTYPE ?= float32
+PORT ?= 8000
 BIN = $(VENV)/bin
 PYTEST = $(BIN)/python -m pytest
 INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check $(foreach item,$(WITH),"$(item)")
@@ -14,12 +17,19 @@ FLOORS = $(shell sed -n '/^dependencies/,/^notebooks/p' pyproject.toml | grep -o
 # Many tests start Python anew, which is three times as slow without cached bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo docs test test-slow parity test-install test-notebooks test-floors lint install-all
+.PHONY: demo web docs lint install-all
+.PHONY: test test-slow parity test-install test-notebooks test-web test-floors
 
 demo: $(VENV)/installed
 	$(BIN)/laya-jax predict $(ASK) --input examples/messages.csv
 	$(BIN)/laya-jax eval examples/labelled.csv $(ASK) --save-logits out/logits.npz --report out/report.html
 	$(BIN)/laya-jax calibrate out/logits.npz --out out/calibration.json
+
+web: $(VENV)/export-installed
+	rm -rf out/web
+	$(BIN)/laya-jax export $(MODEL) out/web --format web --dtype $(DTYPE)
+	cd out/web && npm install --prefer-offline --ignore-scripts --no-audit --no-fund
+	node out/web/server.js $(PORT)
 
 docs: $(VENV)/docs-installed
 	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs out/docs
@@ -39,6 +49,10 @@ test-install: $(VENV)/dev-installed
 test-notebooks: $(VENV)/dev-installed $(VENV)/notebooks-installed
 	XLA_FLAGS="$(XLA_FLAGS)" $(PYTEST) -m notebooks -n 2
 
+# Needs Node 20 or later with npm, and Chromium on the PATH or named by CHROMIUM.
+test-web: $(VENV)/dev-installed
+	$(PYTEST) -m web tests/web $(ARGS)
+
 # Every dependency at the lowest version that pyproject.toml allows.
 test-floors:
 	$(MAKE) test test-slow VENV=.venv-floors WITH="$(FLOORS)"
@@ -55,7 +69,7 @@ $(VENV)/installed: pyproject.toml | $(BIN)/python
 	$(INSTALL) --editable .
 	touch $@
 
-$(VENV)/dev-installed $(VENV)/docs-installed $(VENV)/notebooks-installed: $(VENV)/%-installed: pyproject.toml | $(BIN)/python
+$(addprefix $(VENV)/,dev-installed docs-installed export-installed notebooks-installed): $(VENV)/%-installed: pyproject.toml | $(BIN)/python
 	$(INSTALL) --editable ".[$*]"
 	touch $@ $(VENV)/installed
 
