@@ -12,6 +12,9 @@ import types
 import numpy as np
 
 import laya_jax
+from laya_jax.agent import engine_of
+from laya_jax.model.batch import unpacked
+from laya_jax.prompt.states import parse_state
 
 TOLERANCE = 1e-3
 
@@ -88,9 +91,9 @@ def as_json(value):
 
 def python_rows(agent, request):
     """In the form of `agent.rows` in JavaScript."""
-    kwargs = request.get("kwargs", {})
-    budgets = {key: kwargs[key] for key in ("max_len", "head_max_len") if key in kwargs}
-    batch = agent.encode([request["state"]], request["questions"], **budgets)
+    builder, kwargs = engine_of(agent).builder, request.get("kwargs", {})
+    asked = builder.prepare(request["questions"], *map(kwargs.get, ("max_len", "head_max_len")))
+    batch = unpacked(builder.rows([parse_state(request["state"])], [asked.prompts]))
     fields = {"ids": batch.tokens, "positions": batch.positions, "optionIds": batch.options}
     return [
         {"id": name, "markers": [int(it) for it in batch.markers[row] if it >= 0]}
