@@ -47,4 +47,4 @@ def _only_its_derivative(x: jax.Array) -> jax.Array:
     return jnp.zeros_like(x)
 
 
-_only_its_derivative.defjvp(lambda primals, tangents: (jnp.zeros_like(*primals), *tangents))
+_only_its_derivative.defjvp(lambda primals, tangents: (jnp.zeros_like(*primals), tangents[0]))

@@ -60,7 +60,7 @@ def with_pallas(dtype: str, cores: int) -> dict[str, Any]:
 def _read_normed(
     stream: Residual, affine: Affine, *, epsilon: float, dtype: str
 ) -> tuple[Residual, jax.Array]:
-    normed = jax.checkpoint(lambda *it: norm.layer_norm(*it, epsilon).astype(dtype))
+    normed = jax.checkpoint(lambda x, weights: norm.layer_norm(x, weights, epsilon).astype(dtype))
     stream = stream.settled()
     return stream, normed(stream.summed, affine)
 

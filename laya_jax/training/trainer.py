@@ -41,6 +41,8 @@ class Trainer:
     config: TrainConfig
     placement: Placement
     optimizer: UserOptimizer | None = None
+    state: step.TrainState = dataclasses.field(init=False, repr=False, compare=False)
+    _copies: Params = dataclasses.field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         config, model, updates = self.config, self.checkpoint.config, self.batches.updates
@@ -146,7 +148,9 @@ class Trainer:
         trained, fixed = _as_read(state.params, frozen, copies)
         scalar = self._placed(jax.ShapeDtypeStruct((), np.float32))
         sums = step.Sums(trained, scalar, scalar)
-        jobs = [(step.apply, (self._optimiser, self._casting, state, frozen, sums, 1, 0))]
+        jobs: list[tuple[jax.stages.Wrapped, tuple[Any, ...]]] = [
+            (step.apply, (self._optimiser, self._casting, state, frozen, sums, 1, 0))
+        ]
         if self.config.tune != "head":  # The head's input is not known yet, and it compiles soon.
             micro = self.batches.micro_batches(0, self._bucket)[0]
             micro = micro._replace(batch=_spread(self.placement, micro.batch))
