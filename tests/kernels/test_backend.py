@@ -113,7 +113,7 @@ def test_a_sound_cudnn_passes_its_check(dtype):
         assert cudnn.fault.__wrapped__(jax.devices()[0], dtype, 64) is None
 
 
-@pytest.mark.parametrize("options", [{"kernels": "triton"}, {"dtype": "int8"}, {"dtype": "fp16"}])
+@pytest.mark.parametrize("options", [{"kernels": "triton"}, {"dtype": "int4"}, {"dtype": "fp16"}])
 def test_unknown_names_are_refused(options):
     with pytest.raises(ArgumentError, match=next(iter(options))):
         choose(CPU, **options)
