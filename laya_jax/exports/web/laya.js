@@ -17,8 +17,8 @@ export class LayaError extends Error {
   name = "LayaError";
 }
 
-function fail(message) {
-  throw new LayaError(message);
+function fail(message, cause) {
+  throw new LayaError(message, cause && { cause });
 }
 
 /** Runs `work`, and puts `place` before the message of any error. */
@@ -26,7 +26,7 @@ function within(place, work) {
   try {
     return work();
   } catch (error) {
-    throw new LayaError(`${place}: ${error.message}`, { cause: error });
+    fail(`${place}: ${error.message}`, error);
   }
 }
 
@@ -371,7 +371,7 @@ function buildPrompt(question, pieces, { maxLen, headMaxLen }, { special, isPara
   return { ids, positions, optionIds, markers, distinct, cap };
 }
 
-function buildRows(state, questions, { maxLen, headMaxLen }, format) {
+function buildRows(state, questions, maxLen, headMaxLen, format) {
   const text = within("the state", () => {
     const text = requireWhole(textOf(state ?? fail("it is missing; give text, an object or a list")));
     if (text.length <= MAX_STATE_CHARS) return text;
@@ -640,33 +640,39 @@ function usageOf(rows) {
 
 // The agent
 
-/**
- * @typedef {object} PredictOptions
- * @property {string} [lang] The state's language, for a calibration with temperatures by language.
- * @property {number} [maxLen] The most tokens in a row.
- * @property {number | "auto"} [headMaxLen] The most tokens in a question's instructions and options.
- * @property {number | object} [minConfidence] The confidence under which answers are flagged, or
- *   one for each option bucket, such as `{ "choice:3-5": 0.8, default: 0.5 }`.
- */
+/** The logits of a row's options, as shown, and of its actions. One row needs no padding. */
+async function run({ ort, session }, { question, ids, markers, positions, optionIds }) {
+  const int64 = (values, shape = [1, values.length]) =>
+    new ort.Tensor("int64", BigInt64Array.from(values, BigInt), shape);
+  const isParallel = session.inputNames.includes("option_ids");
+  const outputs = await session.run({
+    input_ids: int64(ids),
+    attention_mask: int64(ids.map(() => 1)),
+    marker_pos: int64(markers),
+    marker_mask: new ort.Tensor("bool", new Uint8Array(markers.length).fill(1), [1, markers.length]),
+    qtype: int64([TYPES.indexOf(question.type)], [1]),
+    ...(isParallel && { position_ids: int64(positions), option_ids: int64(optionIds) }),
+  });
+  const logits = [[...outputs.logits.data], [...outputs.act_logits.data]];
+  if (areFinite(logits.flat())) return logits;
+  fail(`${question.name}: its logits are not finite; the weights are damaged or float16 overflowed`);
+}
 
 /** A loaded model. `load` makes one. */
 class Agent {
-  #runtime;
-  #format;
-  #calibration;
-  #warn;
+  #model;
   #last = Promise.resolve(); // A session takes one call at a time.
 
-  constructor(runtime, format, calibration, warn, dtype) {
-    [this.#runtime, this.#format, this.#calibration, this.#warn] = [runtime, format, calibration, warn];
+  constructor(model) {
+    this.#model = model;
     /** @type {"webgpu" | "wasm"} What runs the model. */
-    this.backend = runtime.backend;
+    this.backend = model.runtime.backend;
     /** @type {string | null} Why that is not WebGPU, if the choice was left to `load`. */
-    this.backendReason = runtime.reason;
+    this.backendReason = model.reason;
     /** @type {number} The threads that WebAssembly has. */
-    this.threads = runtime.ort.env.wasm.numThreads;
+    this.threads = model.runtime.ort.env.wasm.numThreads;
     /** @type {"float32" | "float16" | "int8"} The precision of the export. */
-    this.dtype = dtype;
+    this.dtype = model.dtype;
   }
 
   /**
@@ -674,7 +680,12 @@ class Agent {
    *
    * @param {*} state Text, an object, or a list of turns, which keeps its end if it is too long.
    * @param {object | Map} questions Each question's definition by its id, as in Python.
-   * @param {PredictOptions} [options]
+   * @param {object} [options]
+   * @param {string} [options.lang] The state's language, for temperatures by language.
+   * @param {number} [options.maxLen] The most tokens in a row.
+   * @param {number | "auto"} [options.headMaxLen] The most tokens in instructions and options.
+   * @param {number | object} [options.minConfidence] The confidence under which answers are
+   *   flagged, or one for each option bucket, such as `{ "choice:3-5": 0.8, default: 0.5 }`.
    * @returns {Promise<object>} Python's result, `{ model, answers, usage }`, with the same keys.
    * @throws {LayaError} If the state, a question or an option is invalid.
    */
@@ -682,9 +693,13 @@ class Agent {
     const { rows, language, thresholds } = this.#prepare(state, questions, options);
     const answers = [];
     for (const row of rows) {
-      const rule = ruleFor(this.#calibration, row.question, language, thresholds);
-      const outputs = await this.#inTurn(() => this.#run(row));
-      answers.push([row.question.id, answerOf(row.question, rule, ...outputs)]);
+      const { question } = row;
+      const rule = ruleFor(this.#model.calibration, question, language, thresholds);
+      const [shown, actionLogits] = await this.#inTurn(() =>
+        run(this.#model.runtime ?? fail("this agent was released; load the model again"), row),
+      );
+      const logits = shown.map((_, option) => shown[question.order.indexOf(option)]);
+      answers.push([question.id, answerOf(question, rule, logits, actionLogits)]);
     }
     return { model: "laya-rl-agent", answers: Object.fromEntries(answers), usage: usageOf(rows) };
   }
@@ -706,16 +721,16 @@ class Agent {
   /** Frees the model's memory, after any row that is running. The agent then answers no more. */
   release() {
     return this.#inTurn(async () => {
-      await this.#runtime?.session.release();
-      this.#runtime = null;
+      await this.#model.runtime?.session.release();
+      this.#model.runtime = null;
     });
   }
 
   #prepare(state, questions, { lang, maxLen, headMaxLen, minConfidence, ...others }) {
     refuseUnknown(others, "lang, maxLen, headMaxLen and minConfidence");
-    const parsed = parseQuestions(questions, this.#warn);
+    const { format, warn } = this.#model;
     return {
-      rows: buildRows(state, parsed, { maxLen, headMaxLen }, this.#format),
+      rows: buildRows(state, parseQuestions(questions, warn), maxLen, headMaxLen, format),
       language: isEmpty(lang) ? null : primaryLanguage(lang),
       thresholds: minConfidence == null ? null : parseThresholds(minConfidence, "minConfidence"),
     };
@@ -726,26 +741,6 @@ class Agent {
     this.#last = done.catch(() => {});
     return done;
   }
-
-  /** One row at a time, which needs no padding and bounds memory. Logits are in declared order. */
-  async #run({ question, ids, markers, positions, optionIds }) {
-    const { ort, session } = this.#runtime ?? fail("this agent was released; load the model again");
-    const int64 = (values, shape = [1, values.length]) =>
-      new ort.Tensor("int64", BigInt64Array.from(values, BigInt), shape);
-    const outputs = await session.run({
-      input_ids: int64(ids),
-      attention_mask: int64(ids.map(() => 1)),
-      marker_pos: int64(markers),
-      marker_mask: new ort.Tensor("bool", new Uint8Array(markers.length).fill(1), [1, markers.length]),
-      qtype: int64([TYPES.indexOf(question.type)], [1]),
-      ...(this.#format.isParallel && { position_ids: int64(positions), option_ids: int64(optionIds) }),
-    });
-    const [shown, actionLogits] = [[...outputs.logits.data], [...outputs.act_logits.data]];
-    if (!areFinite([...shown, ...actionLogits])) {
-      fail(`${question.name}: its logits are not finite; the weights are damaged or ${this.dtype} overflowed`);
-    }
-    return [shown.map((_, option) => shown[question.order.indexOf(option)]), actionLogits];
-  }
 }
 
 // Loading
@@ -754,6 +749,10 @@ const GIB = 2 ** 30;
 // Peak memory for each byte of the files: they are copied, parsed and repacked, and WebAssembly
 // widens float16 to float32.
 const MEMORY_FACTORS = { float32: 3, float16: 5, int8: 3 };
+const TRIAL_ROW = {
+  question: { type: "noul", name: "a trial" },
+  ids: range(4), positions: range(4), markers: [1, 2], optionIds: [0, 1, 2, 0],
+};
 
 /** A function from a file's name to its bytes, as an iterable of chunks. */
 async function openFolder(folder) {
@@ -772,7 +771,7 @@ async function openFolder(folder) {
       const reader = response.body.getReader(); // Safari cannot iterate over a stream.
       for (let part; !(part = await reader.read()).done; ) yield part.value;
     } catch (error) {
-      throw new LayaError(`${url} cannot be read: ${error.message}`, { cause: error });
+      fail(`${url} cannot be read: ${error.message}`, error);
     }
   };
 }
@@ -788,14 +787,14 @@ async function readJSON(open, name, parse) {
 async function readModel(open, { files, bytes: total }, onProgress) {
   const contents = {};
   let loaded = 0;
-  onProgress({ loaded, total });
+  onProgress?.({ loaded, total });
   for (const [name, { bytes }] of Object.entries(files)) {
     const data = within(`there is no memory for ${name}`, () => new Uint8Array(bytes));
     let size = 0;
     for await (const chunk of open(name)) {
       if ((size += chunk.length) > bytes) break;
       data.set(chunk, size - chunk.length);
-      onProgress({ loaded: (loaded += chunk.length), total });
+      onProgress?.({ loaded: (loaded += chunk.length), total });
     }
     if (size !== bytes) fail(`${name} does not have the ${bytes} bytes that export.json lists; copy it again`);
     contents[name] = data;
@@ -847,18 +846,22 @@ async function webgpuObstacle(dtype, isRequired) {
   return adapter.info?.isFallbackAdapter ? "WebGPU is only emulated here, which is slower" : null;
 }
 
-async function startRuntime(backend, { "model.onnx": model, ...others }, inWorker, reason = null) {
+async function startRuntime(backend, { "model.onnx": model, ...others }, inWorker) {
   const ort = await (backend === "webgpu" ? import("onnxruntime-web/webgpu") : import("onnxruntime-web"));
-  if (inWorker && backend === "wasm") ort.env.wasm.proxy = true;
+  if (inWorker) ort.env.wasm.proxy = true;
+  const runtime = { ort, backend };
   try {
-    const session = await ort.InferenceSession.create(model, {
+    runtime.session = await ort.InferenceSession.create(model, {
       executionProviders: [backend],
       externalData: Object.entries(others).map(([path, data]) => ({ path, data })),
       logSeverityLevel: 3,
     });
-    return { ort, session, backend, reason };
+    // Shaders are compiled at their first use, so only a run shows that they work.
+    if (backend === "webgpu") await run(runtime, TRIAL_ROW);
+    return runtime;
   } catch (error) {
-    throw new LayaError(`model.onnx cannot be started on ${backend}: ${error.message ?? error}`, { cause: error });
+    await runtime.session?.release().catch(() => {});
+    fail(`model.onnx cannot be started on ${backend}: ${error.message ?? error}`, error);
   }
 }
 
@@ -900,23 +903,16 @@ export async function load(folder, options = {}) {
       parseCalibration(it, manifest, (message) => warn(`calibration.json: ${message}`)),
     ),
   ]);
-  const files = await readModel(open, manifest, onProgress ?? (() => {}));
-  const format = { ...settings, encode, special: manifest.special_ids };
-  const agentOn = (runtime) => new Agent(runtime, format, calibration, warn, manifest.dtype);
+  const files = await readModel(open, manifest, onProgress);
 
+  let runtime;
   if (backend !== "wasm" && !reason) {
-    let agent;
-    try {
-      // Shaders are compiled at their first use, so only an answer shows that they work.
-      const runtime = await startRuntime("webgpu", files);
-      agent = new Agent(runtime, { ...format, budget: checkedBudget(64, 32) }, calibration, () => {}, manifest.dtype);
-      await agent.predict("", { trial: { type: "noul", instructions: "?" } });
-      return agentOn(runtime);
-    } catch (error) {
-      await agent?.release().catch(() => {});
+    runtime = await startRuntime("webgpu", files).catch((error) => {
       if (backend === "webgpu") throw error;
       reason = `WebGPU failed (${error.message})`;
-    }
+    });
   }
-  return agentOn(await startRuntime("wasm", files, inWorker && !IS_NODE, reason));
+  runtime ??= await startRuntime("wasm", files, inWorker && !IS_NODE);
+  const format = { ...settings, encode, special: manifest.special_ids };
+  return new Agent({ runtime, reason, format, calibration, warn, dtype: manifest.dtype });
 }
