@@ -55,13 +55,13 @@ def exports(site, sources):
     """A function from a model's name to its export's folder, which tests must not change."""
 
     @functools.cache
-    def folder(name="demo", dtype="float32"):
+    def folder(name, dtype):
         out = site / f"{name}-{dtype}"
         laya_jax.export(sources(name), out, "web", dtype, check=["A short check."])
         (out / "node_modules").symlink_to(site / "node_modules")
         return out
 
-    return folder
+    return lambda name="demo", dtype="float32": folder(name, dtype)
 
 
 @pytest.fixture

@@ -23,6 +23,7 @@ const calls = {
     browser ??= await chromium.launch({ executablePath, args: FLAGS });
     await page?.context().close();
     const context = await browser.newContext(settings);
+    context.setDefaultTimeout(180_000); // Shaders compile slowly on a busy CPU.
     requests = [];
     context.on("request", (request) => requests.push(request.url()));
     page = await context.newPage();

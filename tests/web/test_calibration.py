@@ -109,7 +109,9 @@ def test_each_version_of_the_file(driver, copy_of, version):
     file = FIXTURES / f"formats/calibration_v{version}.json"
     shutil.copyfile(file, (folder := copy_of()) / "calibration.json")
     assert_served_alike(driver, folder)
-    assert "fitted for other weights" in driver.ask("node", folder, []).warnings[0]
+    # The last was fitted for the demo model itself.
+    warning = "fitted in bfloat16" if version == 4 else "fitted for other weights"
+    assert warning in driver.ask("node", folder, []).warnings[0]
 
 
 def test_upstreams_file_is_clamped(driver, copy_of):

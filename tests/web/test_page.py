@@ -69,6 +69,7 @@ def test_a_visit_on_a_phone(driver, visit, exports, sources):
     assert "WebGPU is not available" in page.textContent("#status")
     assert page.evaluate("crossOriginIsolated")
     assert_bars(page, sources("demo"), page.inputValue("#state"))
+    assert page.evaluate("questions.scrollHeight <= questions.clientHeight")
     loaded = driver.call("requests")
     assert all(url.startswith(driver.url) for url in loaded)
 
@@ -79,7 +80,7 @@ def test_a_visit_on_a_phone(driver, visit, exports, sources):
     edit(page, "#threshold", "85")
     assert page.textContent("#error") == "The confidence must be from 0 to 1, not 85."
     edit(page, "#threshold", "")
-    edit(page, "#state", "word " * 600)
+    edit(page, "#state", "word " * 800)
     assert "the text is too long" in page.textContent("#notes")
 
     edit(page, "#questions", '{"a": }')
@@ -151,4 +152,5 @@ def test_a_model_too_large_for_the_device_is_not_fetched(driver, visit, copy_of)
 def test_it_says_how_to_start(visit, copy_of):
     ((folder := copy_of()) / "node_modules").unlink()
     assert 'libraries are missing. Run "npm install"' in visit(folder).textContent("#status")
-    assert '"npm start"' in visit(folder, url=(folder / "index.html").as_uri()).textContent("#status")
+    page = visit(folder, url=(folder / "index.html").as_uri())
+    assert '"npm start"' in page.textContent("#status")

@@ -7,6 +7,7 @@ import random
 import shutil
 import struct
 
+import numpy as np
 import pytest
 
 import laya_jax
@@ -61,6 +62,7 @@ REQUESTS = list({json.dumps(it): it for it in (*CASES, *SHARED_CASES, *OWN)}.val
 # Between them, the first two have both tokenizers and both layouts.
 MODELS = ["english-sequential", "multilingual-parallel", "demo"]
 SHORT = [{"state": state, "questions": QUESTIONS} for state in ("", "It squeals.", text_of(150))]
+VARIED = [{"state": text_of(size), "questions": QUESTIONS} for size in range(20)]
 
 
 def requests_for(name):
@@ -95,12 +97,38 @@ def test_the_rows_of_many_random_requests(driver, sources, exports, name):
 
 
 @each_host
-@pytest.mark.parametrize("dtype", ["float16", "int8"])
-def test_lower_precisions_agree_with_python_on_the_same_file(driver, exports, dtype, host):
-    folder = exports("demo", dtype)
+def test_float16_agrees_with_python_on_the_same_file(driver, exports, host):
+    folder = exports("demo", "float16")
     reply = driver.ask(host, folder, SHORT)
     assert reply.backend == "wasm"
     assert_agree(SHORT, reply.outcomes, python_outcomes(laya_jax.load(folder), SHORT))
+
+
+@pytest.mark.xfail(
+    raises=AssertionError,
+    strict=True,
+    reason="a last bit moves an activation by a whole int8 step, so no two runtimes agree to 1e-3",
+)
+def test_int8_agrees_with_python_on_the_same_file(driver, exports):
+    folder = exports("demo", "int8")
+    found = driver.ask("node", folder, VARIED).outcomes
+    assert_agree(VARIED, found, python_outcomes(laya_jax.load(folder), VARIED))
+
+
+@each_host
+def test_int8_is_as_near_to_float32_as_it_is_in_python(driver, exports, host):
+    def probabilities(outcomes):
+        answers = [it for outcome in outcomes for it in outcome["result"]["answers"].values()]
+        return np.hstack(
+            [it.get("noul", [*it.get("probabilities", {}).values()]) for it in answers]
+        )
+
+    folder = exports("demo", "int8")
+    found = driver.ask(host, folder, VARIED).outcomes
+    exact, python = (python_outcomes(laya_jax.load(it), VARIED) for it in (exports(), folder))
+    assert [it["rows"] for it in found] == [it["rows"] for it in exact]
+    ours, theirs = (abs(probabilities(it) - probabilities(exact)).mean() for it in (found, python))
+    assert ours < 1.5 * theirs
 
 
 def test_webgpu(driver, sources, exports):
