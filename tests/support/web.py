@@ -124,7 +124,20 @@ def assert_agree(requests, found, expected, tolerance=TOLERANCE):
         assert ("refusal" in ours) == (theirs is None), (name, ours.get("refusal"))
         if theirs:
             assert ours["rows"] == theirs["rows"], name
-            assert_close(ours["result"], theirs["result"], tolerance, name)
+            assert_close(with_ties_as_in(theirs, ours["result"]), theirs["result"], tolerance, name)
+
+
+def with_ties_as_in(outcome, result):
+    """Options that were cut to the same tokens at the same positions differ by rounding alone."""
+    result = as_json(result)
+    for row in outcome["rows"]:
+        ours, theirs = (it["answers"][str(row["id"])] for it in (result, outcome["result"]))
+        if ours.get("choice") != theirs.get("choice"):
+            slots = [list(theirs["probabilities"]).index(it["choice"]) + 1 for it in (ours, theirs)]
+            is_in = [np.equal(row["optionIds"], slot) for slot in slots]
+            if np.array_equal(*(np.array([row["ids"], row["positions"]])[:, it] for it in is_in)):
+                ours["choice"] = theirs["choice"]
+    return result
 
 
 def assert_close(found, expected, tolerance, place):

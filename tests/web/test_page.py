@@ -101,19 +101,18 @@ def test_a_visit_on_a_phone(driver, visit, exports, sources):
 
 
 def test_it_takes_webgpu_where_there_is_one(visit, exports, sources):
-    page = visit(exports(), REAL_GPU)
+    page = visit(exports(name := "english-parallel"), REAL_GPU)
     assert page.textContent("#status") == "Running in float32 on WebGPU."
-    assert_bars(page, sources("demo"), page.inputValue("#state"))
+    assert_bars(page, sources(name), page.inputValue("#state"))
 
 
 @pytest.mark.parametrize(
     ("dtype", "script", "reason"),
     [
-        ("float32", "", "only emulated"),
         ("float32", BROKEN_GPU, "WebGPU failed"),
         ("int8", REAL_GPU, "no int8 products"),
     ],
-    ids=["emulated", "broken", "int8"],
+    ids=["broken", "int8"],
 )
 def test_it_says_why_it_passes_webgpu_by(visit, exports, dtype, script, reason):
     page = visit(exports("demo", dtype), script)
@@ -135,7 +134,7 @@ def test_a_plain_server_and_a_models_own_questions_and_calibration(visit, copy_o
         finally:
             server.shutdown()
     assert not page.evaluate("crossOriginIsolated")
-    assert "one thread" in page.textContent("#status")
+    assert "one thread, because WebGPU is only emulated" in page.textContent("#status")
     assert json.loads(page.inputValue("#questions")) == NOUL
     assert "abstains" in page.textContent("article")
     assert "Prediction set: " in page.textContent("article")

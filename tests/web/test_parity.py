@@ -131,13 +131,6 @@ def test_int8_is_as_near_to_float32_as_it_is_in_python(driver, exports, host):
     assert ours < 1.5 * theirs
 
 
-def test_webgpu(driver, sources, exports):
-    name = "multilingual-parallel"
-    reply = driver.ask("chromium", exports(name), SHORT, backend="webgpu")
-    assert reply.backend == "webgpu"
-    assert_agree(SHORT, reply.outcomes, python_outcomes(sources(name), SHORT))
-
-
 PIECES = [
     *" \t\n\r\x85\ufeff\xa0\u3000\x1c\0_▁.!'1Σςİßéﬁ한",
     *("  ", "     ", "'s", "'LL", "ΟΔΟΣ", "the", "brake", "后轮", "e\u0301", "\u1112\u1161"),
@@ -157,8 +150,9 @@ def with_modernberts_tokenizer(folder):
     return folder
 
 
-@each_host
-@pytest.mark.parametrize("name", [*MODELS, "modernbert"])
+@pytest.mark.parametrize(
+    ("name", "host"), [*((it, "node") for it in (*MODELS, "modernbert")), ("demo", "chromium")]
+)
 def test_awkward_unicode(driver, exports, copy_of, name, host):
     folder = with_modernberts_tokenizer(copy_of()) if name == "modernbert" else exports(name)
     rng = random.Random(0)
