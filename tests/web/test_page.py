@@ -69,6 +69,7 @@ def test_a_visit_on_a_phone(driver, visit, exports, sources):
     assert "WebGPU is not available" in page.textContent("#status")
     assert page.evaluate("crossOriginIsolated")
     assert_bars(page, sources("demo"), page.inputValue("#state"))
+    assert page.evaluate("questions.scrollHeight <= questions.clientHeight")
     loaded = driver.call("requests")
     assert all(url.startswith(driver.url) for url in loaded)
 
@@ -79,7 +80,7 @@ def test_a_visit_on_a_phone(driver, visit, exports, sources):
     edit(page, "#threshold", "85")
     assert page.textContent("#error") == "The confidence must be from 0 to 1, not 85."
     edit(page, "#threshold", "")
-    edit(page, "#state", "word " * 600)
+    edit(page, "#state", "word " * 800)
     assert "the text is too long" in page.textContent("#notes")
 
     edit(page, "#questions", '{"a": }')
@@ -100,19 +101,18 @@ def test_a_visit_on_a_phone(driver, visit, exports, sources):
 
 
 def test_it_takes_webgpu_where_there_is_one(visit, exports, sources):
-    page = visit(exports(), REAL_GPU)
+    page = visit(exports(name := "english-parallel"), REAL_GPU)
     assert page.textContent("#status") == "Running in float32 on WebGPU."
-    assert_bars(page, sources("demo"), page.inputValue("#state"))
+    assert_bars(page, sources(name), page.inputValue("#state"))
 
 
 @pytest.mark.parametrize(
     ("dtype", "script", "reason"),
     [
-        ("float32", "", "only emulated"),
         ("float32", BROKEN_GPU, "WebGPU failed"),
         ("int8", REAL_GPU, "no int8 products"),
     ],
-    ids=["emulated", "broken", "int8"],
+    ids=["broken", "int8"],
 )
 def test_it_says_why_it_passes_webgpu_by(visit, exports, dtype, script, reason):
     page = visit(exports("demo", dtype), script)
@@ -134,7 +134,7 @@ def test_a_plain_server_and_a_models_own_questions_and_calibration(visit, copy_o
         finally:
             server.shutdown()
     assert not page.evaluate("crossOriginIsolated")
-    assert "one thread" in page.textContent("#status")
+    assert "one thread, because WebGPU is only emulated" in page.textContent("#status")
     assert json.loads(page.inputValue("#questions")) == NOUL
     assert "abstains" in page.textContent("article")
     assert "Prediction set: " in page.textContent("article")
@@ -151,4 +151,5 @@ def test_a_model_too_large_for_the_device_is_not_fetched(driver, visit, copy_of)
 def test_it_says_how_to_start(visit, copy_of):
     ((folder := copy_of()) / "node_modules").unlink()
     assert 'libraries are missing. Run "npm install"' in visit(folder).textContent("#status")
-    assert '"npm start"' in visit(folder, url=(folder / "index.html").as_uri()).textContent("#status")
+    page = visit(folder, url=(folder / "index.html").as_uri())
+    assert '"npm start"' in page.textContent("#status")
