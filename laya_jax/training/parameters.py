@@ -53,7 +53,7 @@ def adapted(trained: Mapping[str, Any]) -> list[str]:
 
 
 def operands(trained: Params, frozen: Params, model: ModelConfig, backend: Backend) -> Params:
-    """The copies that products read: trained kernels in their type, and adapted ones merged."""
+    """The copies that products read: trained weights in their type, and adapted ones merged."""
     slots, dtype = inventory(model), jnp.dtype(backend.dtype)
     copies = {
         name: tensor.astype(dtype)
