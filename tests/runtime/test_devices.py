@@ -7,7 +7,7 @@ import pytest
 
 from laya_jax import ArgumentError, LayaWarning
 from laya_jax.runtime.devices import choose_placement
-from tests.support.standins import ROOT
+from tests.support.standins import ROOT, write_variant
 
 
 def on_four_devices(program, *arguments):
@@ -20,7 +20,7 @@ def on_four_devices(program, *arguments):
     assert finished.returncode == 0, finished.stderr[-3000:]
 
 
-def test_several_devices_give_one_devices_results(checkpoints, tmp_path):
+def test_several_devices_give_one_devices_results(tmp_path):
     program = """
 import sys, jax, numpy as np, laya_jax
 from laya_jax.runtime.executables import SHARED
@@ -44,7 +44,9 @@ agent = laya_jax.load(sys.argv[1], devices=jax.make_mesh((2, 2), ("x", "y")), ca
 np.testing.assert_allclose(agent.logits(states, QUESTIONS).values, expected.values, atol=1e-5)
 assert agent.stats.disk_hits and not agent.stats.compiles, agent.stats
 """
-    on_four_devices(program, checkpoints("english-parallel"), tmp_path)
+    sizes = {"width": 32, "mlp_width": 32, "global_layers": (True, False), "head_layers": 1}
+    folder = write_variant(tmp_path / "model", "english-parallel", **sizes)
+    on_four_devices(program, folder, tmp_path / "steps")
 
 
 @pytest.mark.skipif(jax.__version_info__ < (0, 12, 1), reason="needs JAX 0.12.1's interpreter")
