@@ -65,10 +65,11 @@ def test_it_runs(path, monkeypatch, small_folder):
 
     monkeypatch.delenv("LAYA_JAX_DETERMINISTIC")
     notebook = nbformat.read(path, 4)
-    if "study" in path.stem:  # The demo model takes minutes over rows of so many options.
+    if "study" in path.stem:
         if not SHARED.is_dir():
             pytest.skip("needs the ../shared folder")
         monkeypatch.setenv("STUDY_DATA", str(SHARED / "data"))
+    if "study" in path.stem or "tuning" in path.stem:  # With the demo model they take minutes.
         notebook.cells[1].source += f"\nMODEL = {str(small_folder)!r}"
     nbclient.execute(notebook, cwd=path.parent, timeout=600)
     assert notebook.cells[1].execution_count == 1
