@@ -10,6 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 import laya_jax
 from laya_jax import DataError, Logits, Report
+from tests.support.requests import QUESTIONS
 from tests.support.standins import FIXTURES, edit_json
 
 FORMATS = FIXTURES / "formats"
@@ -140,6 +141,16 @@ def test_the_calibration_in_a_saved_checkpoint_version_4(small_folder):
     save_file(load_file(weights), weights, saved["metadata"])
     expected = laya_jax.load_calibration(FORMATS / "calibration_v3.json")
     assert laya_jax.load(small_folder).calibration == expected
+
+
+@pytest.mark.parametrize(("graph", "tolerance"), [("onnx", 0.01), ("stablehlo", 1e-5)])
+def test_export_version_1(graph, tolerance):
+    """Both were made from the Flax fixture, the ONNX one in int8."""
+    export, model = (laya_jax.load(FIXTURES / it) for it in (f"export_v1/{graph}", "flax_v2"))
+    assert export.calibration.temperatures == model.calibration.temperatures
+    assert export.source.weights == model.source.weights
+    runs = (it.logits(["the brake", "the chain slips"], QUESTIONS) for it in (export, model))
+    assert laya_jax.compare(*runs, draws=0).changes.largest < tolerance
 
 
 @pytest.fixture

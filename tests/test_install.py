@@ -7,7 +7,7 @@ import venv
 
 import pytest
 
-from tests.support.standins import ROOT
+from tests.support.standins import FIXTURES, ROOT
 
 pytestmark = pytest.mark.install
 
@@ -16,6 +16,18 @@ def run(*command, cwd):
     finished = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
     assert finished.returncode == 0, finished.stdout + finished.stderr
     return finished.stdout
+
+
+def assert_each_format_exports(scripts, wheel, cwd):
+    export = [scripts / "laya-jax", "export", FIXTURES / "flax_v2"]
+    refused = subprocess.run([*export, "onnx"], cwd=cwd, capture_output=True, text=True)
+    assert "laya-jax[export]" in refused.stderr
+    run(scripts / "pip", "install", "--no-compile", f"{wheel}[export]", cwd=cwd)
+    for name in ("onnx", "stablehlo", "web"):
+        result = json.loads(run(*export, name, "--format", name, "--json", cwd=cwd))
+        assert result["changes"]["largest"] < 1e-5
+    static = {it.name for it in (ROOT / "laya_jax/exports/web").glob("*.*")}
+    assert {"model.onnx", "laya.js", *static} <= {it.name for it in (cwd / "web").iterdir()}
 
 
 def test_the_wheel_and_a_git_url(tmp_path):
@@ -29,4 +41,6 @@ def test_the_wheel_and_a_git_url(tmp_path):
         assert next((tmp_path / "env").glob("lib/*/site-packages/laya_jax/py.typed"))
         result = json.loads(run(scripts / "laya-jax", *arguments, cwd=tmp_path))
         assert list(result["answers"]) == ["team", "urgency", "refund"]
+        if source is wheel:
+            assert_each_format_exports(scripts, wheel, tmp_path)
         run(scripts / "pip", "uninstall", "--yes", "laya-jax", cwd=tmp_path)

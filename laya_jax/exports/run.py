@@ -35,9 +35,9 @@ class _Format(NamedTuple):
 
 def _write_onnx(checkpoint: Checkpoint, dtype: str, folder: Path) -> None:
     require_extra("onnx_ir", "export")
-    from laya_jax.exports.onnx import network
+    from laya_jax.exports.onnx.write import write
 
-    network.write(checkpoint, dtype, folder)
+    write(checkpoint, dtype, folder)
 
 
 _FORMATS = {

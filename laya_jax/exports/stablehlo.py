@@ -1,6 +1,7 @@
 """The model's own modules through `jax.export`, with symbolic shapes."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import jax
@@ -42,6 +43,19 @@ def write(checkpoint: Checkpoint, dtype: str, folder: Path) -> None:
         for name, (axes, to) in fused.inputs_of(checkpoint.config.option_layout).items()
     }
     shapes = {name: jax.ShapeDtypeStruct(it.shape, it.dtype) for name, it in weights.items()}
-    exported = jax.export.export(jax.jit(step), platforms=PLATFORMS)(shapes, inputs)
+    with _without_source_paths():
+        exported = jax.export.export(jax.jit(step), platforms=PLATFORMS)(shapes, inputs)
     (folder / filenames.STABLEHLO).write_bytes(exported.serialize())
     np.savez(folder / filenames.STABLEHLO_WEIGHTS, **weights)
+
+
+@contextlib.contextmanager
+def _without_source_paths() -> Iterator[None]:
+    """A file that is handed on should not name its maker's folders."""
+    setting = "jax_traceback_in_locations_limit"  # JAX has no public context for it.
+    before = jax.config.values[setting]
+    jax.config.update(setting, 0)
+    try:
+        yield
+    finally:
+        jax.config.update(setting, before)

@@ -86,12 +86,12 @@ def encode(
         >>> agent.encode(["My card was stolen."], questions, pad_to=128).tokens.shape
         (3, 128)
     """
-    builder, backend = self._engine.builder, self._engine.flax_runner.backend
+    builder = self._engine.builder
     if pad_to is not None:
         pad_to = require_count("pad_to", pad_to)
         if pad_to > MAX_LEN:
             raise ArgumentError(f"pad_to must be at most {MAX_LEN}, not {pad_to}")
-        if pad_to % (multiple := backend.ops.token_multiple):
+        if pad_to % (multiple := self._engine.runner.token_multiple):
             raise ArgumentError(
                 f"pad_to must be a multiple of {multiple} for these kernels, not {pad_to}"
             )

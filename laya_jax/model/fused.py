@@ -42,6 +42,11 @@ def from_batch(batch: Batch, layout: OptionLayout) -> dict[str, np.ndarray]:
         "position_ids": batch.positions,
         "option_ids": batch.options,
     }
+    return typed(arrays, layout)
+
+
+def typed(arrays: Mapping[str, Any], layout: OptionLayout) -> dict[str, np.ndarray]:
+    """Those of the arrays that the layout takes, each in its type."""
     return {name: arrays[name].astype(it.dtype) for name, it in inputs_of(layout).items()}
 
 

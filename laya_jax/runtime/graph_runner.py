@@ -25,13 +25,13 @@ _MOST_PADDING = 32  # Tokens for a step. More would cost more than another step 
 class GraphRunner:
     """What `Runner` is to a checkpoint. Safe to call from many threads."""
 
-    deterministic, edit_id, buckets = True, None, ()
+    deterministic, edit_id, buckets, token_multiple = True, None, (), 1
 
     def __init__(self, exported: Exported, device: Device, token_budget: int | None) -> None:
         runtime, self._layout = RUNTIMES[exported.graph], exported.config.option_layout
-        module = require_extra(runtime.module, "export")
+        require_extra(runtime.module, "export")
         try:
-            self._session = runtime.open(module, exported.folder, device)
+            self._session = runtime.open(exported.folder, device)
         except Exception as error:  # Each runtime has types of its own.
             raise CheckpointError(
                 exported.folder, [f"{runtime.name} cannot open the graph: {gist(error)}"]

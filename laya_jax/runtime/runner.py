@@ -158,6 +158,10 @@ class Runner:
         return self.model.backend
 
     @property
+    def token_multiple(self) -> int:
+        return self.backend.ops.token_multiple
+
+    @property
     def buckets(self) -> tuple[Bucket, ...]:
         return self.ladder.buckets
 

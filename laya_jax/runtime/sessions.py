@@ -10,6 +10,7 @@ import numpy as np
 from laya_jax._util.jax_defaults import jax_defaults
 from laya_jax.checkpoints import filenames
 from laya_jax.checkpoints.exported import GraphKind
+from laya_jax.errors import require_extra
 from laya_jax.model import fused
 from laya_jax.runtime.devices import Device
 
@@ -19,21 +20,26 @@ Session = Callable[[Mapping[str, np.ndarray]], Sequence[np.ndarray]]
 class Runtime(NamedTuple):
     name: str
     module: str  # What it needs of the "export" extra.
-    open: Callable[[Any, Path, Device], Session]  # Takes that module.
+    open: Callable[[Path, Device], Session]
     is_cpu_only: bool = False
     compiles: bool = False  # For each shape, so that few shapes are better than little padding.
 
 
-def _on_onnx_runtime(onnxruntime: Any, folder: Path, _: Device) -> Session:
+def onnx_session(folder: Path) -> Any:
+    onnxruntime = require_extra("onnxruntime", "export")
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # Its errors are raised as well.
-    session = onnxruntime.InferenceSession(
+    return onnxruntime.InferenceSession(
         folder / filenames.ONNX, options, providers=["CPUExecutionProvider"]
     )
+
+
+def _on_onnx_runtime(folder: Path, _: Device) -> Session:
+    session = onnx_session(folder)
     return lambda inputs: session.run(fused.OUTPUTS, inputs)
 
 
-def _on_xla(_: Any, folder: Path, device: Device) -> Session:
+def _on_xla(folder: Path, device: Device) -> Session:
     serialised = bytearray((folder / filenames.STABLEHLO).read_bytes())
     step = jax.jit(jax.export.deserialize(serialised).call)
     with np.load(folder / filenames.STABLEHLO_WEIGHTS) as stored:

@@ -11,6 +11,7 @@ from huggingface_hub import constants
 
 import laya_jax
 from laya_jax.checkpoints import hub
+from tests.support.standins import FIXTURES
 
 COMMIT = hub.REVIEWED_REVISIONS[hub.DEFAULT_REPO]
 
@@ -106,6 +107,16 @@ def test_only_that_checkpoints_files_are_fetched(server, options, prefix):
     assert server.fetched == {prefix + name for name in names}
     assert (agent.model_id, agent.revision) == (hub.DEFAULT_REPO, COMMIT)
     assert agent.cfg["max_len"] == (1024 if prefix else 512)
+
+
+def test_a_graph_is_fetched_only_for_an_export(server):
+    export = FIXTURES / "export_v1/onnx"
+    for file in export.rglob("*.*"):
+        server.files[f"small/{file.relative_to(export)}"] = file.read_bytes()
+    server.files["model.onnx"] = b"another maker's"
+    assert laya_jax.load(subfolder="small").backend.kernels == "onnxruntime"
+    hub.locate("english")
+    assert {name for name in server.fetched if "onnx" in name} == {"small/model.onnx"}
 
 
 @pytest.mark.parametrize("offline_mode", [False, True])

@@ -43,7 +43,8 @@ class Graph:
     def constant(self, given: Any) -> Value:
         """Python's floats become float32. Equal constants are stored once."""
         array = np.asarray(given, np.float32 if isinstance(given, float) else None, order="C")
-        key = array.dtype, array.shape, xxhash.xxh3_128_digest(array.reshape(-1).view(np.uint8))
+        digest = xxhash.xxh3_128_digest(array.reshape(-1).view(np.uint8).data)
+        key = array.dtype, array.shape, digest
         if key not in self._constants:
             name = f"constant_{len(self._constants)}"
             value = _declared(Value(const_value=ir.tensor(array)), name, array.dtype, array.shape)

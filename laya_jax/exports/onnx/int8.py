@@ -1,7 +1,11 @@
-"""Eight-bit products: both operands rotated, then scaled by token and by output channel."""
+"""Eight-bit products: both operands smoothed and rotated, then scaled by token and by channel.
+
+An x86 processor without VNNI adds each two neighbouring products in 16 bits, and saturates. So
+tokens stay within 0 to 204, and no two neighbouring weights sum past 160: 204 * 160 < 2**15.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,27 +14,65 @@ from laya_jax.exports.onnx.graph import Graph, Value
 from laya_jax.kernels.hadamard import hartley
 
 Floats = NDArray[np.float32]
-_LIMIT = 127
-_ZERO = np.uint8(128)  # Processors multiply unsigned tokens by signed weights.
+_TOKEN_LIMIT = 102  # And their zero, since processors multiply unsigned tokens by signed weights.
+_WEIGHT_LIMIT, _PAIR_LIMIT = 127, 159  # Rounding can add one to a pair.
 _LEAST_SCALE = 1e-30  # For a row of zeros.
+_FLOOR = 0.25  # Of the mean energy. A channel that a probe left silent may speak in real text.
 
 
-def products(graph: Graph, x: Value, kernels: Sequence[Floats]) -> list[Value]:
+class Probe:
+    """Products whose graph also puts out how each one's input is spread over its channels."""
+
+    def __init__(self) -> None:
+        self.outputs: list[str] = []
+
+    def __call__(self, graph: Graph, x: Value, kernels: Sequence[Floats]) -> list[Value]:
+        squares = graph.Mul(x, x)
+        shares = graph.Div(squares, graph.Max(graph.ReduceSum(squares, [-1]), _LEAST_SCALE))
+        self.outputs.append(name := f"energy_{len(self.outputs)}")
+        graph.output(graph.ReduceMean(shares, [0, 1], keepdims=0), name, [kernels[0].shape[1]])
+        return products(graph, x, kernels)
+
+
+class Smoothed:
+    """Products that first shrink the input's loud channels and grow their weights, as SmoothQuant.
+
+    After the rotation a weight's error meets every channel alike, so it is the whole input's size
+    that counts. `energies` are a `Probe`'s, in the order of the products.
+    """
+
+    def __init__(self, energies: Iterable[Floats]) -> None:
+        self._energies = iter(energies)
+
+    def __call__(self, graph: Graph, x: Value, kernels: Sequence[Floats]) -> list[Value]:
+        weights = sum(np.einsum("oi,oi->i", kernel, kernel) for kernel in kernels)
+        factors = (_relative(next(self._energies)) / _relative(weights)) ** 0.25
+        return products(graph, x, kernels, factors)
+
+
+def products(
+    graph: Graph, x: Value, kernels: Sequence[Floats], smoothing: Floats | float = 1.0
+) -> list[Value]:
+    """The input is divided by `smoothing`, and the kernels multiplied."""
     width = kernels[0].shape[1]
+    # Without random signs, the rotation would gather a ReLU's positive mean in one channel.
+    factors = smoothing * np.random.default_rng(0).choice(np.array([-1, 1], np.float32), width)
     across, within = rotation(width)
-    blocks = graph.MatMul(graph.Reshape(x, [-1, len(across), len(within)]), within.T)
+    blocks = graph.Reshape(graph.Mul(x, 1 / factors), [-1, len(across), len(within)])
+    blocks = graph.MatMul(blocks, within.T)
     rotated = graph.Reshape(graph.MatMul(across, blocks), graph.Shape(x))
     largest = graph.ReduceMax(graph.Abs(rotated), [-1])
-    token_scales = graph.Max(graph.Div(largest, float(_LIMIT)), _LEAST_SCALE)
-    tokens = graph.QuantizeLinear(graph.Div(rotated, token_scales), 1.0, _ZERO)
+    token_scales = graph.Max(graph.Div(largest, float(_TOKEN_LIMIT)), _LEAST_SCALE)
+    zero = np.uint8(_TOKEN_LIMIT)
+    tokens = graph.QuantizeLinear(graph.Div(rotated, token_scales), 1.0, zero)
 
     def product(kernel: Floats) -> Value:
         blocks = (kernel.reshape(-1, len(within)) @ within.T).reshape(len(kernel), len(across), -1)
         values, scales = quantised((across @ blocks).reshape(kernel.shape))
-        sums = graph.MatMulInteger(tokens, values.T, _ZERO, np.int8(0))
+        sums = graph.MatMulInteger(tokens, values.T, zero, np.int8(0))
         return graph.Mul(graph.cast(sums, np.float32), graph.Mul(token_scales, scales))
 
-    return [product(kernel) for kernel in kernels]
+    return [product(kernel * factors) for kernel in kernels]
 
 
 def rotation(width: int) -> tuple[Floats, Floats]:
@@ -40,12 +82,13 @@ def rotation(width: int) -> tuple[Floats, Floats]:
 
 
 def quantised(kernel: Floats) -> tuple[NDArray[np.int8], Floats]:
-    """The values, and a scale for each output.
-
-    An x86 processor without VNNI adds each two neighbouring products in 16 bits, and saturates.
-    That cannot happen if no two neighbours sum past 128, which costs less than half a bit.
-    """
-    pairs = np.add.reduceat(kernel, range(0, kernel.shape[1], 2), axis=1)
-    largest = np.maximum(np.abs(kernel).max(1), np.abs(pairs).max(1))
-    scales = np.maximum(largest / _LIMIT, _LEAST_SCALE)
+    """The values, and a scale for each output."""
+    pairs = kernel[:, :-1:2] + kernel[:, 1::2]
+    scales = np.maximum(
+        np.abs(kernel).max(1) / _WEIGHT_LIMIT, np.abs(pairs).max(1, initial=0) / _PAIR_LIMIT
+    ).clip(_LEAST_SCALE)
     return np.rint(kernel / scales[:, None]).astype(np.int8), scales
+
+
+def _relative(energy: Floats) -> Floats:
+    return energy / max(energy.mean(), _LEAST_SCALE) + _FLOOR

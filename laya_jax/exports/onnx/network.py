@@ -2,19 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from laya_jax.checkpoints import filenames
-from laya_jax.checkpoints.checkpoint import Checkpoint
-from laya_jax.checkpoints.tensors import assemble_model
 from laya_jax.exports.onnx.graph import Graph, Value
-from laya_jax.exports.onnx.products import PRODUCTS, in_float32
-from laya_jax.kernels.backend import Backend
+from laya_jax.exports.onnx.products import Products, in_float32
 from laya_jax.kernels.rope import rope_frequencies
-from laya_jax.kernels.weights import Affine
 from laya_jax.model import fused
 from laya_jax.model.config import ModelConfig
 from laya_jax.model.encoder import Encoder, EncoderLayer
@@ -33,17 +27,21 @@ class _LayerInputs(NamedTuple):
     sin: Value  # Likewise, and negated in the first half.
 
 
-def write(checkpoint: Checkpoint, dtype: str, folder: Path) -> None:
-    model = assemble_model(checkpoint.config, checkpoint.weights.tensors, Backend(platform="cpu"))
-    network = _Network(model.config, dtype)
+class _Affine(NamedTuple):
+    weight: np.ndarray
+    bias: np.ndarray | None
+
+
+def graph_of(model: DecisionModel, products: Products, embedding_dtype: type) -> Graph:
+    network = _Network(model.config, products, embedding_dtype)
     network.model(model)
-    network.graph.save(folder / filenames.ONNX)
+    return network.graph
 
 
 class _Network:
-    def __init__(self, config: ModelConfig, dtype: str) -> None:
-        self.graph, self.config, self.products = Graph(), config, PRODUCTS[dtype]
-        self.embedding_dtype = np.float32 if dtype == "float32" else np.float16
+    def __init__(self, config: ModelConfig, products: Products, embedding_dtype: type) -> None:
+        self.graph, self.config = Graph(), config
+        self.products, self.embedding_dtype = products, embedding_dtype
         self.inputs = {
             name: self.graph.input(name, it.dtype, it.axes)
             for name, it in fused.inputs_of(config.option_layout).items()
@@ -156,7 +154,7 @@ class _Network:
         split = self.graph.Reshape(x, [0, 0, count, self.config.width // count])
         return self.graph.Transpose(split, perm=[0, 2, 1, 3])
 
-    def project(self, x: Value, parts: Sequence[Affine]) -> list[Value]:
+    def project(self, x: Value, parts: Sequence[_Affine]) -> list[Value]:
         products = self.products(self.graph, x, [part.weight for part in parts])
         return [self.biased(y, part) for y, part in zip(products, parts, strict=True)]
 
@@ -166,10 +164,12 @@ class _Network:
     def linear(self, linear: Linear, x: Value) -> Value:
         """In float32 whatever the precision, for the last small steps."""
         (whole,) = _parts(linear)
-        return self.biased(*in_float32(self.graph, x, [whole.weight]), whole)
+        (product,) = in_float32(self.graph, x, [whole.weight])
+        return self.biased(product, whole)
 
-    def biased(self, x: Value, affine: Affine) -> Value:
-        return x if affine.bias is None else self.graph.Add(x, affine.bias)
+    def biased(self, x: Value, affine: _Affine) -> Value:
+        # ONNX Runtime would fuse an Add into an integer product, and scale the bias by token too.
+        return x if affine.bias is None else self.graph.Sub(x, -affine.bias)
 
     def norm(self, norm: LayerNorm, x: Value) -> Value:
         held = (_wide(it.get_value()) for it in (norm.scale, norm.bias) if it is not None)
@@ -184,11 +184,11 @@ class _Network:
         return self.graph.GatherND(x, indices, batch_dims=1)
 
 
-def _parts(linear: Linear, count: int = 1) -> list[Affine]:
+def _parts(linear: Linear, count: int = 1) -> list[_Affine]:
     """A fused projection's equal parts. Apart, their results need no copy to split them."""
     kernel, bias = linear.affine
     biases = [None] * count if bias is None else np.split(_wide(bias), count)
-    return list(map(Affine, np.split(_wide(kernel), count), biases))
+    return list(map(_Affine, np.split(_wide(kernel), count), biases))
 
 
 def _wide(weight: object) -> np.ndarray:

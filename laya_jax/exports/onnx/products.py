@@ -1,11 +1,10 @@
-"""The layers' matrix products, in each precision. All else in the graph is float32."""
+"""The layers' matrix products in floating point. All else in the graph is float32."""
 
 from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from laya_jax.exports.onnx import int8
 from laya_jax.exports.onnx.graph import Graph, Value
 
 Kernel = NDArray[np.float32]  # [out, in]
@@ -23,10 +22,3 @@ def in_float16(graph: Graph, x: Value, kernels: Sequence[Kernel]) -> list[Value]
     narrow = graph.cast(graph.Div(x, _FLOAT16_UNIT), np.float16)
     products = (graph.MatMul(narrow, kernel.T.astype(np.float16)) for kernel in kernels)
     return [graph.Mul(graph.cast(it, np.float32), _FLOAT16_UNIT) for it in products]
-
-
-PRODUCTS: dict[str, Products] = {
-    "float32": in_float32,
-    "float16": in_float16,
-    "int8": int8.products,
-}

@@ -1,0 +1,35 @@
+import json
+
+import pytest
+
+import laya_jax
+from tests.support.standins import FIXTURES, ROOT
+
+pytestmark = pytest.mark.usefixtures("in_tmp_path")
+MODEL, DATA = FIXTURES / "flax_v2", ROOT / "examples/labelled.csv"
+ASK = ["--questions", ROOT / "examples/questions.json"]
+
+
+def test_an_export_is_checked_measured_and_calibrated_again(run, tmp_path):
+    def succeeds(*arguments):
+        code, out, messages = run(*arguments)
+        assert code == 0, messages
+        return out
+
+    printed = succeeds("export", MODEL, "small", "--dtype", "int8", "--check", DATA, *ASK)
+    assert all(words in printed for words in ("labelled.csv", "the same", "largest change"))
+    for name, model in {"before": MODEL, "after": "small"}.items():
+        succeeds("eval", DATA, "--model", model, *ASK, "--save-logits", f"{name}.npz")
+    assert laya_jax.Logits.load("after.npz").sources[0].dtype == "int8"
+    assert "changed" in succeeds("compare", "before.npz", "after.npz")
+
+    before = json.loads(succeeds("predict", "a", "--model", "small", *ASK))
+    succeeds("calibrate", "after.npz", "--out", "small/calibration.json")
+    assert json.loads(succeeds("predict", "a", "--model", "small", *ASK)) != before
+
+
+def test_a_failure_is_one_message_and_leaves_nothing(run, tmp_path):
+    code, out, messages = run("export", MODEL, "small", "--check", "missing.csv")
+    assert (code != 0, out, list(tmp_path.iterdir())) == (True, "", [])
+    assert "missing.csv" in messages
+    assert "Traceback" not in messages

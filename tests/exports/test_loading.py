@@ -1,0 +1,105 @@
+"""An export as an agent."""
+
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import laya_jax
+from laya_jax import ArgumentError, CheckpointError, UnsupportedError
+from laya_jax.server.app import create_app
+from tests.support.oracle import RECORDED_REQUESTS, assert_matches
+from tests.support.requests import NOUL, QUESTIONS, text_of
+from tests.support.servers import ask, running
+from tests.support.standins import FIXTURES, edit_json, read_json_lines
+from tests.support.upstream import differences
+
+
+@pytest.fixture(scope="module")
+def export(exports):
+    return laya_jax.load(exports())
+
+
+@pytest.fixture
+def copy(tmp_path):
+    return shutil.copytree(FIXTURES / "export_v1/onnx", tmp_path / "export")
+
+
+@pytest.mark.parametrize("variant", ["english-sequential", "multilingual-parallel"])
+def test_it_gives_upstreams_recorded_answers_and_refusals(exports, variant):
+    export, recorded = laya_jax.load(exports(variant)), FIXTURES / f"upstream/{variant}.jsonl"
+    for request, expected in zip(RECORDED_REQUESTS, read_json_lines(recorded), strict=True):
+        assert_matches(export, request, expected)
+
+
+def test_batches_and_threads_keep_each_answer_with_its_text(export):
+    states = [text_of(count) for count in (200, 3, 40, 4, 5, 41, 1)]
+    with ThreadPoolExecutor(3) as pool:
+        alone = dict(enumerate(pool.map(lambda it: export.predict(it, QUESTIONS), states)))
+    before = export.stats
+    assert differences(dict(enumerate(export.predict_batch(states, QUESTIONS))), alone) == []
+    assert export.stats.steps - before.steps < export.stats.rows - before.rows == 21
+    assert export.predict_batch([], QUESTIONS) == []
+
+
+def test_it_is_served(export):
+    with running(create_app(export)) as port:
+        status, reply, _ = ask(port, {"state": "the brake", "questions": QUESTIONS})
+    assert status == 200
+    assert reply["answers"]["safe"] == export.predict("the brake", QUESTIONS)["answers"]["safe"]
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda agent, _: agent.model,
+        lambda agent, _: agent.embed(["a"]),
+        lambda agent, _: agent.explain("a", NOUL),
+        lambda agent, out: agent.save(out),
+        lambda agent, out: laya_jax.train(agent, [{"text": "a", "q": True}] * 9, NOUL, out=out),
+        lambda agent, out: laya_jax.train(agent.folder, [{"text": "a", "q": True}], NOUL, out=out),
+    ],
+)
+def test_what_needs_the_weights_says_so(export, tmp_path, use):
+    with pytest.raises(UnsupportedError, match="checkpoint that it was made from"):
+        use(export, tmp_path / "out")
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(("name", "value"), [("dtype", "float32"), ("kernels", "xla")])
+def test_what_the_export_settled_cannot_be_asked_otherwise(copy, name, value):
+    with pytest.raises(ArgumentError, match=f"runs in int8 on the CPU; leave out {name}"):
+        laya_jax.load(copy, **{name: value})
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"version": 2}, "version"),
+        ({"graph": "tflite", "dtype": None}, "(?s)'graph' cannot be.*'dtype' cannot be"),
+        ({"files": {"../model.onnx": {}}}, "'files' cannot be"),
+        ({"graph": "stablehlo"}, "cannot open the graph"),
+    ],
+)
+def test_a_damaged_manifest(copy, changes, words):
+    edit_json(copy / "export.json", **changes)
+    with pytest.raises(CheckpointError, match=words):
+        laya_jax.load(copy)
+
+
+@pytest.mark.parametrize("name", ["model.onnx", "calibration.json", "tokenizer/tokenizer.json"])
+def test_a_cut_or_missing_file_is_named(copy, name):
+    file = copy / name
+    for damage in (lambda: file.write_bytes(file.read_bytes()[:100]), file.unlink):
+        damage()
+        with pytest.raises(CheckpointError, match=file.name):
+            laya_jax.load(copy)
+
+
+def test_a_graph_that_was_changed_on_purpose_loads(copy):
+    with (copy / "model.onnx").open("ab") as file:
+        file.write(b"\x32\x01a")  # A description, in protobuf's encoding.
+    with pytest.raises(CheckpointError, match="set that to null"):
+        laya_jax.load(copy)
+    edit_json(copy / "export.json", files={"model.onnx": {"checksum": None}})
+    assert list(laya_jax.load(copy).predict("a", NOUL)["answers"]) == ["q"]

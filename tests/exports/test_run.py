@@ -1,0 +1,111 @@
+"""`export`'s check, and what it leaves when it fails."""
+
+import json
+import math
+
+import pytest
+
+import laya_jax
+from laya_jax import ArgumentError, DataError, ExportError, NonFiniteError, UnsupportedError
+from laya_jax.exports import samples
+from laya_jax.exports.onnx import graph, write
+from tests.support.requests import NOUL
+from tests.support.standins import FIXTURES
+
+
+@pytest.fixture(scope="module")
+def model():
+    return laya_jax.load(FIXTURES / "flax_v2")
+
+
+@pytest.fixture
+def export(model, tmp_path):
+    def export(**options):
+        return laya_jax.export(
+            model, tmp_path / "out", **{"check": ["a"], "questions": NOUL} | options
+        )
+
+    return export
+
+
+def test_the_result_is_what_compare_finds(model, export):
+    result = export(dtype="int8", check=None, questions=None)
+    runs = (
+        it.logits(samples.STATES, samples.QUESTIONS) for it in (model, laya_jax.load(result.folder))
+    )
+    assert result.changes == pytest.approx(laya_jax.compare(*runs, draws=0).changes)
+    assert result.changes.largest > 0
+    assert result.bytes == sum(it.stat().st_size for it in result.folder.rglob("*.*"))
+    assert json.loads(json.dumps(result.to_json()))["checked_on"] == samples.NAME
+    assert "check your own" in str(result)
+
+
+def test_a_trained_models_own_questions_are_asked_and_kept(small_folder, tmp_path):
+    (small_folder / "questions.json").write_text(json.dumps(NOUL))
+    result = laya_jax.export(laya_jax.load(small_folder), tmp_path / "out", check=["a", "b"])
+    assert result.changes.n == 2
+    assert json.loads((result.folder / "questions.json").read_text()) == NOUL
+
+
+def test_weights_past_protobufs_limit_go_into_a_file_of_their_own(export, monkeypatch):
+    monkeypatch.setattr(graph, "_LARGEST_FILE", 1000)
+    manifest = json.loads((export().folder / "export.json").read_text())
+    assert list(manifest["files"]) == ["model.onnx", "model.onnx.data"]
+
+
+@pytest.mark.parametrize(
+    ("factor", "dtype", "error", "words"),
+    [
+        (30.0, "float32", ExportError, "disagrees with the model on the given texts"),
+        (math.nan, "float16", NonFiniteError, "float16 export"),
+    ],
+)
+def test_a_wrong_graph_is_not_kept(export, tmp_path, monkeypatch, factor, dtype, error, words):
+    def wrong(graph, x, kernels):
+        return [graph.MatMul(x, factor * kernel.T) for kernel in kernels]
+
+    monkeypatch.setattr(write, f"in_{dtype}", wrong)
+    with pytest.raises(error, match=words):
+        export(dtype=dtype)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_an_interrupted_export_leaves_nothing(export, tmp_path, monkeypatch):
+    def interrupted(self, file):
+        file.write_bytes(b"half")
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(graph.Graph, "save", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        export(dtype="int8")
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "words"),
+    [
+        ({"format": "tflite"}, ArgumentError, "format.*onnx"),
+        ({"dtype": "bfloat16"}, ArgumentError, "dtype.*int8"),
+        ({"check": []}, DataError, "one text"),
+        ({"check": "missing.csv"}, (DataError, FileNotFoundError), "missing.csv"),
+        ({"check": None, "text_column": "body"}, ArgumentError, "text_column"),
+    ],
+)
+def test_bad_arguments_leave_nothing(export, tmp_path, options, error, words):
+    with pytest.raises(error, match=words):
+        export(**options)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_taken_folder_is_left_alone(export, tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/notes.txt").write_text("mine")
+    with pytest.raises(ArgumentError, match="out"):
+        export()
+    assert [it.name for it in tmp_path.rglob("*")] == ["out", "notes.txt"]
+
+
+def test_an_export_is_not_exported_again(exports, tmp_path):
+    with pytest.raises(UnsupportedError, match="checkpoint that it was made from"):
+        laya_jax.export(laya_jax.load(exports()), tmp_path / "out")
+    assert list(tmp_path.iterdir()) == []
