@@ -26,7 +26,10 @@ from laya_jax._util.atomic import atomic_file
 from laya_jax.checkpoints import hub
 from tests.support.standins import FULL_SIZE, write_standin
 
-PACKAGES = ("jax", "flax", "numpy", "tokenizers", "torch", "transformers", "laya", "laya-cuda")
+PACKAGES = (
+    *("jax", "flax", "numpy", "tokenizers", "onnxruntime"),
+    *("torch", "transformers", "laya", "laya-cuda"),
+)
 
 
 def environment(bench: Bench) -> dict[str, Any]:

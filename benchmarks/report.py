@@ -141,6 +141,22 @@ class Report:
         header = [f"{length} tokens, ms" for length in requests]
         return table(["", *header, *(f"{name}, tokens/s (range)" for name in batches)], rows)
 
+    def exported(self, values: dict[str, Any]) -> str:
+        mixed = values["mixed"]["contenders"]
+        jobs = {
+            f"{length} tokens": {name: it["ms"] for name, it in entries.items()}
+            for length, entries in values["requests"].items()
+        }
+        jobs["Mixed batch"] = {name: np.multiply(it["seconds"], 1e3) for name, it in mixed.items()}
+        upstream, *ours = mixed
+        rows = [
+            [job, *(f"{np.median(ms[name]):,.0f}" for name in mixed)]
+            + [spread(np.divide(ms[upstream], ms[name]), ".2f") for name in ours]
+            for job, ms in jobs.items()
+        ]
+        header = [f"{name}, ms" for name in mixed]
+        return table(["", *header, *(f"{name}, times as quick (range)" for name in ours)], rows)
+
     def start(self, runs: dict[str, Any]) -> str:
         rows = [
             [name, f"{run['load_s']:.1f}", f"{run['first_answer_s']:.1f}", run["stats"]["compiles"]]

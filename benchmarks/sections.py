@@ -222,6 +222,22 @@ def ablated(bench: Bench) -> dict[str, Any]:
     }
 
 
+def exported(bench: Bench) -> dict[str, Any]:
+    """ONNX exports beside upstream, on a CPU."""
+    field, exports = contenders.peers(bench.model, on_gpu=False), {}
+    for dtype in ("float32", "int8"):
+        seconds, export = timed(laya_jax.export, bench.agent, bench.scratch / dtype, "onnx", dtype)
+        field.append(contenders.ours(laya_jax.load(export.folder), name := f"ONNX, {dtype}"))
+        exports[name] = {"bytes": export.bytes, "seconds": round(seconds, 1)}
+    gc.freeze()
+    requests = {
+        str(length): compare_requests(field, bench.rows_of(length, 10), warm_ups=2, block=1)
+        for length in LENGTHS
+    }
+    batches = [list(bench.texts.mixed(count)) for count in (8, 40, 40, 40)]
+    return {"exports": exports, "requests": requests, "mixed": compare_batches(field, batches)}
+
+
 def start(bench: Bench) -> dict[str, Any]:
     return {name: bench.in_a_new_process("first_answer", path="new") for name in ("cold", "warm")}
 
@@ -275,7 +291,9 @@ SECTIONS: dict[str, Callable[[Bench], Any]] = {
     "training": lambda bench: training.measure(bench.model),
     "frozen_encoder": lambda bench: frozen_encoder.measure(bench.model),
     "serving": lambda bench: serving.measure(bench.model, bench.texts, bench.scratch / "steps"),
+    "exported": exported,
     "refit": lambda bench: refit.measure(),
 }
-ON_A_GPU = tuple(name for name in SECTIONS if name not in ("refit", "frozen_encoder"))
-ON_A_CPU = ("compiling", "latency", "mixed", "start", "baseline", "refit", "frozen_encoder")
+_ONLY_ON_A_CPU = ("refit", "frozen_encoder", "exported")
+ON_A_GPU = tuple(name for name in SECTIONS if name not in _ONLY_ON_A_CPU)
+ON_A_CPU = ("compiling", "latency", "mixed", "start", "baseline", *_ONLY_ON_A_CPU)

@@ -73,12 +73,10 @@ def test_a_narrow_file_is_smaller_and_close(exports, agent, dtype, share, most):
 
 def test_int8_on_onnx_runtime_is_about_as_close_as_on_jax(exports, agent, new_agent):
     """It rounds a product more in each layer, to ranges a fifth narrower."""
-    runs = [
-        it.logits(STATES, ASKED).values
-        for it in (agent, new_agent(dtype="int8"), laya_jax.load(exports(dtype="int8")))
-    ]
-    exact, on_jax, on_onnx = (it[np.isfinite(runs[0])] for it in runs)
-    assert np.linalg.norm(on_onnx - exact) < 2 * np.linalg.norm(on_jax - exact)
+    others = new_agent(dtype="int8"), laya_jax.load(exports(dtype="int8"))
+    exact, *rounded = (it.logits(STATES, ASKED) for it in (agent, *others))
+    on_jax, on_onnx = (laya_jax.compare(exact, it, draws=0).changes.mean for it in rounded)
+    assert on_onnx < 2 * on_jax
 
 
 def test_unused_option_slots_may_hold_anything(exports, agent):
