@@ -55,7 +55,7 @@ def on_the_demo(
     corpus: Corpus, scratch: Path, wanted: Sequence[str]
 ) -> Iterator[tuple[str, Found]]:
     banking = [it for it in corpus.test if not it.domain]
-    models = {"int8": "demo", ONNX: _exported("demo", scratch / "demo")}
+    models: dict[str, Path | str] = {"int8": "demo", ONNX: _exported("demo", scratch / "demo")}
     agents = {it: laya_jax.load(models[it], "cpu", dtype="int8") for it in models if it in wanted}
     agents = {"float32": laya_jax.load("demo", "cpu"), **agents}
     for count in (8, 77):

@@ -24,6 +24,7 @@ MANUAL = (
     "training",
     "precision",
     "strategies",
+    "export",
     "checkpoints",
     "extending",
 )

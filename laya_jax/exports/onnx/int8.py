@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from laya_jax.exports.onnx.graph import Graph, Value
 from laya_jax.kernels.hadamard import hartley
 
-Floats = NDArray[np.float32]
+Floats = NDArray[np.floating]
 _TOKEN_LIMIT = 102  # And their zero, since processors multiply unsigned tokens by signed weights.
 _WEIGHT_LIMIT, _PAIR_LIMIT = 127, 159  # Rounding can add one to a pair.
 _LEAST_SCALE = 1e-30  # For a row of zeros.
@@ -45,7 +45,7 @@ class Smoothed:
         self._energies = iter(energies)
 
     def __call__(self, graph: Graph, x: Value, kernels: Sequence[Floats]) -> list[Value]:
-        weights = sum(np.einsum("oi,oi->i", kernel, kernel) for kernel in kernels)
+        weights = np.sum([np.einsum("oi,oi->i", kernel, kernel) for kernel in kernels], 0)
         factors = (_relative(next(self._energies)) / _relative(weights)) ** 0.25
         return products(graph, x, kernels, factors)
 
