@@ -527,7 +527,7 @@ class Agent:
         digest = f"edited-{edit}" if edit else self._engine.digest
         config = {key: value for key, value in self.cfg.items() if key not in TABLES}
         named = self.model_id, self.subfolder, self.revision
-        return Source(*named, digest, config, dtype=self.backend.dtype)
+        return Source(*named, digest, config, dtype=self._engine.runner.precision)
 
     def _install(self, calibration: Calibration) -> None:
         if not calibration.provenance.fitted_for.model:

@@ -5,6 +5,7 @@ it follows those weights through conversion and the hub, and is not handed on to
 trained from them.
 """
 
+import dataclasses
 import json
 from typing import Any
 
@@ -58,6 +59,7 @@ def from_checkpoint(checkpoint: Checkpoint, name: str) -> Calibration:
 def from_export(exported: Exported) -> Calibration:
     """An export's lies in a file of its own, which a refit can replace."""
     try:
-        return file.load_calibration(exported.folder / filenames.CALIBRATION)
+        found = file.load_calibration(exported.folder / filenames.CALIBRATION)
     except (DataError, OSError) as error:
         raise CheckpointError(exported.folder, [str(error)]) from None
+    return dataclasses.replace(found, provenance=found.provenance._replace(file=None))

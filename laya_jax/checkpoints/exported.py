@@ -17,6 +17,8 @@ from laya_jax.errors import CheckpointError, DataError, brief
 FORMAT, VERSION = "laya-jax-export", 1
 GraphKind = Literal["onnx", "stablehlo"]
 ExportDtype = Literal["float32", "float16", "int8"]
+# With its ids, another language's tokenizer can check itself.
+_SAMPLE = "It's 3.50 €,  ISN'T it?\n\tGröße, cafe\u0301, ΟΔΟΣ, счёт, حساب, खाता, 口座 \U0001f6b4"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +26,12 @@ class Exported(Description):
     graph: GraphKind
     dtype: ExportDtype
     digest: str  # That of the checkpoint which it was made from, whose calibrations apply to it.
+
+    @property
+    def precision(self) -> str:
+        """As logits and calibrations record it. ONNX graphs round in a way of their own."""
+        is_own = self.graph == "onnx" and self.dtype != "float32"
+        return f"ONNX {self.dtype}" if is_own else self.dtype
 
 
 def write_manifest(
@@ -44,6 +52,7 @@ def write_manifest(
             "mask": tokenizer.mask_id,
         },
         "mask_token": tokenizer.mask_token,
+        "sample": {"text": _SAMPLE, "ids": tokenizer.encode([_SAMPLE])[0]},
     }
     write_json(folder / filenames.EXPORT, manifest)
 
@@ -62,7 +71,10 @@ def read_export(folder: Path) -> Exported:
     description, _ = read_description(folder, None, problems)
     if problems or not description:
         raise CheckpointError(folder, problems)
-    own = {"graph": manifest["graph"], "dtype": manifest["dtype"], "digest": manifest["weights"]}
+    # A graph that was changed on purpose is no longer that checkpoint's.
+    changed = [name for name, it in manifest["files"].items() if it.get("checksum") is None]
+    digest = "".join(_checksum(folder / name) for name in changed) or manifest["weights"]
+    own = {"graph": manifest["graph"], "dtype": manifest["dtype"], "digest": digest}
     return Exported(**vars(description), **own)
 
 

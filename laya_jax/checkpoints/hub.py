@@ -12,12 +12,13 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
-from laya_jax._util.files import StrPath, expanded, parse_json
+from laya_jax._util.files import StrPath, expanded, parse_json, read_json
 from laya_jax.checkpoints import filenames
 from laya_jax.errors import (
     ArgumentError,
     CheckpointError,
     CheckpointNotFoundError,
+    DataError,
     HubError,
     brief,
     suggestion,
@@ -75,21 +76,24 @@ def locate(
         return ResolvedCheckpoint(_existing(path / (subfolder or ""), name), name, subfolder, None)
 
     prefix = f"{subfolder.strip('/')}/" if subfolder else ""
-    patterns = [prefix + pattern for pattern in filenames.DOWNLOADS]
-    try:
-        snapshot = download(
+
+    def fetch(files: Sequence[str], is_whole: Callable[[Path], bool]) -> Path:
+        return download(
             name,
-            patterns,
+            [prefix + file for file in files],
             revision=_pinned(name, revision),
             token=token,
-            is_whole=lambda folder: _holds_checkpoint(folder / prefix),
+            is_whole=lambda folder: is_whole(folder / prefix),
         )
+
+    try:
+        snapshot = fetch(filenames.DOWNLOADS, _holds_checkpoint)
+        if (snapshot / prefix / filenames.EXPORT).is_file():  # Others' graphs are not fetched.
+            files = *filenames.DOWNLOADS, filenames.CALIBRATION, *filenames.GRAPHS
+            snapshot = fetch(files, _holds_export)
     except HubError as error:
         hint = ". The small bundled model, 'demo', needs no download" * (name == DEFAULT_REPO)
         raise HubError(f"{error}{hint}") from None
-    if (snapshot / prefix / filenames.EXPORT).is_file():  # Other repositories' graphs are not ours.
-        graph = [prefix + file for file in (filenames.CALIBRATION, *filenames.GRAPHS)]
-        download(name, graph, revision=snapshot.name, token=token)
     if not (snapshot / prefix / filenames.SETTINGS).is_file():
         raise CheckpointNotFoundError(
             f"found no {prefix}{filenames.SETTINGS} in {name}: either that is not a Laya "
@@ -160,6 +164,14 @@ def verify_digests(folder: Path, expected: Mapping[str, str] | None) -> None:
             problems.append(f"{name} has SHA-256 {found}, not the expected {wanted}")
     if problems:
         raise CheckpointError(folder, problems)
+
+
+def _holds_export(folder: Path) -> bool:
+    try:
+        graph = read_json(folder / filenames.EXPORT)["files"]
+        return all((folder / name).is_file() for name in (*graph, filenames.CALIBRATION))
+    except (OSError, DataError, KeyError, TypeError):
+        return False
 
 
 def _holds_checkpoint(folder: Path) -> bool:

@@ -5,6 +5,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+from scipy.special import softmax
+
 from laya_jax._util.files import StrPath
 from laya_jax._util.waiting import waiting_for
 from laya_jax.agent import Agent
@@ -59,7 +62,16 @@ class Trial(NamedTuple):
                 f"by {changes.largest:.2g}, where rounding explains {FLOAT32_TOLERANCE}, and "
                 f"{changes.changed} of {changes.n} answers changed; nothing is kept"
             )
+        if dtype == "float32" and (gap := _action_gap(self.expected, found)) > FLOAT32_TOLERANCE:
+            raise ExportError(
+                f"the float32 export disagrees with the model on {self.name}: an action's "
+                f"probability moved by {gap:.2g}; nothing is kept"
+            )
         return changes
+
+
+def _action_gap(expected: Logits, found: Logits) -> float:
+    return float(np.abs(softmax(expected.action, 1) - softmax(found.action, 1)).max())
 
 
 def _states(

@@ -11,6 +11,7 @@ from laya_jax.evaluation.changes import Changes
 from laya_jax.exports import samples
 
 _HEADER = ("answers", "the same", "mean change in probability", "largest change")
+_LARGE_FOR_A_BROWSER = 700e6
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,5 +54,7 @@ class Export(Displayable):
     def _notes(self) -> Iterator[str]:
         if self.dtype == "float16" and self.format != "stablehlo":
             yield "ONNX Runtime may widen float16 products on a CPU, so a GPU can differ by more."
+        if self.format == "web" and self.dtype != "int8" and self.bytes > _LARGE_FOR_A_BROWSER:
+            yield "A browser may refuse a model of this size. In int8 it is smaller."
         if self.dtype != "float32" and self.checked_on == samples.NAME:
             yield f"These texts are few, so check your own to learn what {self.dtype} costs."

@@ -1,9 +1,14 @@
 """Running rows through an exported graph, which takes one row to a line."""
 
+import contextlib
+import itertools
+import math
+import time
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
+from laya_jax._util.waiting import waiting_for
 from laya_jax.checkpoints.exported import Exported
 from laya_jax.errors import CheckpointError, DeviceMemoryError, gist, require_extra
 from laya_jax.kernels.backend import Backend
@@ -18,7 +23,8 @@ from laya_jax.runtime.stats import Counters
 
 _CPU_TOKENS, _ACCELERATOR_TOKENS = 512, 16_384  # In a step, unless one row is longer.
 _SORTED_TOKENS = 16_384  # The more rows are sorted together, the less padding they need.
-_LEAST_LENGTH, _LEAST_OPTIONS = 64, 16  # Where each new shape is compiled.
+_LEAST_LENGTH = 64  # Where each new shape is compiled.
+_MOST_SCORES = 2**29  # In a row's attention on a CPU, where running out kills the process.
 _MOST_PADDING = 32  # Tokens for a step. More would cost more than another step does.
 
 
@@ -36,8 +42,13 @@ class GraphRunner:
             raise CheckpointError(
                 exported.folder, [f"{runtime.name} cannot open the graph: {gist(error)}"]
             ) from None
-        usual = _CPU_TOKENS if device.platform == "cpu" else _ACCELERATOR_TOKENS
-        self._token_budget, self._compiles = token_budget or usual, runtime.compiles
+        on_cpu, self._compiles = device.platform == "cpu", runtime.compiles
+        self._token_budget = token_budget or (_CPU_TOKENS if on_cpu else _ACCELERATOR_TOKENS)
+        # One line already fills a CPU's cores, so more would only be more shapes to compile.
+        self._most_lines = 1 if on_cpu and runtime.compiles else self._token_budget
+        self._longest = math.isqrt(_MOST_SCORES // exported.config.heads) if on_cpu else math.inf
+        self._compiled: set[tuple[int, int]] = set()
+        self.precision = exported.precision
         self.chunk_tokens = max(_SORTED_TOKENS, self._token_budget)
         self.backend = Backend(runtime.name, exported.dtype, 0, "as exported", device.platform)
         self.placement, self.counters = Placement((device,)), Counters()
@@ -56,13 +67,15 @@ class GraphRunner:
             yield _in_order(logits, actions) if logits else Outputs.empty()
 
     def warm_up_for(self, work: Sequence[Sizes] | None, max_len: int) -> None:
-        """Run padding in the shapes of those sets of rows, or by default of any single row."""
+        """Run padding in the shapes of those sets of rows, or by default in every shape."""
         if work is None:
             lengths = {self._padded(n, _LEAST_LENGTH) for n in range(1, max_len + 1)}
-            work = [Sizes([n], [1]) for n in (lengths if self._compiles else [_LEAST_LENGTH])]
+            counts = {self._padded(n) for n in range(1, self._token_budget // _LEAST_LENGTH + 2)}
+            shapes = itertools.product(counts, lengths) if self._compiles else [(1, _LEAST_LENGTH)]
+            work = [Sizes([length] * count, [1] * count) for count, length in shapes]
         for sizes in work:
-            shapes = {(len(it), sizes.tokens[it[0]]) for it in self._steps(sizes.tokens, None)}
-            for lines, length in shapes:
+            steps = self._steps(sizes.tokens, None)
+            for lines, length in {(len(it), sizes.tokens[it[0]]) for it in steps}:
                 self._call(Rows.empty(), [], lines, length, 1)
 
     def _steps(self, lengths: Sequence[int], max_rows: int | None) -> Iterator[list[int]]:
@@ -72,9 +85,8 @@ class GraphRunner:
         for row in sorted(range(len(lengths)), key=lambda row: -lengths[row]):
             own = self._padded(lengths[row], _LEAST_LENGTH)
             padding += length - own
-            is_full = (
-                len(step) == max_rows or self._padded(len(step) + 1) * length > self._token_budget
-            )
+            is_full = len(step) in (max_rows, self._most_lines)
+            is_full |= self._padded(len(step) + 1) * length > self._token_budget
             if step and (is_full or padding > _MOST_PADDING):
                 yield step
                 step = []
@@ -95,18 +107,38 @@ class GraphRunner:
         self, rows: Rows, step: list[int], lines: int, length: int, options: int
     ) -> Sequence[np.ndarray]:
         lines, length = self._padded(lines), self._padded(length, _LEAST_LENGTH)
-        options = self._padded(options, _LEAST_OPTIONS)
+        if length > self._longest:
+            raise DeviceMemoryError(
+                f"an export holds all of a row's attention scores, so this one takes at most "
+                f"{self._longest:,} tokens with padding, not {length:,}; lower max_len, or load "
+                "the checkpoint"
+            )
+        options = length if self._compiles else options  # A slot costs less than a compile.
         buffer = np.empty((lines, batch.buffer_width(length, options, 1)), np.int32)
         batch.fill(buffer, rows, [[row] for row in step], length, options)
         inputs = fused.from_batch(batch.view(buffer, length, options), self._layout)
         try:
-            return self._session(inputs)
+            with self._counting_a_compile(lines, length):
+                return self._session(inputs)
         except Exception as error:
             if not (is_out_of_memory(error) or "Failed to allocate" in str(error)):
                 raise
             raise DeviceMemoryError(
                 f"there is no memory for {lines} x {length:,} tokens; lower max_len or token_budget"
             ) from None
+
+    @contextlib.contextmanager
+    def _counting_a_compile(self, lines: int, length: int) -> Iterator[None]:
+        """A shape's first step, whose time is nearly all the compile's."""
+        if not self._compiles or (lines, length) in self._compiled:
+            yield
+            return
+        start = time.perf_counter()
+        with waiting_for(f"compiling the step for {lines} x {length:,} tokens"):
+            yield
+        seconds = time.perf_counter() - start
+        self._compiled.add((lines, length))
+        self.counters.add(compiles=1, compile_seconds=seconds, wait_seconds=seconds)
 
     def _padded(self, size: int, least: int = 1) -> int:
         """A power of two, where each new shape is compiled."""

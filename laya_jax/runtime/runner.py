@@ -158,6 +158,10 @@ class Runner:
         return self.model.backend
 
     @property
+    def precision(self) -> str:
+        return self.backend.dtype
+
+    @property
     def token_multiple(self) -> int:
         return self.backend.ops.token_multiple
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from laya_jax.errors import ArgumentError, require_count
+from laya_jax.errors import ArgumentError, UnsupportedError, require_count
 from laya_jax.inference.requests import Predictor, listed_states, predict_each
 from laya_jax.inference.results import Result
 from laya_jax.prompt.questions import Label, Questions, parse_instructions
@@ -63,7 +63,10 @@ def predict_shortlist_batch(
     if embed_fn is None and (embed_fn := getattr(agent, "embed", None)) is None:
         raise ArgumentError(f"{type(agent).__name__} cannot embed texts; pass embed_fn")
     checked, choices = list(parse_states(states)), choices_in(questions, k)
-    kept = {name: _nearest(checked, choice, embed_fn, k) for name, choice in choices.items()}
+    try:
+        kept = {name: _nearest(checked, choice, embed_fn, k) for name, choice in choices.items()}
+    except UnsupportedError:
+        raise ArgumentError("an export cannot embed texts; pass embed_fn") from None
     large = {name: choice for name, choice in choices.items() if len(choice.options) > k}
     pairs = [
         (

@@ -118,6 +118,11 @@ def test_a_graph_is_fetched_only_for_an_export(server):
     hub.locate("english")
     assert {name for name in server.fetched if "onnx" in name} == {"small/model.onnx"}
 
+    server.commit, server.failing = "a" * 40, ("small/model.onnx",)
+    server.files["small/model.onnx"] = b"newer"
+    with pytest.warns(laya_jax.LayaWarning, match="cached commit"):
+        assert hub.locate("english", subfolder="small").revision == COMMIT
+
 
 @pytest.mark.parametrize("offline_mode", [False, True])
 def test_the_cache_answers_offline_and_a_miss_says_what_to_do(server, monkeypatch, offline_mode):

@@ -20,7 +20,7 @@ def test_an_export_is_checked_measured_and_calibrated_again(run, tmp_path):
     assert all(words in printed for words in ("labelled.csv", "the same", "largest change"))
     for name, model in {"before": MODEL, "after": "small"}.items():
         succeeds("eval", DATA, "--model", model, *ASK, "--save-logits", f"{name}.npz")
-    assert laya_jax.Logits.load("after.npz").sources[0].dtype == "int8"
+    assert laya_jax.Logits.load("after.npz").sources[0].dtype == "ONNX int8"
     assert "changed" in succeeds("compare", "before.npz", "after.npz")
 
     before = json.loads(succeeds("predict", "a", "--model", "small", *ASK))

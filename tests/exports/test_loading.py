@@ -6,10 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import laya_jax
-from laya_jax import ArgumentError, CheckpointError, UnsupportedError
+from laya_jax import ArgumentError, CheckpointError, LayaWarning, UnsupportedError
+from laya_jax.runtime import graph_runner
 from laya_jax.server.app import create_app
 from tests.support.oracle import RECORDED_REQUESTS, assert_matches
-from tests.support.requests import NOUL, QUESTIONS, text_of
+from tests.support.requests import NOUL, QUESTIONS, choice, text_of
 from tests.support.servers import ask, running
 from tests.support.standins import FIXTURES, edit_json, read_json_lines
 from tests.support.upstream import differences
@@ -102,4 +103,32 @@ def test_a_graph_that_was_changed_on_purpose_loads(copy):
     with pytest.raises(CheckpointError, match="set that to null"):
         laya_jax.load(copy)
     edit_json(copy / "export.json", files={"model.onnx": {"checksum": None}})
-    assert list(laya_jax.load(copy).predict("a", NOUL)["answers"]) == ["q"]
+    with pytest.warns(LayaWarning, match="other weights"):
+        assert list(laya_jax.load(copy).predict("a", NOUL)["answers"]) == ["q"]
+
+
+def test_its_int8_is_not_taken_for_the_checkpoints(copy):
+    export, model = laya_jax.load(copy), laya_jax.load(FIXTURES / "flax_v2", dtype="int8")
+    runs = (it.logits(["a"], NOUL) for it in (model, export))
+    notes = laya_jax.compare(*runs, draws=0).notes
+    assert "the baseline ran in int8 and the candidate in ONNX int8" in notes
+    assert not [note for note in notes if "calibration.json" in note]
+
+
+def test_a_warm_stablehlo_export_compiles_no_more():
+    export = laya_jax.load(FIXTURES / "export_v1/stablehlo", "cpu")
+    export.warmup()
+    assert export.stats.compiles == 4  # From 64 to 512 tokens.
+    export.predict_batch(["a", "b", text_of(150)], QUESTIONS | choice(40))
+    assert export.stats.compiles == 4
+
+
+def test_a_row_whose_scores_would_fill_the_memory_is_refused(copy, monkeypatch):
+    monkeypatch.setattr(graph_runner, "_MOST_SCORES", 2 * 100**2)
+    with pytest.raises(laya_jax.DeviceMemoryError, match="at most 100 tokens"):
+        laya_jax.load(copy).predict(text_of(101), NOUL)
+
+
+def test_a_shortlist_asks_for_an_embedding(export):
+    with pytest.raises(ArgumentError, match="pass embed_fn"):
+        laya_jax.predict_shortlist(export, "a", choice(9), k=3)

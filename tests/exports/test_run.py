@@ -8,7 +8,7 @@ import pytest
 import laya_jax
 from laya_jax import ArgumentError, DataError, ExportError, NonFiniteError, UnsupportedError
 from laya_jax.exports import samples
-from laya_jax.exports.onnx import graph, write
+from laya_jax.exports.onnx import graph, network, write
 from tests.support.requests import NOUL
 from tests.support.standins import FIXTURES
 
@@ -68,6 +68,13 @@ def test_a_wrong_graph_is_not_kept(export, tmp_path, monkeypatch, factor, dtype,
     with pytest.raises(error, match=words):
         export(dtype=dtype)
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_wrong_action_head_is_not_kept(export, monkeypatch):
+    action = network._Network.action
+    monkeypatch.setattr(network._Network, "action", lambda *it: it[0].graph.Neg(action(*it)))
+    with pytest.raises(ExportError, match="action's probability"):
+        export()
 
 
 def test_an_interrupted_export_leaves_nothing(export, tmp_path, monkeypatch):

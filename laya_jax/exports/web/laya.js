@@ -482,11 +482,13 @@ function parseCalibration(file, manifest, warn) {
       fail(`"binning_map" needs "bins" for ${bucket}, and that many "values" from 0 to 1`);
     }
   }
+  const isRounded = manifest.dtype !== "float32"; // And so unlike the checkpoint in that type.
+  const precision = isRounded ? `ONNX ${manifest.dtype}` : manifest.dtype;
   // Files of version 1 hold only the first part of the digest.
   if (own.weights && !`${manifest.weights}+`.startsWith(`${own.weights}+`)) {
     warn("it was fitted for other weights, and is applied all the same");
-  } else if (own.dtype && own.dtype !== manifest.dtype) {
-    warn(`it was fitted in ${own.dtype} and is applied in ${manifest.dtype}, so it may be off`);
+  } else if (own.dtype && own.dtype !== precision) {
+    warn(`it was fitted in ${own.dtype} and is applied in ${precision}, so it may be off`);
   }
   const languages = Object.entries(own.lang_temperatures ?? {});
   return {
@@ -748,7 +750,7 @@ class Agent {
 const GIB = 2 ** 30;
 // Peak memory for each byte of the files: they are copied, parsed and repacked, and WebAssembly
 // widens float16 to float32.
-const MEMORY_FACTORS = { float32: 3, float16: 5, int8: 3 };
+const MEMORY_FACTORS = { float32: 3, float16: 6, int8: 3 };
 const TRIAL_ROW = {
   question: { type: "noul", name: "a trial" },
   ids: range(4), positions: range(4), markers: [1, 2], optionIds: [0, 1, 2, 0],
@@ -903,6 +905,9 @@ export async function load(folder, options = {}) {
       parseCalibration(it, manifest, (message) => warn(`calibration.json: ${message}`)),
     ),
   ]);
+  if (manifest.sample && `${encode(manifest.sample.text)}` !== `${manifest.sample.ids}`) {
+    warn("the tokenizer gives other ids here than in Python for the sample in export.json, so answers may differ");
+  }
   const files = await readModel(open, manifest, onProgress);
 
   let runtime;
