@@ -131,6 +131,14 @@ def test_int8_is_as_near_to_float32_as_it_is_in_python(driver, exports, host):
     assert ours < 1.5 * theirs
 
 
+def test_weights_in_a_file_of_their_own(driver, site, sources, monkeypatch):
+    monkeypatch.setattr("laya_jax.exports.onnx.graph._LARGEST_FILE", 0)
+    agent, folder = sources(MODELS[0]), site / "two-files"
+    laya_jax.export(agent, folder, "web", check=["A short check."])
+    assert (folder / "model.onnx.data").stat().st_size > 0
+    assert_agree(SHORT, driver.ask("node", folder, SHORT).outcomes, python_outcomes(agent, SHORT))
+
+
 PIECES = [
     *" \t\n\r\x85\ufeff\xa0\u3000\x1c\0_▁.!'1Σςİßéﬁ한",
     *("  ", "     ", "'s", "'LL", "ΟΔΟΣ", "the", "brake", "后轮", "e\u0301", "\u1112\u1161"),
