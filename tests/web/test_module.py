@@ -71,6 +71,12 @@ def test_bad_calls(driver, exports, call, message):
         driver.run(exports(), f"const agent = await laya.load(folder); await {call}")
 
 
+def test_a_tokenizer_that_differs_from_pythons_is_pointed_out(driver, copy_of):
+    assert driver.ask("node", folder := copy_of(), []).warnings == []
+    edit_json(folder / "export.json", sample={"text": "a", "ids": [1, 2]})
+    assert "other ids here than in Python" in driver.ask("node", folder, []).warnings[0]
+
+
 def test_calls_may_overlap_and_a_url_loads_too(driver, exports):
     body = f"""
         const seen = [], url = "{driver.url}{exports().name}";

@@ -104,19 +104,10 @@ def test_float16_agrees_with_python_on_the_same_file(driver, exports, host):
     assert_agree(SHORT, reply.outcomes, python_outcomes(laya_jax.load(folder), SHORT))
 
 
-@pytest.mark.xfail(
-    raises=AssertionError,
-    strict=True,
-    reason="a last bit moves an activation by a whole int8 step, so no two runtimes agree to 1e-3",
-)
-def test_int8_agrees_with_python_on_the_same_file(driver, exports):
-    folder = exports("demo", "int8")
-    found = driver.ask("node", folder, VARIED).outcomes
-    assert_agree(VARIED, found, python_outcomes(laya_jax.load(folder), VARIED))
-
-
 @each_host
 def test_int8_is_as_near_to_float32_as_it_is_in_python(driver, exports, host):
+    """A last bit moves an activation by a whole step, so two runtimes do not agree to 1e-3."""
+
     def probabilities(outcomes):
         answers = [it for outcome in outcomes for it in outcome["result"]["answers"].values()]
         return np.hstack(
