@@ -19,6 +19,7 @@ from laya_jax.errors import (
     CheckpointError,
     CheckpointNotFoundError,
     DataError,
+    HubError,
     UnsupportedError,
     require_choice,
 )
@@ -89,14 +90,12 @@ class Checkpoint(Description):
 
 def read_checkpoint(folder: Path, token: str | bool | None = None) -> Checkpoint:
     """Read a folder of either format. One error reports all that is wrong with it."""
-    if is_export(folder):
-        raise UnsupportedError(
-            f"{folder} is an export, which only answers questions; use the checkpoint that it was "
-            "made from"
-        )
+    refuse_an_export(folder)
     is_flax = (folder / filenames.MANIFEST).is_file()
     required = [filenames.SETTINGS] if is_flax else [filenames.SETTINGS, filenames.SAFETENSORS]
     if missing := [name for name in required if not (folder / name).is_file()]:
+        if any((folder / name).is_file() for name in filenames.GRAPHS):
+            missing.append(f"{filenames.EXPORT}, which an export would have")
         raise CheckpointNotFoundError(
             f"{folder} is not a whole Laya checkpoint: it has no {' and no '.join(missing)}"
         )
@@ -119,6 +118,14 @@ def is_export(folder: Path) -> bool:
     return (folder / filenames.EXPORT).is_file()
 
 
+def refuse_an_export(folder: Path) -> None:
+    if is_export(folder):
+        raise UnsupportedError(
+            f"{folder} is an export, which only answers questions; use the checkpoint that it was "
+            "made from"
+        )
+
+
 def read_description(
     folder: Path, token: str | bool | None, problems: list[str]
 ) -> tuple[Description | None, ModelConfig | None]:
@@ -132,7 +139,7 @@ def read_description(
         """A subfolder; if that is absent, its files come from the backbone."""
         found = folder / name
         if not found.is_dir() and isinstance(settings.get("encoder"), str):
-            found = _backbone_files(settings["encoder"], wanted, token)
+            found = _backbone_files(name, settings["encoder"], wanted, token)
         files.update(
             {f"{name}/{file}": found / file for file in wanted if (found / file).is_file()}
         )
@@ -172,7 +179,16 @@ def _read_object(file: Path) -> dict[str, Any]:
     return value
 
 
-def _backbone_files(backbone: str, names: Sequence[str], token: str | bool | None) -> Path:
+def _backbone_files(
+    part: str, backbone: str, names: Sequence[str], token: str | bool | None
+) -> Path:
     if Path(backbone).is_dir():
         return Path(backbone)
-    return hub.download(backbone, names, revision=None, token=token)
+    if not hub.is_hub_id(backbone):
+        raise DataError(f"the folder {part}/ is missing")
+    try:
+        return hub.download(backbone, names, revision=None, token=token)
+    except HubError as error:
+        raise HubError(
+            f"the folder {part}/ is missing, so the backbone's is needed: {error}"
+        ) from None

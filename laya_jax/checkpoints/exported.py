@@ -68,6 +68,8 @@ def read_export(folder: Path) -> Exported:
     if not problems:
         found = (_file_problem(folder / name, it) for name, it in manifest["files"].items())
         problems += filter(None, found)
+    if not (folder / filenames.CALIBRATION).is_file():
+        problems.append(f"{filenames.CALIBRATION} is missing")
     description, _ = read_description(folder, None, problems)
     if problems or not description:
         raise CheckpointError(folder, problems)

@@ -18,6 +18,7 @@ ENTRIES = {SETTINGS, ENCODER, TOKENIZER, SAFETENSORS, MANIFEST, PARAMS, TRAINING
 EXPORT, CALIBRATION = "export.json", "calibration.json"  # An export has these, and a graph.
 ONNX, STABLEHLO, STABLEHLO_WEIGHTS = "model.onnx", "model.stablehlo", "weights.npz"
 GRAPHS = (ONNX, f"{ONNX}.data", STABLEHLO, STABLEHLO_WEIGHTS)
+MODEL_FILES = (SETTINGS, SAFETENSORS, MANIFEST, EXPORT, *GRAPHS)
 
 DOWNLOADS = (
     *(SETTINGS, f"{ENCODER}/*", f"{TOKENIZER}/*"),

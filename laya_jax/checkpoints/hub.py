@@ -102,6 +102,12 @@ def locate(
     return ResolvedCheckpoint(snapshot / prefix, name, subfolder, snapshot.name)
 
 
+def require_local_folder(source: str) -> None:
+    """Refuse at once a name that can only be a folder's, and is not."""
+    if not (is_hub_id(source) or source.strip().lower() in ALIASES):
+        locate(source)
+
+
 def is_hub_id(source: StrPath) -> bool:
     is_shaped_so = isinstance(source, str) and _HUB_ID.fullmatch(source)
     return bool(is_shaped_so) and not expanded(source).exists()

@@ -11,6 +11,7 @@ from jax.experimental import multihost_utils
 
 from laya_jax._util.files import read_json
 from laya_jax.calibration.abstention import parse_thresholds
+from laya_jax.checkpoints.hub import require_local_folder
 from laya_jax.cli import options, terminal
 from laya_jax.datasets.labelled import read_dataset
 from laya_jax.datasets.sources import ReadOptions
@@ -169,6 +170,8 @@ def evaluate(
         table = other_models.read(file, columns.label_column, reading)
         deliver(Report.of(table, loading.calibration, config={"data": str(file)}, **settings))
     else:
+        if loading.model != "auto":  # Or the lack of its questions would be blamed on the file.
+            require_local_folder(loading.model)
         if not questions and (questions := loading.own_questions):
             terminal.say("asking", f"the model's own questions, {questions}")
         dataset = read_dataset(

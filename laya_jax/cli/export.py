@@ -1,15 +1,19 @@
 """`laya-jax export`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from laya_jax._util.atomic import require_empty
-from laya_jax.agent import Agent
+from laya_jax._util.files import expanded
+from laya_jax.checkpoints import filenames
+from laya_jax.checkpoints.checkpoint import refuse_an_export
 from laya_jax.checkpoints.exported import ExportDtype
 from laya_jax.cli import options, terminal
+from laya_jax.errors import ArgumentError
 from laya_jax.exports import run
+from laya_jax.exports.check import in_passing
 
 
 def export(
@@ -21,6 +25,10 @@ def export(
     check: Path | None = None,
     questions: options.QuestionsFile = None,
     text_column: options.Columns = None,
+    header: bool = True,
+    delimiter: str | None = None,
+    encoding: str | None = None,
+    sheet: str | None = None,
     calibration: Path | None = None,
     subfolder: str | None = None,
     revision: str | None = None,
@@ -36,14 +44,22 @@ def export(
         check: Compare the export with the model on this file's texts, in place of built-in ones.
         questions: Ask the questions in this JSON file, in place of the model's own.
         text_column: Read the texts from this column: a name, a position from 1, or a dotted path.
+        header: Take the first row of the texts' table for the columns' names.
+        delimiter: Split that table's rows at this character, in place of the one that is found.
+        encoding: Decode the texts from this encoding, in place of detecting one.
+        sheet: Read the texts from this sheet of a workbook, in place of the first.
         calibration: Export this calibration file in place of the checkpoint's own.
         subfolder: Look for the checkpoint in this folder within the model.
         revision: Fetch this hub commit, branch or tag; "reviewed" is the commit that upstream pins.
         as_json: Print JSON in place of a table.
     """
-    require_empty(out)  # A refusal should not wait for a download.
-    agent = Agent(model, "cpu", subfolder=subfolder, revision=revision, calibration=calibration)
-    result = run.export(
-        agent, out, format, dtype, check=check, questions=questions, text_column=text_column
-    )
+    # A refusal should not wait for a download.
+    if (out / filenames.SETTINGS).is_file():
+        raise ArgumentError(f"{out} holds a model; name the model first, and then a new folder")
+    require_empty(out)
+    refuse_an_export(expanded(model) / (subfolder or ""))
+    agent = in_passing(model, subfolder=subfolder, revision=revision, calibration=calibration)
+    reading: dict[str, Any] = {"text_column": text_column, "header": header, "sheet": sheet}
+    reading |= {"delimiter": delimiter, "encoding": encoding}
+    result = run.export(agent, out, format, dtype, check=check, questions=questions, **reading)
     terminal.present(result, as_json=as_json, saved=[out])

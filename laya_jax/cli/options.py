@@ -217,6 +217,8 @@ def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | None])
             raise ArgumentError(f"{output} would overwrite {taken[target]}; choose another file")
         if target.is_dir():
             raise ArgumentError(f"{output} is a folder; name a file")
+        if target.name in filenames.MODEL_FILES and target.with_name(filenames.SETTINGS).is_file():
+            raise ArgumentError(f"{output} would be part of a model; choose another file")
         if is_stream(output):
             continue
         require_writable(output)

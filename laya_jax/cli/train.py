@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from laya_jax._util.files import expanded
+from laya_jax.checkpoints.checkpoint import refuse_an_export
 from laya_jax.checkpoints.hub import DEFAULT_REPO
 from laya_jax.cli import options, terminal
 from laya_jax.datasets.labelled import read_dataset
@@ -54,6 +56,7 @@ def train(
     given = {name: size for name, size in sizes.items() if size is not None}
     if given and model != "scratch":
         raise ArgumentError("--width, --layers and --vocab-size are for --model scratch")
+    refuse_an_export(expanded(model))
     settings = vars(columns) | vars(reading)
     data = read_dataset(file, questions, **settings)
     held_out = read_dataset(validation, data.questions, **settings) if validation else None

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, overload
 
 from laya_jax._util.files import StrPath
 from laya_jax._util.progress import tracked
+from laya_jax.calibration.file import served_by
 from laya_jax.errors import ArgumentError, DataError, brief, require_count
 from laya_jax.evaluation.changes import changes_between
 from laya_jax.evaluation.comparison import Comparison, Comparisons, Difference
@@ -180,6 +181,8 @@ def _notes_on_runs(sides: tuple[_Side, _Side], old: Logits, new: Logits) -> Iter
     before, after = (" and ".join(precisions(it.sources.values)) for it in (old, new))
     if before and after and before != after:
         yield f"the baseline ran in {before} and the candidate in {after}"
+        if served_by(old.sources[0]) != served_by(new.sources[0]):
+            yield "they had different calibrations too, so not every change is rounding"
     asked = old.questions.zip(old.wordings.zip(new.wordings)).values
     if reworded := {key.id: None for key, pair in asked if all(pair) and pair[0] != pair[1]}:
         yield f"the two runs word these questions differently: {brief(list(reworded))}"

@@ -1,9 +1,10 @@
 """Running an export and its model on the same texts."""
 
 import os
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import softmax
@@ -15,7 +16,8 @@ from laya_jax.checkpoints import filenames
 from laya_jax.checkpoints.checkpoint import Checkpoint
 from laya_jax.datasets.columns import TextColumns
 from laya_jax.datasets.inputs import given_states, read_inputs, read_questions
-from laya_jax.errors import ArgumentError, DataError, ExportError, argument
+from laya_jax.datasets.sources import ReadOptions
+from laya_jax.errors import ArgumentError, DataError, ExportError, LayaWarning, argument
 from laya_jax.evaluation.changes import Changes
 from laya_jax.evaluation.compare import compare
 from laya_jax.exports import samples
@@ -23,6 +25,13 @@ from laya_jax.logits.table import Logits
 from laya_jax.prompt.questions import Questions
 
 FLOAT32_TOLERANCE = 1e-3  # In probability. The order of the sums alone moves a few by 1e-5.
+
+
+def in_passing(model: StrPath | Checkpoint, **options: Any) -> Agent:
+    """In float32, with no warning that its calibration is for the precision to be exported."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* was fitted in .* and is applied in ", LayaWarning)
+        return Agent(model, "cpu", dtype="float32", **options)
 
 
 class Trial(NamedTuple):
@@ -38,6 +47,7 @@ class Trial(NamedTuple):
         check: StrPath | Iterable[object] | None,
         questions: Questions | StrPath | None,
         text_column: TextColumns,
+        reading: ReadOptions,
     ) -> "Trial":
         """The model's own answers come first, so that bad input is refused before any writing."""
         if questions is None:
@@ -45,10 +55,11 @@ class Trial(NamedTuple):
             questions = own if own.is_file() else samples.QUESTIONS
         if isinstance(questions, str | os.PathLike):
             questions = read_questions(questions)
-        name, states = _states(check, text_column, questions)
+        name, states = _states(check, text_column, reading, questions)
         if not (states and questions):
-            raise DataError("an export is checked on one text and one question at least")
-        with Agent(source, "cpu", dtype="float32") as model, waiting_for("running the model"):
+            lack = "no question is given" if states else f"there is no text in {name}"
+            raise DataError(f"the export cannot be checked: {lack}")
+        with in_passing(source) as model, waiting_for("running the model"):
             return cls(name, states, questions, model.logits(states, questions))
 
     def changes(self, folder: Path) -> Changes:
@@ -75,10 +86,13 @@ def _action_gap(expected: Logits, found: Logits) -> float:
 
 
 def _states(
-    check: StrPath | Iterable[object] | None, text_column: TextColumns, questions: Questions
+    check: StrPath | Iterable[object] | None,
+    text_column: TextColumns,
+    reading: ReadOptions,
+    questions: Questions,
 ) -> tuple[str, list[object]]:
     if isinstance(check, str | os.PathLike):
-        inputs = read_inputs(Path(check), text_column=text_column)
+        inputs = read_inputs(Path(check), reading, text_column)
         return Path(check).name, [each.state for each in inputs]
     if check is not None:
         return "the given texts", list(given_states(check, text_column, questions))

@@ -8,10 +8,10 @@ from typing import Any
 from laya_jax.display.blocks import Document, Notes, Table
 from laya_jax.display.displayable import Displayable
 from laya_jax.evaluation.changes import Changes
-from laya_jax.exports import samples
 
 _HEADER = ("answers", "the same", "mean change in probability", "largest change")
 _LARGE_FOR_A_BROWSER = 700e6
+_ENOUGH_ANSWERS = 300  # With no change among so many, fewer than 1% change, at 95% confidence.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,5 +56,5 @@ class Export(Displayable):
             yield "ONNX Runtime may widen float16 products on a CPU, so a GPU can differ by more."
         if self.format == "web" and self.dtype != "int8" and self.bytes > _LARGE_FOR_A_BROWSER:
             yield "A browser may refuse a model of this size. In int8 it is smaller."
-        if self.dtype != "float32" and self.checked_on == samples.NAME:
-            yield f"These texts are few, so check your own to learn what {self.dtype} costs."
+        if self.dtype != "float32" and self.changes.n < _ENOUGH_ANSWERS:
+            yield f"These texts are few. Check more of your own to learn what {self.dtype} costs."

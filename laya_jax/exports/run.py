@@ -16,6 +16,7 @@ from laya_jax.checkpoints import filenames
 from laya_jax.checkpoints.checkpoint import Checkpoint, read_checkpoint
 from laya_jax.checkpoints.exported import ExportDtype, GraphKind, write_manifest
 from laya_jax.datasets.columns import TextColumns
+from laya_jax.datasets.sources import ReadOptions
 from laya_jax.errors import require_choice, require_extra, require_type
 from laya_jax.exports import stablehlo
 from laya_jax.exports.check import Trial
@@ -56,6 +57,10 @@ def export(
     check: StrPath | Iterable[object] | None = None,
     questions: Questions | StrPath | None = None,
     text_column: TextColumns = None,
+    header: bool = True,
+    delimiter: str | None = None,
+    encoding: str | None = None,
+    sheet: str | None = None,
 ) -> Export:
     """Write a model as it now is, with its calibration, for another runtime. `load` runs it too.
 
@@ -71,7 +76,7 @@ def export(
             labels, and are not stored. By default, a few built-in ones.
         questions: What to ask about them: a dict or a JSON file. By default, the questions that
             `train` left with the model, or else three built-in ones.
-        text_column: The column of `check` that holds the text, as for `read_dataset`.
+        text_column, header, delimiter, encoding, sheet: How `read_dataset` would read `check`.
 
     Returns:
         An `Export`, whose `changes` say how far its answers are from the model's.
@@ -92,6 +97,7 @@ def export(
     require_type("agent", agent, Agent, "laya_jax.load('demo')")
     graph, write, static_files = _FORMATS[require_choice("format", format, _FORMATS)]
     require_choice("dtype", dtype, get_args(ExportDtype))
+    reading = ReadOptions(header=header, delimiter=delimiter, encoding=encoding, sheet=sheet)
     require_extra(RUNTIMES[graph].module, "export")
     require_empty(out)
     require_writable(expanded(out))
@@ -99,7 +105,7 @@ def export(
         # By way of a checkpoint, which takes up edits and undoes a GPU's rounding of the weights.
         agent.save(scratch)
         source = read_checkpoint(Path(scratch))
-        trial = Trial.of(source, check, questions, text_column)
+        trial = Trial.of(source, check, questions, text_column, reading)
         with waiting_for("writing the graph"):
             write(source, dtype, folder)
         write_manifest(folder, source, graph, dtype, sorted(folder.iterdir()))

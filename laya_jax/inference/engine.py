@@ -32,8 +32,8 @@ class Engine:
         """The runner, for work that needs the Flax model and not just its logits."""
         if not isinstance(self.runner, Runner):
             raise UnsupportedError(
-                "this agent runs an export, which only answers questions; to look inside, embed, "
-                "save, train or export, load the checkpoint that it was made from"
+                "this model is an export, which only answers questions; to explain, look inside, "
+                "embed, save, train or export, use the checkpoint that it was made from"
             )
         return self.runner
 

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 
@@ -26,6 +27,31 @@ def test_an_export_is_checked_measured_and_calibrated_again(run, tmp_path):
     before = json.loads(succeeds("predict", "a", "--model", "small", *ASK))
     succeeds("calibrate", "after.npz", "--out", "small/calibration.json")
     assert json.loads(succeeds("predict", "a", "--model", "small", *ASK)) != before
+
+    (tmp_path / "texts.csv").write_text("1;Größe\n2;vélo\n", "cp1250")
+    reading = ["--check", "texts.csv", "--no-header", "--text-column", 2, "--encoding", "cp1250"]
+    fit = ["--dtype", "int8", "--calibration", "small/calibration.json"]
+    code, out, messages = run("export", MODEL, "again", *fit, *reading, *ASK, "--json")
+    assert (code, json.loads(out)["changes"]["n"], "warning" in messages) == (0, 6, False)
+    succeeds("eval", DATA, "--model", "again", *ASK, "--save-logits", "again.npz")
+    assert "different calibrations" in succeeds("compare", "before.npz", "again.npz")
+    assert "different calibrations" not in succeeds("compare", "before.npz", "after.npz")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["export", "new", "small"], "name the model first"),
+        (["export", "small", "new"], "small is an export"),
+        (["train", DATA, "--model", "small", "--out", "new"], "small is an export"),
+        (["eval", DATA, "--model", "smal"], "no folder smal"),
+        (["predict", "a", "-m", "small", *ASK, "-o", "small/export.json"], "part of a model"),
+    ],
+)
+def test_slips(run, arguments, words):
+    shutil.copytree(FIXTURES / "export_v1/onnx", "small")
+    code, _, messages = run(*arguments)
+    assert (code, words in " ".join(messages.split())) == (2, True), messages
 
 
 def test_a_failure_is_one_message_and_leaves_nothing(run, tmp_path):

@@ -97,6 +97,13 @@ def test_a_cut_or_missing_file_is_named(copy, name):
             laya_jax.load(copy)
 
 
+@pytest.mark.parametrize("name", ["tokenizer", "encoder", "export.json"])
+def test_a_part_that_was_not_copied_is_named(copy, name):
+    (copy / name).rename(copy.parent / name)
+    with pytest.raises(laya_jax.LayaError, match=f"{name}/ is missing|no {name}"):
+        laya_jax.load(copy)
+
+
 def test_a_graph_that_was_changed_on_purpose_loads(copy):
     with (copy / "model.onnx").open("ab") as file:
         file.write(b"\x32\x01a")  # A description, in protobuf's encoding.

@@ -37,7 +37,7 @@ def test_the_result_is_what_compare_finds(model, export):
     assert result.changes.largest > 0
     assert result.bytes == sum(it.stat().st_size for it in result.folder.rglob("*.*"))
     assert json.loads(json.dumps(result.to_json()))["checked_on"] == samples.NAME
-    assert "check your own" in str(result)
+    assert "Check more of your own" in str(result)
 
 
 def test_a_trained_models_own_questions_are_asked_and_kept(small_folder, tmp_path):
@@ -93,7 +93,7 @@ def test_an_interrupted_export_leaves_nothing(export, tmp_path, monkeypatch):
     [
         ({"format": "tflite"}, ArgumentError, "format.*onnx"),
         ({"dtype": "bfloat16"}, ArgumentError, "dtype.*int8"),
-        ({"check": []}, DataError, "one text"),
+        ({"check": []}, DataError, "no text in the given"),
         ({"check": "missing.csv"}, (DataError, FileNotFoundError), "missing.csv"),
         ({"check": None, "text_column": "body"}, ArgumentError, "text_column"),
     ],

@@ -72,7 +72,8 @@ def test_bad_calls(driver, exports, call, message):
 
 
 def test_a_tokenizer_that_differs_from_pythons_is_pointed_out(driver, copy_of):
-    assert driver.ask("node", folder := copy_of(), []).warnings == []
+    folder = copy_of()
+    assert driver.ask("node", folder, []).warnings == []
     edit_json(folder / "export.json", sample={"text": "a", "ids": [1, 2]})
     assert "other ids here than in Python" in driver.ask("node", folder, []).warnings[0]
 
