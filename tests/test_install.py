@@ -21,7 +21,7 @@ def run(*command, cwd):
 def assert_each_format_exports(scripts, wheel, cwd):
     export = [scripts / "laya-jax", "export", FIXTURES / "flax_v2"]
     refused = subprocess.run([*export, "onnx"], cwd=cwd, capture_output=True, text=True)
-    assert "laya-jax[export]" in refused.stderr
+    assert 'pip install ".[export]"' in refused.stderr
     run(scripts / "pip", "install", "--no-compile", f"{wheel}[export]", cwd=cwd)
     for name in ("onnx", "stablehlo", "web"):
         result = json.loads(run(*export, name, "--format", name, "--json", cwd=cwd))

@@ -170,13 +170,16 @@ def evaluate(
         table = other_models.read(file, columns.label_column, reading)
         deliver(Report.of(table, loading.calibration, config={"data": str(file)}, **settings))
     else:
-        if loading.model != "auto":  # Or the lack of its questions would be blamed on the file.
-            require_local_folder(loading.model)
         if not questions and (questions := loading.own_questions):
             terminal.say("asking", f"the model's own questions, {questions}")
-        dataset = read_dataset(
-            file, questions, keep=keep, out_of_scope=out_of_scope, **vars(columns), **vars(reading)
-        )
+        layout = vars(columns) | vars(reading)
+        try:
+            dataset = read_dataset(file, questions, keep=keep, out_of_scope=out_of_scope, **layout)
+        except DataError:
+            if not questions and loading.model != "auto":
+                # A mistyped model brings no questions, which is not the file's fault.
+                require_local_folder(loading.model)
+            raise
         distribution.join()
         agent, cache = loading.load(), loading.cache_folder
         bar = terminal.progress_bar(wanted=True)

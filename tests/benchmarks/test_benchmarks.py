@@ -54,7 +54,8 @@ def test_texts_are_new_and_of_exact_length(checkpoints, agent, tmp_path):
 )
 def test_the_documented_figures_are_those_of_the_saved_samples(name):
     samples = json.loads((ROOT / f"benchmarks/results/{name}.json").read_text())
-    samples.pop("baseline", None)  # The manual describes today's code alone.
+    if "baseline" in samples:  # The manual describes today's code alone.
+        del samples["baseline"]
     documented = "\n".join(page.read_text() for page in (ROOT / "docs").glob("*.md")).splitlines()
     own = {"intervals": intervals, "calibrators": calibrators, "quantisation": quantisation}
     markdown = own.get(name.split("-")[0], report).markdown
