@@ -11,7 +11,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from laya_jax.errors import ArgumentError
-from laya_jax.kernels import hadamard, warps
+from laya_jax.kernels import hadamard, mosaic, warps
 from laya_jax.kernels.mosaic import Ref, Span
 from laya_jax.kernels.weights import Affine, Product, Weight, as_array, biased
 
@@ -90,7 +90,7 @@ def store(
     """Inside a kernel, rotate and quantise some tokens."""
     rotated = hadamard.finish(slices if is_begun else hadamard.begin(slices))
     scales = _scales(warps.largest(rotated))
-    scales_ref[span] = scales * len(slices) ** -0.5
+    mosaic.store_narrow(scales_ref.at[span], scales * len(slices) ** -0.5)
     inverse = warps.spread(1 / scales)
     # The conversion instructions run at an eighth of the rate of a multiply-add.
     rounded = [lax.bitcast_convert_type(it * inverse + _ROUNDER, jnp.int32) for it in rotated]

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax._src.pallas.mosaic_gpu import primitives
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
@@ -34,6 +35,15 @@ def load(ref: Ref, layout: Any) -> jax.Array:
     """Read global memory into registers, without a stop in shared memory."""
     read: Any = plgpu.load  # Its signature differs in JAX 0.10, where no kernel runs.
     return read(ref, layout=layout, optimized=False)
+
+
+def store_narrow(ref: Ref, value: jax.Array) -> None:
+    """Write less than a cache line to global memory."""
+    # JAX 0.12.1 refuses to assign so little, and does not export the function that allows it.
+    if store := getattr(primitives, "store", None):
+        store(ref, value, optimized=False)
+    else:
+        ref[...] = value
 
 
 def load_tile(ref: Ref) -> jax.Array:
