@@ -66,7 +66,10 @@ def measure_start(
 ) -> Report | None:
     if start.kind != "checkpoint" or not held_out:
         return None
-    with Agent(start.checkpoint, placement.devices[0], deterministic=True) as agent:
+    device = placement.devices[0]
+    with Agent(
+        start.checkpoint, device, calibration=start.calibration, deterministic=True
+    ) as agent:
         return evaluate(agent, held_out, max_len=config.max_len, head_max_len=config.head_max_len)
 
 

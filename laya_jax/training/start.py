@@ -12,6 +12,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 from laya_jax._util.files import StrPath
 from laya_jax._util.jax_defaults import jax_defaults
 from laya_jax.agent import Agent, engine_of
+from laya_jax.calibration.rules import Calibration
 from laya_jax.checkpoints import filenames, fresh, hub
 from laya_jax.checkpoints.checkpoint import Checkpoint, read_checkpoint
 from laya_jax.checkpoints.tensors import model_tensors
@@ -28,6 +29,7 @@ class Start(NamedTuple):
     checkpoint: Checkpoint
     name: str
     kind: Literal["checkpoint", "backbone", "scratch"]
+    calibration: Calibration | None = None  # An agent's, if the checkpoint does not hold it.
 
 
 def resolve_start(
@@ -36,7 +38,8 @@ def resolve_start(
     """A new or edited model's files go in `scratch_folder`, and are the same on every call."""
     made = scratch_folder / "start"
     if isinstance(model, Agent):
-        return Start(_checkpoint_of(model, made), model.source.name or "", "checkpoint")
+        served = None if model.is_edited else model.calibration
+        return Start(_checkpoint_of(model, made), model.source.name or "", "checkpoint", served)
     if isinstance(model, Scratch) or model == "scratch":
         _write_new(model if isinstance(model, Scratch) else Scratch(), examples, config.seed, made)
         return Start(read_checkpoint(made), "scratch", "scratch")

@@ -163,6 +163,15 @@ def test_an_agent_is_trained_as_it_stands_and_left_unchanged(train, base, rows, 
     np.testing.assert_array_equal(agent.logits(["a"], choice(3)).values, before)
 
 
+def test_the_start_is_measured_with_the_calibration_that_its_agent_serves(rows, small_folder):
+    agent = laya_jax.load(small_folder, "cpu")
+    agent.temperature, agent.temperature_by_options = [0.5] * 3, {}
+    settings = {"validation": rows[8:12], "tune": "head", "epochs": 1}
+    result = laya_jax.train(agent, rows[:8], out=small_folder.with_name("out"), **settings)
+    own = laya_jax.evaluate(agent, rows[8:12], draws=0)
+    assert result.before.overall["nll"] == pytest.approx(own.overall["nll"], abs=1e-5)
+
+
 def test_an_agents_edited_layers_are_the_ones_trained(rows, tmp_path):
     sizes = {"width": 64, "mlp_width": 64, "heads": 1, "head_layers": 0}
     folder = write_variant(tmp_path / "model", global_layers=(True, False, True), **sizes)
