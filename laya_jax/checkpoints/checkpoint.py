@@ -79,6 +79,8 @@ class Checkpoint(Description):
         require_choice("the format", to, ("laya", "flax"))
         with atomic_folder(destination) as folder:
             self.write_into(folder, to)
+            if (questions := self.folder / filenames.QUESTIONS).is_file():
+                shutil.copyfile(questions, folder / questions.name)
 
     def write_into(self, folder: Path, to: Format = "laya") -> None:
         self.write_description(folder)

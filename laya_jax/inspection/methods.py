@@ -1,5 +1,6 @@
 """The methods of `Agent` that open it. Each checks its arguments and hands the work on."""
 
+import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
@@ -22,6 +23,7 @@ from laya_jax.errors import (
     require_count,
     require_share,
     require_type,
+    warn,
 )
 from laya_jax.inference.engine import Engine
 from laya_jax.inspection import attribution
@@ -29,6 +31,7 @@ from laya_jax.inspection.explanation import Explanation
 from laya_jax.inspection.pooling import Layers, Pooling, layer_indices, pooled_states
 from laya_jax.inspection.quadrature import MIN_STEPS
 from laya_jax.inspection.tokens import Token, tokens_of
+from laya_jax.logits.origin import Source
 from laya_jax.model.batch import Batch, unpacked
 from laya_jax.prompt.prompts import MAX_LEN, Budget, HeadMaxLen
 from laya_jax.prompt.questions import Questions
@@ -44,6 +47,9 @@ class _Agent(Protocol):
 
     @property
     def calibration(self) -> Calibration: ...
+
+    @property
+    def source(self) -> Source: ...
 
     @property
     def _engine(self) -> Engine: ...
@@ -234,6 +240,10 @@ def save(self: _Agent, folder: StrPath, to: Format = "laya", *, overwrite: bool 
     """
     require_choice("the format", to, ("laya", "flax"))
     model = self._engine.flax_runner.model
+    fitted = self.calibration.provenance
+    # Once saved it passes for these weights' own. Its precision is checked again on loading.
+    if fitted.name and (mismatch := fitted.mismatch(dataclasses.replace(self.source, dtype=None))):
+        warn(f"{mismatch}, and is saved as that model's own")
     tables, metadata = bundled.to_checkpoint(self.calibration)
     origin = self._origin._replace(metadata=self._origin.metadata | metadata)
     save_model(model, origin, self.cfg | tables, folder, to, overwrite)

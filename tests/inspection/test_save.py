@@ -142,3 +142,19 @@ def test_a_newer_calibration_is_refused(small_folder):
     formats.write_laya(small_folder, formats.Weights(tensors_in(small_folder), metadata))
     with pytest.raises(CheckpointError, match=r"version 99.*upgrade"):
         laya_jax.load(small_folder)
+
+
+def test_a_calibration_from_before_an_edit_is_saved_with_a_warning(new_agent, tmp_path):
+    agent = new_agent()
+    agent.save_calibration(tmp_path / "calibration.json")
+    agent.load_calibration(tmp_path / "calibration.json")
+    agent.save(tmp_path / "unedited")
+    agent.model.scorer.hidden.kernel[...] *= 2
+    with pytest.warns(LayaWarning, match="other weights.*saved as that model's own"):
+        agent.save(tmp_path / "edited")
+
+
+def test_conversion_keeps_a_models_questions(small_folder, tmp_path):
+    (small_folder / "questions.json").write_text(json.dumps(SAFE))
+    read_checkpoint(small_folder).save(tmp_path / "converted", "flax")
+    assert json.loads((tmp_path / "converted/questions.json").read_text()) == SAFE
