@@ -1,8 +1,9 @@
 """Running an export and its model on the same texts."""
 
+import contextlib
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,6 +35,16 @@ def in_passing(model: StrPath | Checkpoint, **options: Any) -> Agent:
         return Agent(model, "cpu", dtype="float32", **options)
 
 
+@contextlib.contextmanager
+def _asking(questions: Questions) -> Iterator[None]:
+    """That a user's calibration does not cover the built-in questions is no news."""
+    with warnings.catch_warnings():
+        if questions is samples.QUESTIONS:
+            uncovered = "question .* was calibrated|the guarantees were"
+            warnings.filterwarnings("ignore", uncovered, LayaWarning)
+        yield
+
+
 class Trial(NamedTuple):
     name: str  # Of the texts.
     states: list[object]
@@ -59,13 +70,17 @@ class Trial(NamedTuple):
         if not (states and questions):
             lack = "no question is given" if states else f"there is no text in {name}"
             raise DataError(f"the export cannot be checked: {lack}")
-        with in_passing(source) as model, waiting_for("running the model"):
+        with in_passing(source) as model, _asking(questions), waiting_for("running the model"):
             return cls(name, states, questions, model.logits(states, questions))
 
     def changes(self, folder: Path) -> Changes:
-        with Agent(folder, "cpu") as exported, waiting_for("running the export"):
+        with (
+            Agent(folder, "cpu") as exported,
+            _asking(self.questions),
+            waiting_for("running the export"),
+        ):
             dtype, found = exported.backend.dtype, exported.logits(self.states, self.questions)
-        changes = compare(self.expected, found, draws=0).changes
+            changes = compare(self.expected, found, draws=0).changes
         assert changes  # The two runs have the same rows.
         if dtype == "float32" and changes.largest > FLOAT32_TOLERANCE:
             raise ExportError(

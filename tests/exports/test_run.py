@@ -116,3 +116,13 @@ def test_an_export_is_not_exported_again(exports, tmp_path):
     with pytest.raises(UnsupportedError, match="checkpoint that it was made from"):
         laya_jax.export(laya_jax.load(exports()), tmp_path / "out")
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.filterwarnings("error::laya_jax.errors.LayaWarning")
+def test_a_calibration_is_not_blamed_for_the_built_in_questions(tmp_path):
+    agent = laya_jax.load(FIXTURES / "flax_v2")
+    rows = laya_jax.Logits.from_logits([[1, 0, 0, 0, 0]] * 40, [0] * 40, question_ids="mine")
+    agent.load_calibration(laya_jax.calibrate(rows, method="none", coverage=0.9))
+    laya_jax.export(agent, tmp_path / "quiet", check=["a"])
+    with pytest.warns(laya_jax.LayaWarning, match="do not cover it"):
+        laya_jax.export(agent, tmp_path / "asked", check=["a"], questions=dict(samples.QUESTIONS))
