@@ -10,17 +10,21 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _HOOKS = "there are no hooks; wrap the call in a function of your own"
 _BACKENDS = "every step is compiled already; choose with load(kernels=..., dtype=...)"
+_ONNX = "write the graph with export(agent, folder), and run it with load(folder)"
+_REASONS = "read the decision's 'reason' and 'detection'"
 _ARGUMENTS = {
     **dict.fromkeys(("hooks", "on_predict_start", "on_predict_end"), _HOOKS),
     **dict.fromkeys(("hooks_raise", "hooks_timeout", "hooks_concurrent"), _HOOKS),
-    **dict.fromkeys(("fast", "compile", "backend", "onnx_path"), _BACKENDS),
+    **dict.fromkeys(("fast", "compile", "backend"), _BACKENDS),
     **dict.fromkeys(("compile_mode", "compile_warmup", "compile_cache"), _BACKENDS),
-    **dict.fromkeys(("explain", "diagnostics"), "read the decision's 'reason' and 'detection'"),
+    "onnx_path": _ONNX,
+    "diagnostics": _REASONS,
+    "explain": f"for the words behind an answer, use agent.explain; for a route, {_REASONS}",
 }
 _NAMES = {
     **dict.fromkeys(("Hook", "BaseHook", "AsyncHook", "PredictHook", "PredictContext"), _HOOKS),
     **dict.fromkeys(("hooks", "add_hook", "remove_hook", "hooks_installed"), _HOOKS),
-    **dict.fromkeys(("accelerate", "deaccelerate", "set_backend", "ONNXAgent"), _BACKENDS),
+    **dict.fromkeys(("accelerate", "deaccelerate", "set_backend"), _BACKENDS),
     **dict.fromkeys(("dtype", "dtype_for"), "read agent.backend.dtype"),
     **dict.fromkeys(("temperature_raw", "temperature_by_options_raw"), "read agent.cfg"),
     **dict.fromkeys(("email_state", "clean_email_body"), "pass a dict of subject and body"),
@@ -30,6 +34,7 @@ _NAMES = {
         ("integrations", "LayaRouter", "LayaGuardrail", "LayaDecision"),
         "call predict from the chain",
     ),
+    "ONNXAgent": _ONNX,
     "OptionStabilityHook": "use evaluate(option_orders=...)",
     "RLAgent": "use Agent",
     "finetune": "use laya_jax.train(model, data, out=...)",

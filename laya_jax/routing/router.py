@@ -18,6 +18,7 @@ from laya_jax.inference.requests import (
     until_failure,
 )
 from laya_jax.inference.results import Result
+from laya_jax.inspection.pooling import Layers, Pooling
 from laya_jax.prompt.prompts import HeadMaxLen
 from laya_jax.prompt.questions import Questions, parse_questions
 from laya_jax.prompt.states import parse_state, parse_states
@@ -293,16 +294,23 @@ class Router:
     decide = schemas.decide
     decide_batch = schemas.decide_batch
 
-    def embed(self, texts: Sequence[str], max_length: int = 512) -> Any:
+    def embed(
+        self,
+        texts: Sequence[str],
+        max_length: int = 512,
+        *,
+        layer: Layers = None,
+        pooling: Pooling = "mean",
+    ) -> Any:
         """Embed texts with the default checkpoint, so that all vectors are comparable.
 
         Args:
-            texts, max_length: As for `Agent.embed`.
+            texts, max_length, layer, pooling: As for `Agent.embed`.
 
         Returns:
-            A float32 array [texts, width].
+            A float32 array [texts, width], or for several layers [texts, layers, width].
         """
-        return self.load(self.default).embed(texts, max_length)
+        return self.load(self.default).embed(texts, max_length, layer=layer, pooling=pooling)
 
     def resolve(self, name: object) -> str:
         """Find a model's own name.

@@ -17,6 +17,10 @@ def test_what_upstream_has_and_we_lack_says_what_to_use(agent):
         agent.accelerate()
     with pytest.raises(AttributeError, match="option_orders"):
         _ = laya_jax.OptionStabilityHook
+    with pytest.raises(AttributeError, match=r"export\(agent"):
+        _ = laya_jax.ONNXAgent
+    with pytest.raises(UnsupportedError, match=r"agent\.explain"):
+        agent.predict("a", NOUL, explain=True)
     assert agent.predict("a", NOUL, hooks=None) == agent.predict("a", NOUL)
 
 

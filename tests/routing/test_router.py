@@ -132,3 +132,9 @@ def test_a_language_that_is_no_code_is_pointed_out(router, argument):
         assert "not a language code" in router.route(ENGLISH, **{argument: "englsh"}).reason
     with pytest.warns(LayaWarning, match="no language's own temperatures"):
         router.load("english").predict(GERMAN, NOUL, lang="german")
+
+
+def test_it_embeds_as_its_default_agent_does(router):
+    options = {"layer": [0, 1], "pooling": "cls"}
+    own = router.load(router.default).embed([ENGLISH], **options)
+    assert router.embed([ENGLISH], **options).tolist() == own.tolist()
