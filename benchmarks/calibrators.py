@@ -1,6 +1,6 @@
 """`calibrate` beside the calibrators of scikit-learn and probmetrics, by held-out NLL.
 
-python -m benchmarks.calibrators ../shared/recorded --out benchmarks/results/calibrators.json
+python -m benchmarks.calibrators RECORDED --out benchmarks/results/calibrators.json
 
 The folder holds probabilities that were recorded from the published models, with their labels.
 """

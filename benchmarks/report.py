@@ -58,7 +58,7 @@ class Report:
 
     def compiling(self, values: dict[str, Any]) -> str:
         seconds = values["seconds"]
-        loading = f"`warmup()` then loads them all from disk in {values['warmup_s']:.1f} s."
+        loading = f"`warmup()` then loads and runs each, all in {values['warmup_s']:.1f} s."
         return f"{table(['Bucket', *seconds], [['Compile, s', *seconds.values()]])}\n\n{loading}"
 
     def latency(self, comparisons: dict[str, Any]) -> str:
