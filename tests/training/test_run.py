@@ -91,28 +91,29 @@ def test_an_interrupted_run_ends_as_an_unbroken_one(train, tmp_path):
 @pytest.mark.slow
 def test_a_run_killed_on_a_mesh_resumes_to_the_result_of_one_device(rows, tmp_path):
     (tmp_path / "rows.json").write_text(json.dumps(rows))
-    settings = {"epochs": 30, "batch_size": 30, "holdout": 0, "loss": "soft-ce", "dropout": 0}
-    command = [sys.executable, "-m", "laya_jax.cli", "train", tmp_path / "rows.json", "--json"]
-    command += ["-m", "scratch", "--width", "64", "--layers", "1", "--out", tmp_path / "out"]
-    command += [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
-    command += ["--devices=2", "--save-seconds=0.1", "--token-budget=128"]
+    # A mesh rounds differently, which can tip a ReLU over and part the two curves for good.
+    smooth = "import jax, runpy; jax.nn.relu = jax.nn.gelu; "
+    smooth += "runpy.run_module('laya_jax.cli', run_name='__main__')"
+    command = [sys.executable, "-c", smooth, "train", tmp_path / "rows.json", "--json"]
+    command += ["-m", "scratch", "--width=64", "--layers=1", "--epochs=30", "--batch-size=30"]
+    command += ["--holdout=0", "--loss=soft-ce", "--dropout=0"]
+    on_mesh = ["--out", tmp_path / "out", "--devices=2", "--save-seconds=0.1", "--token-budget=128"]
     options = {
         "cwd": ROOT,
         "env": os.environ | {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"},
     }
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, **options) as first:
+    with subprocess.Popen(command + on_mesh, stdout=subprocess.DEVNULL, **options) as first:
         while not (tmp_path / "out.unfinished/state.safetensors").exists():
             with pytest.raises(subprocess.TimeoutExpired):
                 first.wait(0.02)
         first.send_signal(signal.SIGKILL)
-    sizes = laya_jax.Scratch(width=64, layers=1)
     resumed, plain = (
-        laya_jax.train(sizes, rows, out=tmp_path / name, device="cpu", **settings)
+        json.loads(subprocess.check_output([*command, "--out", tmp_path / name], **options))
         for name in ("out", "plain")
     )
-    assert any("resumed after" in note for note in resumed.notes)
-    assert resumed.losses == pytest.approx(plain.losses, abs=2e-3)
-    assert plain.losses[-1] < 0.1
+    assert any("resumed after" in note for note in resumed["notes"])
+    assert resumed["losses"] == pytest.approx(plain["losses"], abs=1e-4)
+    assert plain["losses"][-1] < 0.1
 
 
 def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_weights(
