@@ -1,25 +1,19 @@
 """The encoder MLP's gate and up projections, fused with the GeGLU that joins them."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from laya_jax.kernels import hadamard, int8
 from laya_jax.kernels.int8 import Operand, Quantised
-from laya_jax.kernels.matmul import Finish, Tiles, project_tokens
+from laya_jax.kernels.matmul import Finish, matmul
+from laya_jax.kernels.tiles import Tiles, choose_tiles
 from laya_jax.kernels.weights import Affine, Product, apply_linear, apply_narrow
 
-# By the least number of tokens. Tuned on an H100 with 1,024 inputs and twice 2,624 outputs.
-# Entries between the sizes that were timed follow from their tile counts.
 TILES = {
-    64: Tiles(64, 64),
-    128: Tiles(128, 64),
-    192: Tiles(192, 64),
-    256: Tiles(128, 128, cooperative=2),
-    512: Tiles(128, 192, cooperative=2),
-    768: Tiles(128, 256, cooperative=2),
-    1024: Tiles(128, 128, ping_pong=2, cluster=2),
+    0: Tiles(128, 128, ping_pong=2, cluster=2),
     4096: Tiles(128, 192, ping_pong=2, cluster=2),
 }
 # A minimax fit of log2(Φ(-t)) on [0, 6], highest power first.
@@ -45,8 +39,9 @@ def narrow(x: jax.Array, gate_up: Affine) -> jax.Array:
 
 def pallas(x: Operand, gate_up: Affine, *, cores: int) -> Operand:
     def projected(finish: Finish) -> jax.Array:
-        options = {"name": "project_geglu", "cores": cores, "halves": 2}
-        return project_tokens(x, gate_up, TILES, epilogue=lambda _: finish, **options)
+        tiles = choose_tiles(x, gate_up, cores, TILES, unit=64)
+        options: Any = {"name": "project_geglu", "tiles": tiles, "cores": cores, "halves": 2}
+        return matmul(x, gate_up, epilogue=lambda _: finish, **options)[0]
 
     if not isinstance(x, Quantised):
         return projected(lambda _, gate, up: gelu(gate) * up)

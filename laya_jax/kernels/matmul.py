@@ -6,8 +6,9 @@ multiply them, pass the product through an epilogue while it is still in registe
 
 import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -20,43 +21,8 @@ from jax.typing import DTypeLike
 from laya_jax.kernels import int8, mosaic
 from laya_jax.kernels.int8 import Operand, Quantised
 from laya_jax.kernels.mosaic import WGMMA_ROWS, Ref, Span
+from laya_jax.kernels.tiles import Tiles
 from laya_jax.kernels.weights import Affine, as_ref
-
-STEP_BYTES = 128  # One stage holds this much of each row: the widest swizzle.
-_SHARED_MEMORY_BYTES = 226 * 1024
-_MAX_STAGES = 12
-
-
-@dataclasses.dataclass(frozen=True)
-class Tiles:
-    """A block computes `rows` by `columns` of the product at a time."""
-
-    rows: int
-    columns: int
-    cooperative: int = 1  # Warpgroups that share one tile, each taking some of its rows.
-    ping_pong: int = 1  # Sets of partners that alternate, so that one stores while one multiplies.
-    cluster: int = 1  # Blocks on neighbouring rows that share each load of the weights.
-    splits: int = 1  # Parts of the summed axis. Each gets its own block and its own output.
-
-    @property
-    def warpgroups(self) -> int:
-        return self.cooperative * self.ping_pong
-
-    def stages(self, steps: int, reserved_bytes: int) -> int:
-        """As many stages as shared memory holds."""
-        stage_bytes = STEP_BYTES * (self.rows + self.columns)
-        most = min(_MAX_STAGES, (_SHARED_MEMORY_BYTES - reserved_bytes) // stage_bytes)
-        return max(2, min(steps, most))
-
-
-def choose_tiles(table: Mapping[int, Tiles], rows: int, columns: int, steps: int) -> Tiles:
-    """The entry of `table` for the most rows, up to `rows`, whose tiles fit the product."""
-    for min_rows, tiles in sorted(table.items(), reverse=True):
-        fits = rows % (tiles.rows * tiles.cluster) == 0 and tiles.columns <= columns
-        if min_rows <= rows and fits and tiles.splits <= steps:
-            return tiles
-    return Tiles(64, 64)
-
 
 # epilogue(rows, *extras) prepares for 64 rows and returns finish(columns, *products).
 Finish = Callable[..., jax.Array]
@@ -96,7 +62,12 @@ class _Schedule:
     @property
     def stride(self) -> int:
         """How much of the summed axis a step takes."""
-        return STEP_BYTES // self.dtype.itemsize
+        return self.tiles.step_bytes // self.dtype.itemsize
+
+    @property
+    def all_steps(self) -> int:
+        """The last may overhang the operands, and then reads zeros."""
+        return pl.cdiv(self.depth, self.stride)
 
     @property
     def width(self) -> int:
@@ -105,7 +76,7 @@ class _Schedule:
     @property
     def chunk(self) -> int:
         """Columns that are finished and stored together."""
-        return 32 if self.width % 64 else 64
+        return math.gcd(self.width, 64)
 
     @property
     def tile_count(self) -> int:
@@ -128,7 +99,7 @@ class _Schedule:
 
     def steps(self) -> tuple[Index, Index]:
         """This block's first step along the summed axis, and how many it takes."""
-        total, splits = self.depth // self.stride, self.tiles.splits
+        total, splits = self.all_steps, self.tiles.splits
         if splits == 1:
             return 0, total
         first = lax.div(self.split() * total, splits)
@@ -147,20 +118,6 @@ class _Schedule:
         return row, jnp.minimum(owned, self.columns - self.width), owned
 
 
-def tiles_for(x: Operand, linear: Affine, table: Mapping[int, Tiles]) -> Tiles:
-    """The tiles that `table` has for so many tokens."""
-    row_bytes = x.shape[-1] * (1 if isinstance(x, Quantised) else x.dtype.itemsize)
-    tokens, columns = math.prod(x.shape[:-1]), linear.weight.shape[0]
-    return choose_tiles(table, tokens, columns, row_bytes // STEP_BYTES)
-
-
-def project_tokens(
-    x: Operand, linear: Affine, table: Mapping[int, Tiles], **options: Any
-) -> jax.Array:
-    """`matmul` in x's type, for a table of tiles that split no sum."""
-    return matmul(x, linear, tiles=tiles_for(x, linear, table), out_dtype=x.dtype, **options)[0]
-
-
 def matmul(
     x: Operand,
     linear: Affine,
@@ -168,12 +125,16 @@ def matmul(
     name: str,
     tiles: Tiles,
     cores: int,
-    out_dtype: DTypeLike,
+    out_dtype: DTypeLike | None = None,
     epilogue: Epilogue | None = None,
     extras: tuple[jax.Array, ...] = (),
     halves: int = 1,
 ) -> jax.Array:
-    """`epilogue(x @ weight.T + bias)` for x of [..., K], as [splits, ..., N] to be summed."""
+    """`epilogue(x @ weight.T + bias)` for x of [..., K], as [splits, ..., N] to be summed.
+
+    By default, it is in x's type.
+    """
+    out_dtype = x.dtype if out_dtype is None else out_dtype
     if isinstance(x, Quantised):
         quantised = int8.weight_of(linear)
         tokens, weight = x.values, quantised.values
@@ -222,7 +183,7 @@ def matmul(
 def _scratch_types(schedule: _Schedule, out_dtype: DTypeLike) -> _Scratch:
     tiles, dtype = schedule.tiles, schedule.dtype
     out_bytes = tiles.warpgroups * 2 * WGMMA_ROWS * schedule.chunk * jnp.dtype(out_dtype).itemsize
-    stages = tiles.stages(pl.cdiv(schedule.depth // schedule.stride, tiles.splits), out_bytes)
+    stages = tiles.stages(pl.cdiv(schedule.all_steps, tiles.splits), out_bytes)
     consumed: Any = plgpu.Barrier(num_arrivals=tiles.cooperative, num_barriers=stages)
     if tiles.cluster > 1:
         consumed = plgpu.ClusterBarrier(
@@ -296,12 +257,15 @@ def _consume(schedule: _Schedule, prepare: Epilogue, out_ref: Ref, scratch: _Scr
 
             return accumulator[...]
 
+        row, column, owned = schedule.corner(turn)
+        spans = [pl.ds(row + top + offset, WGMMA_ROWS) for offset in range(0, height, WGMMA_ROWS)]
+        finishes: Iterable[tuple[Span, Finish]] = ((rows, prepare(rows)) for rows in spans)
+        if tiles.ping_pong == 1:  # With no partner to hide the epilogue's loads, the product must.
+            finishes = list(finishes)
         sums = jnp.int32 if schedule.dtype == jnp.int8 else jnp.float32
         product = pl.run_scoped(multiply, plgpu.ACC((height, tiles.columns), sums))
         release((turn + 1) * steps - 1)
-        row, column, owned = schedule.corner(turn)
-        corner = (row + top, column, owned)
-        _store(schedule, product, corner, prepare, scratch.out.at[warpgroup], out_ref)
+        _store(schedule, product, finishes, (column, owned), scratch.out.at[warpgroup], out_ref)
 
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
@@ -309,18 +273,16 @@ def _consume(schedule: _Schedule, prepare: Epilogue, out_ref: Ref, scratch: _Scr
 def _store(
     schedule: _Schedule,
     product: jax.Array,
-    corner: tuple[Index, Index, Index],
-    prepare: Epilogue,
+    finishes: Iterable[tuple[Span, Finish]],
+    columns: tuple[Index, Index],
     buffers: Ref,
     out_ref: Ref,
 ) -> None:
     """Finish and store a product in chunks, through two buffers that take turns."""
-    (row, column, owned), width, chunk = corner, schedule.width, schedule.chunk
+    (column, owned), width, chunk = columns, schedule.width, schedule.chunk
     drain = functools.partial(plgpu.wait_smem_to_gmem, 0, wait_read_only=True)
 
-    def finished(top: int) -> Iterator[tuple[Span, int, jax.Array]]:
-        rows = pl.ds(row + top, WGMMA_ROWS)
-        finish = prepare(rows)
+    def finished(top: int, rows: Span, finish: Finish) -> Iterator[tuple[Span, int, jax.Array]]:
         for left in range(0, width, chunk):
             starts = range(left, schedule.tiles.columns, width)
             halves = [product[top : top + WGMMA_ROWS, start : start + chunk] for start in starts]
@@ -328,7 +290,8 @@ def _store(
 
     # No load moves past a store's barrier, so 64 rows are all finished before any is stored.
     tops = range(0, product.shape[0], WGMMA_ROWS)
-    chunks = (each for top in tops for each in list(finished(top)))
+    bands = (list(finished(top, *own)) for top, own in zip(tops, finishes, strict=True))
+    chunks = itertools.chain.from_iterable(bands)
     for index, (rows, left, value) in enumerate(chunks):
         buffer = buffers.at[index % 2]
         if index != 1:

@@ -17,23 +17,12 @@ import jax.numpy as jnp
 from laya_jax.kernels import mosaic
 from laya_jax.kernels.derivatives import differentiable
 from laya_jax.kernels.int8 import Operand
-from laya_jax.kernels.matmul import Finish, Tiles, matmul, tiles_for
+from laya_jax.kernels.matmul import Finish, matmul
 from laya_jax.kernels.mosaic import Ref, Span
+from laya_jax.kernels.tiles import Tiles, choose_tiles
 from laya_jax.kernels.weights import Affine, Product, apply_linear
 
-# By the least number of tokens. Tuned on an H100 with 1,024 outputs.
-# Entries between the sizes that were timed follow from their tile counts.
-TILES = {
-    64: Tiles(64, 32, splits=4),
-    128: Tiles(64, 32, splits=2),
-    192: Tiles(64, 64, splits=2),
-    320: Tiles(64, 64),
-    512: Tiles(128, 64, cooperative=2, splits=2),
-    640: Tiles(64, 128),
-    1536: Tiles(128, 128, cooperative=2),
-    3072: Tiles(128, 128, ping_pong=2, cluster=2),
-    8192: Tiles(128, 128, ping_pong=2),
-}
+TILES = {0: Tiles(128, 128, ping_pong=2, cluster=2), 8192: Tiles(128, 128, ping_pong=2)}
 # A pretrained stream passes 28,000, and float16 ends at 65,504. In sixteens it ends at a million.
 _NARROW_UNIT = 16
 
@@ -76,7 +65,7 @@ def add_reference(
 
 def add_pallas(stream: Residual, x: Operand, linear: Affine, *, cores: int) -> Residual:
     """Differentiable as it stands, since the form of its result depends on the tiles."""
-    tiles = tiles_for(x, linear, TILES)
+    tiles = choose_tiles(x, linear, cores, TILES, may_split=True)
     if tiles.ping_pong > 1:  # One warpgroup's reads of the stream hide behind the other's products.
         fused = functools.partial(_fused_pallas, tiles=tiles, cores=cores)
         narrows = x.dtype == jnp.float16 and len(stream.summed) > 1

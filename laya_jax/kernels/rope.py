@@ -8,9 +8,10 @@ import numpy as np
 
 from laya_jax.kernels import mosaic
 from laya_jax.kernels.int8 import Operand, Quantised
-from laya_jax.kernels.matmul import Finish, Tiles, project_tokens
+from laya_jax.kernels.matmul import Finish, matmul
 from laya_jax.kernels.mosaic import Ref, Span
 from laya_jax.kernels.project import TILES
+from laya_jax.kernels.tiles import Tiles, choose_tiles
 from laya_jax.kernels.weights import Affine, Product, apply_linear, apply_narrow, as_array
 
 # Scales and angles need registers too, so eight-bit sums are given fewer.
@@ -70,10 +71,10 @@ def pallas(x: Operand, qkv: Affine, rotation: Rotation, *, cores: int) -> jax.Ar
         )
 
     tables = tuple(table.reshape(-1, table.shape[-1]) for table in rotation)
-    tiles = INT8_TILES if isinstance(x, Quantised) else TILES
-    return project_tokens(
-        x, qkv, tiles, name="project_rope", cores=cores, epilogue=rotate, extras=tables
-    )
+    tiles = choose_tiles(x, qkv, cores, INT8_TILES if isinstance(x, Quantised) else TILES, unit=64)
+    return matmul(
+        x, qkv, name="project_rope", tiles=tiles, cores=cores, epilogue=rotate, extras=tables
+    )[0]
 
 
 def _rotate(heads: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:

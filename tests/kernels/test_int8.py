@@ -9,9 +9,10 @@ import pytest
 
 from laya_jax import ArgumentError
 from laya_jax.kernels import geglu, hadamard, int8, project, residual, rope
-from laya_jax.kernels.matmul import Tiles, matmul
+from laya_jax.kernels.matmul import matmul
 from laya_jax.kernels.residual import Residual
 from laya_jax.kernels.rope import Rotation
+from laya_jax.kernels.tiles import SHAPES, Tiles
 from laya_jax.kernels.weights import Affine, Stacked
 from tests.support.arrays import assert_close, f64, linear, normal, product
 from tests.support.backends import running
@@ -20,7 +21,8 @@ from tests.support.pallas import pallas_running
 IN_USE = dict.fromkeys(
     (tiles, halves)
     for table, halves in ((rope.INT8_TILES, 1), (geglu.TILES, 2), (residual.TILES, 1))
-    for tiles in table.values()
+    for tiles in (*SHAPES, *table.values())
+    if halves == 1 or tiles.columns % 64 == 0
 )
 
 
@@ -108,7 +110,7 @@ def test_every_tiling_in_use(tiles, halves):
 
 
 def test_each_projection_is_its_float_form_on_the_restored_operands(backend, monkeypatch):
-    monkeypatch.setattr(residual, "TILES", {64: Tiles(64, 64, ping_pong=2)})
+    monkeypatch.setattr(residual, "choose_tiles", lambda *_, **__: Tiles(64, 64, ping_pong=2))
     x = int8.reference(normal(1, 64, 128, dtype="float16"))
     rotation, stream = Rotation.at(jnp.arange(64)[None], 64, 10_000), Residual(normal(1, 64, 384))
     weights = int8.reference(linear(384, 128, "float16").weight)

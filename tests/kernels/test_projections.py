@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from laya_jax.kernels import geglu, residual
-from laya_jax.kernels.matmul import Tiles
 from laya_jax.kernels.residual import Residual
 from laya_jax.kernels.rope import Rotation
+from laya_jax.kernels.tiles import Tiles
 from laya_jax.kernels.weights import Affine, Stacked
 from tests.support.arrays import assert_close, f64, linear, normal, product
 
@@ -67,7 +67,7 @@ def test_the_stream_keeps_float32_precision_past_float16s_range(backend, width, 
 
 @pytest.mark.parametrize("lines", [1, 3])
 def test_adding_within_the_projection(backend, monkeypatch, lines):
-    monkeypatch.setattr(residual, "TILES", {64: Tiles(128, 128, ping_pong=2)})
+    monkeypatch.setattr(residual, "choose_tiles", lambda *_, **__: Tiles(128, 128, ping_pong=2))
     total, x = normal(lines, 128, 128), normal(lines, 128, 64, dtype=backend.dtype)
     weights = linear(128, 64, backend.dtype, bias=True)
     stream = backend.ops.project_add(Residual(total), x, weights)
