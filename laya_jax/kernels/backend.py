@@ -14,7 +14,7 @@ from laya_jax.kernels import geglu, int8, lora, norm, project, residual, rope, t
 from laya_jax.kernels.attention import cudnn, hopper, splash, xla
 from laya_jax.kernels.derivatives import differentiable
 from laya_jax.kernels.mosaic import WGMMA_ROWS
-from laya_jax.kernels.weights import UNTUNED, apply_linear, apply_narrow, apply_on_cpu
+from laya_jax.kernels.weights import UNTUNED, Affine, apply_linear, apply_narrow, apply_on_cpu
 
 _OLDEST_PALLAS_JAX = (0, 11, 2)
 _AMPERE = 8
@@ -137,7 +137,11 @@ def _cudnn_ops(backend: Backend) -> Ops:
     if backend.dtype == "int8":
         return ops
     narrow_geglu = differentiable(geglu.narrow, plain.project_geglu)
-    return ops._replace(project_rope=rope.narrow, project_geglu=narrow_geglu)
+
+    def project_rope(x: jax.Array, qkv: Affine, rotation: rope.Rotation) -> jax.Array:
+        return (plain.project_rope if cudnn.is_short(x) else rope.narrow)(x, qkv, rotation)
+
+    return ops._replace(project_rope=project_rope, project_geglu=narrow_geglu)
 
 
 def _pallas_ops(backend: Backend) -> Ops:

@@ -4,7 +4,7 @@ It has no two-sided window, and no packed rows before Hopper, so it is given the
 """
 
 import functools
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -20,9 +20,17 @@ from laya_jax.kernels.attention.xla import reference
 from laya_jax.kernels.weights import UNTUNED
 
 WIDEST_HEAD = 128
+_FEW_TOKENS = 128
+
+
+def is_short(x: jax.Array) -> bool:
+    """Whether there are so few tokens that XLA's kernels are done before cuDNN's has launched."""
+    return x.shape[0] * x.shape[1] <= _FEW_TOKENS
 
 
 def attention(qkv: jax.Array, mask: AttentionMask, *, heads: int) -> jax.Array:
+    if is_short(qkv):
+        return _banded(functools.partial(_attend, implementation="xla"), qkv, mask, heads)
     # JAX's own rule for `vmap` takes the mask to have an entry for each head.
     return _banded(sequential_vmap(_attend), qkv, mask, heads)
 
@@ -39,10 +47,10 @@ def _banded(attend: Any, qkv: jax.Array, mask: AttentionMask, heads: int) -> jax
     return out.reshape(*qkv.shape[:2], -1)
 
 
-def _attend(operands: Heads) -> jax.Array:
+def _attend(operands: Heads, implementation: Literal["cudnn", "xla"] = "cudnn") -> jax.Array:
     q, k, v, queries, keys = operands
     mask = queries.sees(keys)[:, None]
-    return jax.nn.dot_product_attention(q, k, v, mask=mask, implementation="cudnn")
+    return jax.nn.dot_product_attention(q, k, v, mask=mask, implementation=implementation)
 
 
 @functools.cache
