@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from laya_jax.model.batch import buffer_width
@@ -10,6 +10,8 @@ from laya_jax.model.batch import buffer_width
 LENGTHS = (64, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096, 8192)
 # Four to each doubling, for a CPU, which pays for padding in full.
 FINE_LENGTHS = (32, 48, *(n << shift for shift in range(7) for n in (64, 80, 96, 112)), 8192)
+# Where rows share one line, five or ten questions about a text often fall between those.
+_PACKED_LENGTHS = tuple(sorted((*LENGTHS, 1536, 3072)))
 _GENERAL_LENGTHS = (512, 1024, 2048, 4096, 8192)
 # From this size on, a further step costs less than the padding of a bucket that is not this full.
 _SPLIT_TOKENS, _SNUG = 8192, 0.85
@@ -97,6 +99,12 @@ class Ladder:
     def buckets(self) -> tuple[Bucket, ...]:
         return self.batched + self.long
 
+    @functools.cached_property
+    def smallest_for(self) -> Callable[[Size], Bucket]:
+        """Gives the first bucket that holds a row, and remembers it for the next lone request."""
+        buckets = self.buckets
+        return functools.cache(lambda size: next(each for each in buckets if holds(each, size)))
+
     def usable_for(self, size: Size) -> list[Bucket]:
         """The buckets that hold a row, and go past the token budget only if it must."""
         if holds(self.batched[-1], size):
@@ -125,8 +133,10 @@ def default_ladder(
     usual = next(length for length in LENGTHS if length >= max(512, max_len))
     # A CPU's matrix products are at full speed on one line, where a GPU needs many.
     budget = token_budget or (usual if platform == "cpu" else 16_384)
-    lengths = FINE_LENGTHS if platform == "cpu" and not waits else LENGTHS
-    return Ladder(LENGTHS[-1] if skips_masked_blocks else usual, budget, devices, lengths)
+    if skips_masked_blocks:
+        return Ladder(LENGTHS[-1], budget, devices, _PACKED_LENGTHS)
+    is_fine = platform == "cpu" and not waits
+    return Ladder(usual, budget, devices, FINE_LENGTHS if is_fine else LENGTHS)
 
 
 def pack(sizes: Sizes, bucket: Bucket) -> list[list[int]]:
@@ -166,11 +176,10 @@ def best_bucket(sizes: Sizes, ladder: Ladder, *, may_split: bool = False) -> Buc
 
     With `may_split`, rows that would leave much of a large bucket empty first fill a smaller one.
     """
-    full, oldest = ladder.batched[-1], sizes.oldest
-    tokens, count = sum(sizes.tokens), len(sizes.tokens)
+    full, oldest, count = ladder.batched[-1], sizes.oldest, len(sizes.tokens)
     if count == 1 or not holds(full, oldest):
-        return next(bucket for bucket in ladder.buckets if holds(bucket, oldest))
-    smaller = None
+        return ladder.smallest_for(oldest)
+    tokens, smaller = sum(sizes.tokens), None
     for bucket in ladder.batched:
         if not holds(bucket, oldest):
             continue

@@ -98,7 +98,8 @@ class Scheduler:
             self.executables.start(full)
         elif self.executables.compiles_aside:
             # One of an eighth the size is ready seconds sooner, and most of the way as quick.
-            for bucket in (full, ladder.batched[max(-4, -len(ladder.batched))]):
+            eighth = min(ladder.batched, key=lambda bucket: abs(8 * bucket.tokens - full.tokens))
+            for bucket in (full, eighth):
                 self.executables.start(bucket)
         if not self._on_cpu:  # There the first bucket depends on the work.
             self.executables.start(ladder.general_for(Size(1, 1)), is_urgent=True)

@@ -67,7 +67,7 @@ def test_the_smallest_bucket_is_chosen(sizes, bucket):
     assert best_bucket(as_columns(sizes), LADDERS["pallas"]) == Bucket(*bucket)
 
 
-@pytest.mark.parametrize(("rows", "bucket"), [(17, (1, 8192)), (30, (2, 8192)), (5, (1, 4096))])
+@pytest.mark.parametrize(("rows", "bucket"), [(17, (1, 8192)), (30, (2, 8192)), (5, (1, 3072))])
 def test_rows_that_would_leave_much_of_a_large_bucket_empty_take_two_steps(rows, bucket):
     sizes = as_columns([(512, 3)] * rows)
     assert best_bucket(sizes, LADDERS["pallas"], may_split=True) == Bucket(*bucket)
