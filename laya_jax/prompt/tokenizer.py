@@ -1,6 +1,5 @@
 """Turning texts into token ids, quickly and in bounded memory."""
 
-import array
 import bisect
 import functools
 import itertools
@@ -20,7 +19,8 @@ BATCH_CHARS = 4 * PIECE_CHARS
 _BATCH_TEXTS = 256
 # A single space between two words starts a new token in byte-level and Metaspace tokenizers alike.
 _WORD_GAP = re.compile(r"(?<=\w) (?=\w)")
-_SHARED_CHARS = 1024  # One text is spread over the library's threads in pieces of this size.
+# One text is spread over the library's threads in parts of this size, so many at a time.
+_SHARED_CHARS, _PARTS_AT_ONCE = 1024, 16
 _REMEMBERED, _RECURRING_CHARS = 20_000, 1000
 _IDS = operator.attrgetter("ids")
 
@@ -81,13 +81,11 @@ class Tokenizer:
             return itertools.chain.from_iterable(halves)
         return map(_IDS, self.backend.encode_batch_fast(cleaned, add_special_tokens=False))
 
-    def encode_all(self, text: str) -> array.array:
-        """Every id of a text of any length, compactly."""
-        ids = array.array("i")
-        for piece in _pieces(text):
-            for found in self.encode_each(list(_pieces(piece, _SHARED_CHARS))):
-                ids.fromlist(found)
-        return ids
+    def encode_gradually(self, text: str) -> Iterator[list[int]]:
+        """Every id of a text of any length, in runs that are made only as they are drawn."""
+        parts = _pieces(text, _SHARED_CHARS)
+        while some := list(itertools.islice(parts, _PARTS_AT_ONCE)):
+            yield from self.encode_each(some)
 
     def decode(self, pieces: Sequence[list[int]]) -> list[str]:
         return self.backend.decode_batch(pieces, skip_special_tokens=False)

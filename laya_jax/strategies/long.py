@@ -1,6 +1,7 @@
 """Reading a long state in overlapping windows."""
 
 import array
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from laya_jax.prompt.questions import QuestionId
 from laya_jax.prompt.states import CheckedState, State
 from laya_jax.prompt.tokenizer import Tokenizer
 
-_WINDOWS_AT_ONCE = 20  # About a first chunk's worth.
+_WINDOWS_AT_ONCE = 18  # About a first chunk's worth.
 
 
 class SlidingWindow(NamedTuple):
@@ -55,24 +56,22 @@ def read(
     answer: Callable[[Iterable[CheckedState]], Iterator[Result]],
 ) -> Result:
     """All windows go through `answer` as one stream, and only the best answers are kept."""
-    ids = tokenizer.encode_all(state.text)
-    if len(ids) <= windows.fits_whole:
+    document = _Document(state.text, tokenizer)
+    if not document.is_longer_than(windows.fits_whole):
         (whole,) = answer([state])
         whole["usage"]["windows"] = 1
         return whole
 
-    starts = range(0, len(ids) - windows.window + windows.stride, windows.stride)
-    results = answer(_texts(ids, starts, windows.window, tokenizer))
+    ids, results = document.ids, answer(document.texts(windows))
     best: dict[QuestionId, Answer] = {}
     usage: Usage = {"input_tokens": 0, "output_tokens": 0}
     unread, cut = 0, dict[QuestionId, None]()
-    for index, (start, result) in enumerate(zip(starts, results, strict=True)):
+    for index, result in enumerate(results):
+        start = index * windows.stride
         end = min(start + windows.window, len(ids))
         for name, given in result["answers"].items():
             if name not in best or _strength(given) > _strength(best[name]):
-                given["window"] = Window(
-                    index=index, token_start=start, token_end=end, count=len(starts)
-                )
+                given["window"] = Window(index=index, token_start=start, token_end=end, count=0)
                 best[name] = given
         used = result["usage"]
         usage = used | {"input_tokens": usage["input_tokens"] + used["input_tokens"]}
@@ -84,15 +83,35 @@ def read(
     if best:
         usage["state_tokens"], usage["state_tokens_dropped"] = len(ids), unread
         usage["truncated"], usage["truncated_questions"] = unread > 0, list(cut)
-    usage["windows"] = len(starts)
+    usage["windows"] = index + 1
+    for given in best.values():
+        given["window"]["count"] = usage["windows"]
     return {"model": result["model"], "answers": best, "usage": usage}
 
 
-def _texts(ids: array.array, starts: range, size: int, tokenizer: Tokenizer) -> Iterator[str]:
-    """Each window is turned into text and read afresh, as upstream reads it."""
-    for first in range(0, len(starts), _WINDOWS_AT_ONCE):
-        some = starts[first : first + _WINDOWS_AT_ONCE]
-        yield from tokenizer.decode([ids[start : start + size].tolist() for start in some])
+class _Document:
+    """A text that is tokenised only as far as it is read, so that the device starts early."""
+
+    def __init__(self, text: str, tokenizer: Tokenizer) -> None:
+        self.ids = array.array("i")
+        self._tokenizer, self._coming = tokenizer, tokenizer.encode_gradually(text)
+
+    def is_longer_than(self, tokens: int) -> bool:
+        while len(self.ids) <= tokens and (more := next(self._coming, None)) is not None:
+            self.ids.fromlist(more)
+        return len(self.ids) > tokens
+
+    def texts(self, windows: SlidingWindow) -> Iterator[str]:
+        """Each window is turned into text and read afresh, as upstream reads it."""
+        some: list[list[int]] = []
+        for start in itertools.count(0, windows.stride):
+            is_last = not self.is_longer_than(start + windows.window)
+            some.append(self.ids[start : start + windows.window].tolist())
+            if is_last or len(some) == _WINDOWS_AT_ONCE:
+                yield from self._tokenizer.decode(some)
+                some = []
+            if is_last:
+                return
 
 
 def _strength(answer: Answer) -> float:
