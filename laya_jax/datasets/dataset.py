@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import hashlib
 import itertools
 import os
@@ -308,11 +309,14 @@ class _Reader:
         self._warnings: dict[str, None] = {}
         self._no_label: NoLabelError | None = None  # From a record that was skipped for it.
         self._count = 0
-        # For each row: its questions, its labels' codes, its place, and the rest of its `Example`.
+        # For each row: its questions, its labels' codes, its place, its text and all the rest.
         self._asked: list[QuestionSet | None] = []
         self._codes: list[tuple[int, ...]] = []
         self._locations: list[str] = []
-        self._rows: list[tuple[Any, ...]] = []
+        self._states: list[State] = []
+        self._rests: list[tuple[Any, ...]] = []
+        # Rows share equal tuples, since making many would bring on a full garbage collection.
+        self._shared_tuple = functools.cache(lambda values: values)
         # For the rows that have no questions: where each is, its label, and the cell after that.
         self._unasked: list[int] = []
         self._classes: list[Any] = []
@@ -376,17 +380,16 @@ class _Reader:
             if not codes or max(codes) <= MARKED:
                 return self._leave_out(location, "no label")
         self._asked.append(asked)
-        self._codes.append(codes)
+        self._codes.append(self._shared_tuple(codes))
         self._locations.append(location)
-        self._rows.append(
-            (
-                _state(roles.text.state(record, location), location),
-                _name(record[roles.language]) if roles.language else None,
-                _tags(record[roles.tags]) if roles.tags else (),
-                _name(record.get("model")) if "questions" in record else None,
-                tuple(_kept(field.of(record, location)) for field in kept) if kept else (),
-            )
+        self._states.append(_state(roles.text.state(record, location), location))
+        rest = (
+            _name(record[roles.language]) if roles.language else None,
+            _tags(record[roles.tags]) if roles.tags else (),
+            _name(record.get("model")) if "questions" in record else None,
+            tuple(_kept(field.of(record, location)) for field in kept) if kept else (),
         )
+        self._rests.append(rest if kept else self._shared_tuple(rest))
         return None
 
     def _find_roles(
@@ -433,7 +436,7 @@ class _Reader:
                 self._first_unasked = {
                     key: cell for key, cell in record.items() if key not in texts
                 }
-            self._unasked.append(len(self._rows))
+            self._unasked.append(len(self._states))
             self._classes.append(label)
             self._following.append(record[roles.after_label] if roles.after_label else None)
             return True
@@ -483,8 +486,10 @@ class _Reader:
         known: dict[Any, tuple[tuple[Question, ...], tuple[Target, ...], list[str]]] = {}
         examples, blanks = [], collections.Counter[str]()
         problems = self.labels.problems
-        rows = zip(self._asked, self._codes, self._locations, self._rows, strict=True)
-        for asked, codes, location, (state, language, tags, model, kept) in rows:
+        rows = zip(
+            self._asked, self._codes, self._locations, self._states, self._rests, strict=True
+        )
+        for asked, codes, location, state, (language, tags, model, kept) in rows:
             assert asked  # Each row has its questions by now.
             for code in codes if problems else ():
                 if code in problems:
