@@ -247,8 +247,8 @@ class Agent:
             >>> result["answers"]["team"]["choice"]
             'cards'
         """
-        prepared = self._prepare(questions, lang, max_len, head_max_len, min_confidence)
-        (answered,) = self.engine.run([(parse_state(state), prepared)])
+        engine, prepared = self._prepare(questions, lang, max_len, head_max_len, min_confidence)
+        (answered,) = engine.run([(parse_state(state), prepared)])
         return decode(*answered)[0]
 
     system_one = predict
@@ -291,9 +291,9 @@ class Agent:
             [False, True]
         """
         checked = list(check_states(given_states(states, text_column, questions)))
-        prepared = self._prepare(questions, lang, max_len, head_max_len, min_confidence)
+        engine, prepared = self._prepare(questions, lang, max_len, head_max_len, min_confidence)
         work = ((state, prepared) for state in checked)
-        results = self.engine.answer(work, batch_size, len(questions))
+        results = engine.answer(work, batch_size, len(questions))
         return list(tracked(results, "answering", "texts", len(checked)))
 
     def predict_stream(
@@ -324,10 +324,9 @@ class Agent:
             LayaError: As `predict_batch` does. A bad state raises after the results before it.
         """
         checked = check_states(given_states(states, text_column, questions))
-        prepared = self._prepare(questions, lang, max_len, head_max_len, min_confidence)
+        engine, prepared = self._prepare(questions, lang, max_len, head_max_len, min_confidence)
         work = ((state, prepared) for state in checked)
-        answer = self.engine.answer
-        results = until_failure(lambda good: answer(good, batch_size, len(questions)), work)
+        results = until_failure(lambda good: engine.answer(good, batch_size, len(questions)), work)
         return _unless_forked(results)
 
     def predict_frame(
@@ -368,10 +367,10 @@ class Agent:
             ['cards']
         """
         checked = list(check_states(frame_states(texts, text_column, questions)))
-        prepared = self._prepare(questions, lang, max_len, head_max_len, min_confidence)
+        engine, prepared = self._prepare(questions, lang, max_len, head_max_len, min_confidence)
         # With no texts, a blank one shows which columns there are.
         work = ((state, prepared) for state in checked or [""])
-        results = self.engine.answer(work, None, len(questions))
+        results = engine.answer(work, None, len(questions))
         shown = tracked(results, "answering", "texts", len(checked))
         return answers_frame(shown, texts, len(checked), probabilities)
 
@@ -423,7 +422,7 @@ class Agent:
         """
         if aggregate != "auto":
             raise ArgumentError(f"aggregate can only be 'auto', not {brief(aggregate)}")
-        engine, prepared = self.engine, self._prepare(questions, lang, None, None, None)
+        engine, prepared = self._prepare(questions, lang, None, None, None)
         windows = long.SlidingWindow.of(engine.builder.budget, prepared.prompts, window, stride)
         return long.read(
             parse_state(state),
@@ -651,8 +650,8 @@ class Agent:
         """
         tolerance = require_share("tolerance", tolerance)
         max_steps = require_count("max_steps", max_steps, MIN_EVALUATIONS)
-        prepared = self._prepare(questions, lang, max_len, head_max_len, min_confidence)
-        return explain(self.engine, parse_state(state), prepared, target, tolerance, max_steps)
+        engine, prepared = self._prepare(questions, lang, max_len, head_max_len, min_confidence)
+        return explain(engine, parse_state(state), prepared, target, tolerance, max_steps)
 
     def save(self, folder: StrPath, to: Format = "laya", *, overwrite: bool = False) -> None:
         """Write the model as it now is, with all of its calibration, as a checkpoint for `load`.
@@ -800,18 +799,7 @@ class Agent:
 
         Guarantees hold only for the weights that they were fitted on, so an edit suspends them.
         """
-        self._take_up_tables()
-        if self.engine.edit_id == self._calibrated_edit:
-            self._has_warned_of_edit = False
-            return self._calibration
-        served = invalidate(self._calibration, "weights")
-        if served != self._calibration and not self._has_warned_of_edit:
-            warn(
-                "the model was edited, so its abstention and prediction sets no longer apply",
-                CalibrationWarning,
-            )
-            self._has_warned_of_edit = True
-        return served
+        return self._calibration_of(self.engine)
 
     @property
     def source(self) -> Source:
@@ -1015,9 +1003,24 @@ class Agent:
         max_len: int | None,
         head_max_len: HeadMaxLen,
         min_confidence: MinConfidence | None,
-    ) -> PreparedQuestions:
-        prepared = self.engine.builder.prepare(questions, max_len, head_max_len)
-        return with_rules(prepared, self.calibration, lang, min_confidence)
+    ) -> tuple[Engine, PreparedQuestions]:
+        engine = self.engine
+        prepared = engine.builder.prepare(questions, max_len, head_max_len)
+        return engine, with_rules(prepared, self._calibration_of(engine), lang, min_confidence)
+
+    def _calibration_of(self, engine: Engine) -> Calibration:
+        self._take_up_tables()
+        if engine.edit_id == self._calibrated_edit:
+            self._has_warned_of_edit = False
+            return self._calibration
+        served = invalidate(self._calibration, "weights")
+        if served != self._calibration and not self._has_warned_of_edit:
+            warn(
+                "the model was edited, so its abstention and prediction sets no longer apply",
+                CalibrationWarning,
+            )
+            self._has_warned_of_edit = True
+        return served
 
     if not TYPE_CHECKING:
         __getattr__ = absent_attribute

@@ -30,10 +30,9 @@ class LRU(Generic[Key, Value]):
 
     def get(self, key: Key) -> Value | None:
         with self._lock:
-            if key not in self._values:
-                return None
-            self._values.move_to_end(key)
-            return self._values[key]
+            if (value := self._values.get(key)) is not None:
+                self._values.move_to_end(key)
+            return value
 
     def put(self, key: Key, value: Value) -> int:
         """Store `value` and return how many others were evicted to make room."""

@@ -139,13 +139,14 @@ def in_floats(outputs: Outputs, rules: Sequence[Rule]) -> DecodedRows:
     flat, actions = iter(outputs.logits.tolist()), outputs.vectors.tolist()
     for action_logits, rule in zip(actions, rules, strict=True):
         p = _float_softmax(list(itertools.islice(flat, rule.options)), rule.temperature)
-        top, entropy = max(p), -sum([share * math.log(share) for share in p if share > 0])
+        best, shown = p.index(max(p)), [round(share, DECIMALS) for share in p]
+        entropy = -sum([share * math.log(share) for share in p if share > 0])
         confidence = max(0.0, 1 - entropy / math.log(max(2, len(p))))
         figures.probabilities.extend(p)
-        figures.rounded.extend([round(share, DECIMALS) for share in p])
+        figures.rounded.extend(shown)
         figures.in_set.extend([False] * len(p))
-        figures.best.append(p.index(top))
-        figures.answer_confidences.append(round(top, DECIMALS))
+        figures.best.append(best)
+        figures.answer_confidences.append(shown[best])
         figures.confidences.append(round(confidence, DECIMALS))
         figures.act_probabilities.append(round(_float_softmax(action_logits)[0], DECIMALS))
     return figures

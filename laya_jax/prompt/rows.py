@@ -105,7 +105,8 @@ class RowBuilder:
         self, questions: tuple[Question, ...], max_len: int | None, head_max_len: HeadMaxLen
     ) -> PreparedQuestions:
         # Questions that are parsed again come as the same tuple, which the cache keeps alive.
-        key = id(questions), repr((max_len, head_max_len))
+        is_usual = max_len is None and head_max_len is None
+        key = id(questions), "" if is_usual else repr((max_len, head_max_len))
         if not (prepared := self._prepared.get(key)):
             budget = budget_for(questions, self.tokenizer, self.budget, max_len, head_max_len)
             prompts = [self.prompt(question, budget) for question in questions]

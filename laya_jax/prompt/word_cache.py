@@ -43,7 +43,10 @@ class WordCache:
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
         self._backend, self._model = backend, backend.model
         # Ids are kept as bytes, which take one memory access to read.
-        spaced = [token[1:] for token in backend.get_vocab() if token[0] == _BYTE_LEVEL_SPACE]
+        # Low ids are the commonest words, which then lie together in the processor's cache.
+        vocabulary = backend.get_vocab()
+        tokens = sorted(vocabulary, key=vocabulary.__getitem__)
+        spaced = [token[1:] for token in tokens if token[0] == _BYTE_LEVEL_SPACE]
         common = [word for word in spaced if word.isascii() and word][: MAX_WORDS // 2]
         packed = self._tokenise([f" {word}" for word in common])
         self._common: dict[_Word, bytes] = dict(zip(common, packed, strict=True))
