@@ -39,7 +39,7 @@ def peers(model: Path, on_gpu: bool) -> list[Contender]:
     if importlib.util.find_spec("laya"):
         found.append(_upstream(model, on_gpu))
     if on_gpu and importlib.util.find_spec("laya_cuda"):
-        found.append(_laya_cuda(model))
+        found.append(laya_cuda_on(model))
     return found
 
 
@@ -74,7 +74,13 @@ def _upstream(model: Path, on_gpu: bool) -> Contender:
     )
 
 
-def _laya_cuda(model: Path) -> Contender:
+def asking(contender: Contender, questions: Any) -> Contender:
+    """Ours or laya-cuda, with other questions in each request."""
+    one = functools.partial(contender.runtime.predict, questions=questions)
+    return dataclasses.replace(contender, one=one)
+
+
+def laya_cuda_on(model: Path) -> Contender:
     import laya_cuda
 
     engine = laya_cuda.Engine(str(model))

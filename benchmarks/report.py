@@ -144,6 +144,15 @@ class Report:
         header = ["ms", "Tokens", "n", "p50", "p90", "p95", "p99", "Requests/s", "Of limit"]
         return table([*header, "Our p50 over it"], rows)
 
+    def other_requests(self, comparisons: dict[str, Any]) -> str:
+        """As `latency`, with 200 to 500 calls each. cuDNN is what other NVIDIA cards get."""
+        rows = []
+        for title, entries in comparisons.items():
+            ours, *others = (np.percentile(entry["ms"], [50, 99]) for entry in entries.values())
+            peer = [f"{others[0][0]:.2f}", f"{ours[0] / others[0][0]:.2f}"] if others else ["-"] * 2
+            rows.append([title, *(f"{ms:.2f}" for ms in ours), *peer])
+        return table(["ms", "p50", "p99", "laya-cuda's p50", "Our p50 over it"], rows)
+
     def prose(self, comparisons: dict[str, Any]) -> str:
         """As `latency`, on EmoBank's passages."""
         return self.latency(comparisons)

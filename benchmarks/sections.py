@@ -38,7 +38,7 @@ from benchmarks.comparisons import compare_batches, compare_requests, timed
 from benchmarks.contenders import UPSTREAM, Contender
 from benchmarks.device_time import kernel_microseconds
 from benchmarks.standins import MULTILINGUAL_SIZE, write_standin
-from benchmarks.workloads import LENGTHS, QUESTIONS, Texts, passages
+from benchmarks.workloads import LENGTHS, QUESTIONS, Texts, passages, several_questions
 from laya_jax.datasets.inputs import read_inputs
 from laya_jax.runtime import executables
 from laya_jax.runtime.runner import run
@@ -193,6 +193,28 @@ def latency(bench: Bench) -> dict[str, Any]:
     return {str(length): bench.requests(bench.field, length) for length in LENGTHS}
 
 
+def other_requests(bench: Bench) -> dict[str, Any]:
+    """Several questions, the multilingual shape, and the kernels of other GPUs."""
+    steps, found = bench.scratch / "steps", {}
+    quick = [contender for contender in bench.field if contender.name != UPSTREAM]
+    for count, length in itertools.product((5, 10), (48, 176)):
+        field = [contenders.asking(each, several_questions(count)) for each in quick]
+        found[f"{count} questions, {length} tokens each"] = bench.requests(field, length, turns=2)
+
+    multilingual = laya_jax.load(bench.multilingual, cache_dir=steps)
+    multilingual.warmup()
+    field = [contenders.ours(multilingual)]
+    field += [contenders.laya_cuda_on(bench.multilingual)] if bench.has_laya_cuda else []
+    for length in LENGTHS:
+        found[f"Multilingual shape, {length} tokens"] = bench.requests(field, length, turns=3)
+
+    cudnn = laya_jax.load(bench.model, kernels="cudnn", cache_dir=steps, deterministic=True)
+    field = [contenders.ours(cudnn), *quick[1:]]
+    for length in (64, 512):
+        found[f'`kernels="cudnn"`, {length} tokens'] = bench.requests(field, length, turns=5)
+    return found
+
+
 def prose(bench: Bench) -> dict[str, Any]:
     """Latency on real text, whose rare words cost more to tokenise than the generated ones."""
     if bench.prose is None:
@@ -301,10 +323,10 @@ def cpu_choices(bench: Bench) -> dict[str, Any]:
         agent.warmup([(1, length) for length in range(32, 513, 16)])
         field.append(contenders.ours(agent, f"{contenders.OURS}, {agent.backend.dtype}"))
     for dtype in ("float32", "int8"):
-        seconds, export = timed(laya_jax.export, bench.agent, bench.scratch / dtype, "onnx", dtype)
+        export = laya_jax.export(bench.agent, bench.scratch / dtype, "onnx", dtype)
         name = f"ONNX, {dtype}"
         field.append(contenders.ours(laya_jax.load(export.folder), name))
-        exports[name] = {"bytes": export.bytes, "seconds": round(seconds, 1)}
+        exports[name] = {"bytes": export.bytes}
     gc.freeze()
     requests = {
         str(length): compare_requests(field, bench.rows_of(length, 10), warm_ups=2, block=1)
@@ -336,7 +358,8 @@ def against_baseline(bench: Bench) -> dict[str, Any]:
     batches = [[list(bench.texts.mixed(states))] for _ in range(turns)]
     shapes = None if bench.on_gpu else [(1, length) for length in range(32, 513, 16)]
     jobs[f"Mixed batch of {states:,}"] = baseline.Job(shapes, batches)
-    return baseline.measure(bench.baseline, bench.model, jobs, QUESTIONS)
+    checkouts = {"baseline": bench.baseline.resolve(), "this": Path(__file__).parents[1]}
+    return baseline.measure(checkouts, bench.model, jobs, QUESTIONS)
 
 
 SECTIONS: dict[str, Callable[[Bench], Any]] = {
@@ -349,6 +372,7 @@ SECTIONS: dict[str, Callable[[Bench], Any]] = {
     "eight_bits": eight_bits,
     "outliers": lambda bench: precisions.errors(bench.model, bench.scratch, bench.texts),
     "latency": latency,
+    "other_requests": other_requests,
     "prose": prose,
     "mixed": mixed,
     "dense": dense,

@@ -1,7 +1,9 @@
 """The requests that every contender is given."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tokenizers
@@ -9,13 +11,25 @@ import tokenizers
 from laya_jax.checkpoints.tokenizer_files import read_tokenizer
 from laya_jax.datasets.inputs import read_inputs
 
-QUESTIONS = {
+QUESTIONS: dict[str, Any] = {
     "team": {
         "type": "choice",
         "instructions": "Which team should handle this?",
         "criteria": ["billing", "technical support", "sales"],
     }
 }
+
+
+def several_questions(count: int) -> dict[str, Any]:
+    """Questions of the usual length, which differ in a verb or in their options' order."""
+    team, questions = QUESTIONS["team"], dict[str, Any]()
+    orders = itertools.permutations(team["criteria"])
+    for order, verb in itertools.islice(itertools.product(orders, ("handle", "answer")), count):
+        wording = {"instructions": f"Which team should {verb} this?", "criteria": list(order)}
+        questions[f"team {len(questions)}"] = team | wording
+    return questions
+
+
 LENGTHS = (48, 64, 176, 512)
 
 
