@@ -3,10 +3,9 @@
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
 
-from laya_jax._util.cache import LRU
 from laya_jax.calibration.calibration import (
     Calibration,
     MinConfidence,
@@ -27,7 +26,7 @@ from laya_jax.errors import (
 from laya_jax.inference.engine import Engine
 from laya_jax.inference.results import Result
 from laya_jax.prompt.prompts import require_budgets
-from laya_jax.prompt.questions import CACHED_REQUESTS, Question, Questions, parse_questions
+from laya_jax.prompt.questions import Question, Questions, parse_questions
 from laya_jax.prompt.rows import QUESTIONS_AT_ONCE, PreparedQuestions
 from laya_jax.prompt.states import CheckedState, is_plain_text, parse_state
 
@@ -42,8 +41,6 @@ _KEYS = {*_NEEDED, *_SETTINGS}
 # The short names lie too near ordinary words, such as `mode` and `tasks`.
 _LONG_SETTINGS = [name for name in _SETTINGS if "_" in name]
 _MAX_KEYS_CHECKED = 32
-# Each value keeps alive the two objects whose ids are in its key.
-_WITH_RULES = LRU[Hashable, tuple[PreparedQuestions, object, object]](CACHED_REQUESTS)
 
 
 @runtime_checkable
@@ -135,17 +132,11 @@ def with_rules(
 ) -> PreparedQuestions:
     """Return the questions, each with what the calibration does to its logits."""
     thresholds = None if min_confidence is None else parse_thresholds(min_confidence)
-    is_usual = lang is None and thresholds is None
-    key = id(prepared), id(calibration), "" if is_usual else repr((lang, thresholds))
-    if known := _WITH_RULES.get(key):
-        return known[0]
     rules = [
         rule_for(calibration, QuestionKey.of(question), lang, Wording.of(question), thresholds)
         for question in prepared.questions
     ]
-    ruled = PreparedQuestions(prepared.questions, prepared.prompts, rules)
-    _WITH_RULES.put(key, (ruled, prepared, calibration))
-    return ruled
+    return PreparedQuestions(prepared.questions, prepared.prompts, rules)
 
 
 def answer_requests(

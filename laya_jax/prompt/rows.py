@@ -105,7 +105,7 @@ class RowBuilder:
         self, questions: tuple[Question, ...], max_len: int | None, head_max_len: HeadMaxLen
     ) -> PreparedQuestions:
         # Questions that are parsed again come as the same tuple, which the cache keeps alive.
-        is_usual = max_len is None and head_max_len is None
+        is_usual = max_len is None and head_max_len is None  # Then the slow `repr` is spared.
         key = id(questions), "" if is_usual else repr((max_len, head_max_len))
         if not (prepared := self._prepared.get(key)):
             budget = budget_for(questions, self.tokenizer, self.budget, max_len, head_max_len)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from laya_jax.model.batch import buffer_width
@@ -10,7 +10,7 @@ from laya_jax.model.batch import buffer_width
 LENGTHS = (64, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096, 8192)
 # Four to each doubling, for a CPU, which pays for padding in full.
 FINE_LENGTHS = (32, 48, *(n << shift for shift in range(7) for n in (64, 80, 96, 112)), 8192)
-# Where rows share one line, five or ten questions about a text often fall between those.
+# Five or ten questions about a text, packed in one line, would often leave a third of it empty.
 _PACKED_LENGTHS = tuple(sorted((*LENGTHS, 1536, 3072)))
 _GENERAL_LENGTHS = (512, 1024, 2048, 4096, 8192)
 # From this size on, a further step costs less than the padding of a bucket that is not this full.
@@ -31,7 +31,7 @@ class Bucket(NamedTuple):
     @property
     def option_slots(self) -> int:
         # An option is a marker and a token at least. Long lines, mostly state, reserve less.
-        return self.length // (2 if self.length <= 1024 else 4)
+        return max(min(self.length, 1024) // 2, self.length // 4)
 
     @property
     def rows(self) -> int:
@@ -98,12 +98,6 @@ class Ladder:
     @functools.cached_property
     def buckets(self) -> tuple[Bucket, ...]:
         return self.batched + self.long
-
-    @functools.cached_property
-    def smallest_for(self) -> Callable[[Size], Bucket]:
-        """Gives the first bucket that holds a row, and remembers it for the next lone request."""
-        buckets = self.buckets
-        return functools.cache(lambda size: next(each for each in buckets if holds(each, size)))
 
     def usable_for(self, size: Size) -> list[Bucket]:
         """The buckets that hold a row, and go past the token budget only if it must."""
@@ -178,7 +172,7 @@ def best_bucket(sizes: Sizes, ladder: Ladder, *, may_split: bool = False) -> Buc
     """
     full, oldest, count = ladder.batched[-1], sizes.oldest, len(sizes.tokens)
     if count == 1 or not holds(full, oldest):
-        return ladder.smallest_for(oldest)
+        return next(bucket for bucket in ladder.buckets if holds(bucket, oldest))
     tokens, smaller = sum(sizes.tokens), None
     for bucket in ladder.batched:
         if not holds(bucket, oldest):
