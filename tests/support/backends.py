@@ -37,6 +37,4 @@ def running(name):
 
 
 def _in_place_of_cudnn(q, k, v, *, mask, implementation, attend=jax.nn.dot_product_attention):
-    if implementation == "xla":
-        return attend(q, k, v, mask=mask, implementation=implementation)
     return attend(*(part.astype("float32") for part in (q, k, v)), mask=mask).astype(q.dtype)

@@ -30,7 +30,7 @@ def is_short(x: jax.Array) -> bool:
 
 def attention(qkv: jax.Array, mask: AttentionMask, *, heads: int) -> jax.Array:
     if is_short(qkv):
-        return _banded(functools.partial(_attend, implementation="xla"), qkv, mask, heads)
+        return _banded(_attend_through_xla, qkv, mask, heads)
     # JAX's own rule for `vmap` takes the mask to have an entry for each head.
     return _banded(sequential_vmap(_attend), qkv, mask, heads)
 
@@ -47,10 +47,14 @@ def _banded(attend: Any, qkv: jax.Array, mask: AttentionMask, heads: int) -> jax
     return out.reshape(*qkv.shape[:2], -1)
 
 
-def _attend(operands: Heads, implementation: Literal["cudnn", "xla"] = "cudnn") -> jax.Array:
+def _attention_by(implementation: Literal["cudnn", "xla"], operands: Heads) -> jax.Array:
     q, k, v, queries, keys = operands
     mask = queries.sees(keys)[:, None]
     return jax.nn.dot_product_attention(q, k, v, mask=mask, implementation=implementation)
+
+
+_attend = functools.partial(_attention_by, "cudnn")
+_attend_through_xla = functools.partial(_attention_by, "xla")
 
 
 @functools.cache
