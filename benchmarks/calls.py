@@ -56,7 +56,6 @@ class Calls:
         yield "Own questions", call(agent.predict_requests, list(map(self._exam, short(size))))
         requests = [{"state": state, "questions": QUESTIONS} for state in short(size)]
         yield "Router", call(self._router.predict_batch, requests)
-        yield "`evaluate`", call(laya_jax.evaluate, agent, self._file(size), QUESTIONS)
         documents = self._passages(max(1, size // 250), characters=27_000)
         yield "`predict_long`", lambda: [agent.predict_long(text, QUESTIONS) for text in documents]
         for narrow in (laya_jax.predict_tournament_batch, laya_jax.predict_shortlist_batch):
@@ -65,6 +64,8 @@ class Calls:
         yield "`embed`, short", call(agent.embed, short(size))
         for suffix in _FORMATS:
             yield f"`laya-jax predict` to .{suffix}", call(self._command, self._file(size), suffix)
+        # Last, since it leaves NumPy's threads spinning for long enough to slow the next call.
+        yield "`evaluate`", call(laya_jax.evaluate, agent, self._file(size), QUESTIONS)
 
     def short(self, count: int) -> list[str]:
         """A number makes each text new."""

@@ -270,7 +270,7 @@ def test_really_running_out_of_memory_halves_the_batch(tmp_path):
     write_standin(tmp_path, config, BYTE_LEVEL)
     script = f"""
 import laya_jax, numpy
-agent = laya_jax.load({str(tmp_path)!r})
+agent = laya_jax.load({str(tmp_path)!r}, deterministic=True)  # Or it would borrow a small bucket.
 values = agent.logits([{TEXTS[-1]!r}] * 50, {NOUL!r}).values
 print(agent.stats.out_of_memory, len(values), numpy.ptp(values, axis=0).max())
 """

@@ -33,7 +33,8 @@ class Sketch(NamedTuple):
 
     @classmethod
     def of(cls, hashes: Any) -> "Sketch":
-        ordered = np.unique(np.asarray(hashes, np.uint64))
+        # Asked for counts, NumPy sorts, which for a million hashes is far quicker than its table.
+        ordered, _ = np.unique(np.asarray(hashes, np.uint64), return_counts=True)
         starts = np.searchsorted(ordered, ordered >> BUCKET_SHIFT << BUCKET_SHIFT)
         return cls(tuple(ordered[np.arange(len(ordered)) - starts < SKETCH_SIZE].tolist()))
 

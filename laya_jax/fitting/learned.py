@@ -30,6 +30,7 @@ from laya_jax.errors import (
     require_count,
 )
 from laya_jax.fitting.losses import LOSSES, Loss, name_of, rlcd
+from laya_jax.kernels.weights import UNTUNED
 from laya_jax.logits.labels import Targets
 from laya_jax.logits.table import Logits
 from laya_jax.metrics.bootstrap import Resampling
@@ -243,7 +244,8 @@ class Learner:
         self._loss, self._optimizer = _loss_of(learning), _optimizer_of(learning)
         self._steps = _STEPS if learning.steps is None else require_count("steps", learning.steps)
         # Made here, so that a later `calibrate` traces the user's code anew.
-        self._train, self._forward = jax.jit(self._train_all), jax.jit(self._run)
+        jit = functools.partial(jax.jit, compiler_options=UNTUNED)
+        self._train, self._forward = jit(self._train_all), jit(self._run)
 
     @jax_defaults()
     def fit(self, logits: Logits, resampling: Resampling) -> list[FunctionCalibration]:
@@ -390,5 +392,6 @@ def _padded(arrays: Any) -> Any:
     """Repeat the last row up to one of a few sizes, so that similar tables share a compile."""
     count = len(jax.tree.leaves(arrays)[0])
     unit = max(64, 2 ** (count.bit_length() - 4))
-    rows = np.minimum(np.arange(count + -count % unit), count - 1)
-    return jax.tree.map(lambda array: array[rows], arrays)
+    return jax.tree.map(
+        lambda array: np.concatenate([array, array[-1:].repeat(-count % unit, axis=0)]), arrays
+    )
