@@ -46,6 +46,9 @@ _OVERSHOOT = 0.01  # A step that raises it by more was too long to say anything 
 # The rise in a probe's summed loss that shows overfitting: so much, and this share of it besides.
 _LEAST_RISE, _LEAST_SHARE = 4.0, 0.05
 
+# For a GPU, Triton would take ten times as long over a softmax of a million short rows.
+_QUICK_TO_COMPILE = UNTUNED | {"xla_disable_hlo_passes": "triton-softmax-rewriter"}
+
 _STEPS = 1000
 _CHECKED_FOLDS = 5  # One of these tells when to stop.
 
@@ -244,7 +247,7 @@ class Learner:
         self._loss, self._optimizer = _loss_of(learning), _optimizer_of(learning)
         self._steps = _STEPS if learning.steps is None else require_count("steps", learning.steps)
         # Made here, so that a later `calibrate` traces the user's code anew.
-        jit = functools.partial(jax.jit, compiler_options=UNTUNED)
+        jit = functools.partial(jax.jit, compiler_options=_QUICK_TO_COMPILE)
         self._train, self._forward = jit(self._train_all), jit(self._run)
 
     @jax_defaults()
