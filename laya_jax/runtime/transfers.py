@@ -79,7 +79,6 @@ class PinnedTransfers(Transfers):
     def __init__(self, placement: Placement) -> None:
         self.sharding = placement.weights.with_memory_kind("pinned_host")
         self._free: dict[Bucket, collections.deque[StagedInput]] = {}
-        self._last_output: jax.Array | None = None
 
     def input_type(self, bucket: Bucket) -> jax.ShapeDtypeStruct:
         lines, width = bucket.buffer_shape
@@ -112,7 +111,6 @@ class PinnedTransfers(Transfers):
         return staged
 
     def read(self, staged: StagedInput, output: jax.Array) -> NDArray[np.float32]:
-        self._last_output = output  # So that the one before is freed now, while the device works.
         bits = None
         if staged.bucket.tokens <= _MAX_POLLED_TOKENS:
             bits = poll(_memory_of(output), int(staged.nonce[0]), _POLL_SECONDS)
