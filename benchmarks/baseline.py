@@ -20,10 +20,9 @@ class Job(NamedTuple):
     turns: Sequence[Sequence[Sequence[str]]]  # Each turn's calls, and each call's states.
 
 
-def measure(
-    checkouts: Mapping[str, Path], model: Path, jobs: Mapping[str, Job], questions: Any
-) -> dict[str, Any]:
+def measure(other: Path, model: Path, jobs: Mapping[str, Job], questions: Any) -> dict[str, Any]:
     """The seconds of each call, by job and checkout."""
+    checkouts = {"baseline": other.resolve(), "this": Path(__file__).parents[1]}
     workers = {
         name: subprocess.Popen(
             [sys.executable, "-P", __file__, model, json.dumps(questions)],

@@ -358,8 +358,7 @@ def against_baseline(bench: Bench) -> dict[str, Any]:
     batches = [[list(bench.texts.mixed(states))] for _ in range(turns)]
     shapes = None if bench.on_gpu else [(1, length) for length in range(32, 513, 16)]
     jobs[f"Mixed batch of {states:,}"] = baseline.Job(shapes, batches)
-    checkouts = {"baseline": bench.baseline.resolve(), "this": Path(__file__).parents[1]}
-    return baseline.measure(checkouts, bench.model, jobs, QUESTIONS)
+    return baseline.measure(bench.baseline, bench.model, jobs, QUESTIONS)
 
 
 SECTIONS: dict[str, Callable[[Bench], Any]] = {
