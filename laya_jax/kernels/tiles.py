@@ -12,6 +12,8 @@ _SWIZZLE_BYTES = 128
 _SHARED_MEMORY_BYTES = 226 * 1024
 _MAX_STAGES = 12
 _FEW_TOKENS = 2048
+# The most tokens for each number of splits, whose parts must be written and read back.
+_MOST_TOKENS = {1: math.inf, 2: 512, 3: 192, 4: 128}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,12 +85,11 @@ def choose_tiles(
         # Weights come from further away than the tokens, which the last kernel left in the cache.
         return waves(tiles) * steps * (tiles.rows + 1.5 * tiles.columns)
 
-    # The more tokens there are, the more it costs to write and read their parts.
-    most_splits = min(4, max(1, math.isqrt(_FEW_TOKENS // max(1, tokens)))) if may_split else 1
-    choices = itertools.product(SHAPES, range(1, most_splits + 1))
+    counts = [count for count, most in _MOST_TOKENS.items() if tokens <= most]
+    choices = itertools.product(SHAPES, counts if may_split else [1])
     split = (dataclasses.replace(shape, splits=splits) for shape, splits in choices)
     # The blocks of a split product take one tile each, so they must all run at once.
-    usable = [tiles for tiles in split if fits(tiles) and 1 in (tiles.splits, waves(tiles))]
+    usable = [tiles for tiles in split if fits(tiles) and (tiles.splits == 1 or waves(tiles) == 1)]
     cheapest = min(usable, key=cost, default=Tiles(64, 64))
     if tokens <= _FEW_TOKENS and waves(cheapest) == 1:
         return cheapest

@@ -125,7 +125,7 @@ def default_ladder(
     # Where attention skips other rows' blocks, long lines cost nothing and pack tightly.
     # Otherwise it pays for the whole line, so a line is just long enough for any row.
     usual = next(length for length in LENGTHS if length >= max(512, max_len))
-    # A CPU's matrix products are at full speed on one line, where a GPU needs many.
+    # One line keeps a few of a CPU's cores busy, where a GPU needs many.
     budget = token_budget or (usual if platform == "cpu" else 16_384)
     if skips_masked_blocks:
         return Ladder(LENGTHS[-1], budget, devices, _PACKED_LENGTHS)
