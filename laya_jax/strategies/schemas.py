@@ -212,17 +212,20 @@ def decide_batch(
         asked = {name: field.question for name, field in fields.items()}
     states = listed_states(states, asked, settings)
     results = predict_each(runner, [(state, asked) for state in states], settings)
-    decisions = [_decision(result, fields) for result in results]
-    return decisions if return_details else [decision.values for decision in decisions]
+    return [(_decision if return_details else _values)(result, fields) for result in results]
+
+
+def _values(result: Result, fields: Mapping[Any, SchemaField] | None) -> dict[Any, Any]:
+    answers: dict[Any, Any] = result["answers"]
+    if not fields:
+        return dict(answers)
+    return {name: _value(answer, fields[name]) for name, answer in answers.items()}
 
 
 def _decision(result: Result, fields: Mapping[Any, SchemaField] | None) -> DecisionResult:
     answers: dict[Any, Any] = result["answers"]
-    values = dict(answers)
-    if fields:
-        values = {name: _value(answer, fields[name]) for name, answer in answers.items()}
     return DecisionResult(
-        values=values,
+        values=_values(result, fields),
         confidence={name: answer["confidence"] for name, answer in answers.items()},
         probabilities={name: _probabilities(answer) for name, answer in answers.items()},
         answers=answers,
