@@ -46,8 +46,6 @@ from laya_jax.errors import (
     require_type,
     warn,
 )
-from laya_jax.fitting import upstream
-from laya_jax.fitting.fit import CalibrationSource, resolve_calibration
 from laya_jax.fitting.reuse import retempered
 from laya_jax.inference import pickling
 from laya_jax.inference.decoding import decode
@@ -87,6 +85,11 @@ from laya_jax.runtime.devices import Device, Devices, refuse_after_fork
 from laya_jax.runtime.executables import CacheDir
 from laya_jax.runtime.runner import Stats
 from laya_jax.strategies import long, schemas
+
+# Fitting brings in SciPy, which would add a fifth to the start of a process that only answers.
+if TYPE_CHECKING:
+    from laya_jax.fitting.fit import CalibrationSource
+    from laya_jax.fitting.upstream import LabelledRows
 
 
 class Agent:
@@ -157,7 +160,7 @@ class Agent:
         revision: str | None = None,
         expected_sha256: Mapping[str, str] | None = None,
         lang_temperatures: Mapping[str, Mapping[str, Any] | None] | None = None,
-        calibration: CalibrationSource | None = None,
+        calibration: "CalibrationSource | None" = None,
         dtype: DTypeLike = "auto",
         kernels: str = "auto",
         devices: Devices | None = None,
@@ -726,7 +729,7 @@ class Agent:
         """
         return self.engine.warm_up(shapes)
 
-    def load_calibration(self, path: CalibrationSource) -> None:
+    def load_calibration(self, path: "CalibrationSource") -> None:
         """Serve a calibration from now on, with a warning if it was for other weights or `dtype`.
 
         Args:
@@ -735,6 +738,8 @@ class Agent:
         Raises:
             DataError: If the file is not a valid calibration. The agent is then unchanged.
         """
+        from laya_jax.fitting.fit import resolve_calibration
+
         loaded = require_servable(resolve_calibration(path))
         if mismatch := loaded.provenance.mismatch(self._identity):
             warn(mismatch, MismatchWarning)
@@ -758,7 +763,7 @@ class Agent:
         calibration_file.save_calibration(path, calibration, source)
 
     def fit_temperatures(
-        self, records: upstream.LabelledRows, compute_ece: bool = False, seed: int = 0
+        self, records: "LabelledRows", compute_ece: bool = False, seed: int = 0
     ) -> dict[str, Any]:
         """Fit temperatures by upstream's rules and serve them. Absent types keep theirs.
 
@@ -771,13 +776,13 @@ class Agent:
         Raises:
             DataError: If a record is malformed.
         """
-        fitted, result = upstream.refit_temperatures(self.calibration, records, compute_ece, seed)
+        from laya_jax.fitting.upstream import refit_temperatures
+
+        fitted, result = refit_temperatures(self.calibration, records, compute_ece, seed)
         self._install(fitted)
         return result
 
-    def fit_binning(
-        self, records: upstream.LabelledRows, min_bucket_n: int = 200
-    ) -> dict[str, Bins]:
+    def fit_binning(self, records: "LabelledRows", min_bucket_n: int = 200) -> dict[str, Bins]:
         """Fit upstream's histogram of confidence on the current temperatures, and serve it.
 
         Args:
@@ -789,7 +794,9 @@ class Agent:
         Raises:
             DataError: If a record is malformed.
         """
-        fitted, binning_map = upstream.refit_binning(self.calibration, records, min_bucket_n)
+        from laya_jax.fitting.upstream import refit_binning
+
+        fitted, binning_map = refit_binning(self.calibration, records, min_bucket_n)
         self._install(fitted)
         return binning_map
 

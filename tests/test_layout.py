@@ -116,3 +116,12 @@ assert not {{"torch", "transformers", "orbax"}} & set(sys.modules)
         [sys.executable, "-c", program], capture_output=True, text=True, cwd=ROOT
     )
     assert finished.returncode == 0, finished.stderr
+
+
+def test_answering_does_not_wait_for_scipy():
+    program = """
+import sys, laya_jax
+laya_jax.load("demo").predict_batch(["a"] * 50, {"q": {"type": "noul", "instructions": "b"}})
+assert not {"scipy.special", "scipy.optimize", "scipy.sparse"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, cwd=ROOT)

@@ -1,11 +1,13 @@
 """What a result is shown as, whatever it is shown on."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from laya_jax.metrics.classes import Confusion
-from laya_jax.metrics.curves import Curve
 from laya_jax.metrics.figures import Figure
+
+if TYPE_CHECKING:  # They bring in SciPy, which a process that only answers does without.
+    from laya_jax.metrics.classes import Confusion
+    from laya_jax.metrics.curves import Curve
 
 NOTABLE = 0.2  # A piece of a passage is marked from this share of the largest score on.
 
@@ -37,14 +39,14 @@ class Chart(NamedTuple):
     x_label: str
     y_label: str
     caption: str
-    curves: Mapping[str, Curve]
+    curves: Mapping[str, "Curve"]
     has_diagonal: bool = False
     histogram: Sequence[int] = ()  # Of x, in equal bins. It goes under a smoothed curve.
 
 
 class Matrix(NamedTuple):
     title: str
-    confusion: Confusion
+    confusion: "Confusion"
 
 
 class Passage(NamedTuple):
@@ -73,7 +75,7 @@ class Document(NamedTuple):
         return [block for block in self.blocks if isinstance(block, Table) and block.tier in tiers]
 
 
-def reliability_chart(curves: Mapping[str, Curve], histogram: Sequence[int] = ()) -> Chart:
+def reliability_chart(curves: Mapping[str, "Curve"], histogram: Sequence[int] = ()) -> Chart:
     caption = (
         "How often answers of each confidence are right. A calibrated model follows the dashed "
         "line, and an over-confident one lies under it. The band is a 95% interval at each point."
@@ -81,7 +83,7 @@ def reliability_chart(curves: Mapping[str, Curve], histogram: Sequence[int] = ()
     return Chart("Reliability", "confidence", "accuracy", caption, curves, True, histogram)
 
 
-def risk_chart(curves: Mapping[str, Curve]) -> Chart:
+def risk_chart(curves: Mapping[str, "Curve"]) -> Chart:
     caption = (
         "How often accepted answers are wrong, if only the most confident are accepted. The band "
         "is a 95% interval at each point."

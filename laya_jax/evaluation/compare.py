@@ -41,8 +41,8 @@ from laya_jax.logits.labels import UNLABELLED
 from laya_jax.logits.table import Logits
 from laya_jax.metrics.bootstrap import DRAWS
 from laya_jax.metrics.estimates import ROUNDING
-from laya_jax.metrics.figures import Difference, missing_intervals
-from laya_jax.metrics.intervals import LEVEL, holm
+from laya_jax.metrics.figures import LEVEL, Difference, missing_intervals
+from laya_jax.metrics.intervals import holm
 from laya_jax.metrics.registry import METRICS, MetricFunction
 from laya_jax.metrics.sample import BINS
 from laya_jax.metrics.seeds import difference_of_means

@@ -58,8 +58,7 @@ from laya_jax.metrics.bootstrap import DRAWS
 from laya_jax.metrics.calibration_error import BINS
 from laya_jax.metrics.classes import Confusion
 from laya_jax.metrics.curves import Curve, SmoothedReliability
-from laya_jax.metrics.figures import Figure, missing_intervals
-from laya_jax.metrics.intervals import LEVEL
+from laya_jax.metrics.figures import LEVEL, Figure, missing_intervals
 from laya_jax.metrics.registry import (
     METRICS,
     MetricFunction,

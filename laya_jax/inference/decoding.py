@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import entr
 
 from laya_jax._util.column import Column
 from laya_jax.calibration.rules import DECIMALS, Rule, predict, rounded, softmax
@@ -121,7 +120,8 @@ def in_arrays(outputs: Outputs, rules: Sequence[Rule]) -> DecodedRows:
     predictions = predict(column, outputs.padded(counts.tolist()))
     p = predictions.probabilities
     is_option = np.arange(p.shape[1]) < counts[:, None]
-    confidences = 1 - entr(p).sum(1) / np.log(np.maximum(2, counts))
+    entropies = -(p * np.log(np.where(p > 0, p, 1))).sum(1)
+    confidences = 1 - entropies / np.log(np.maximum(2, counts))
     return DecodedRows(
         probabilities=p[is_option].tolist(),
         rounded=rounded(p[is_option]).tolist(),

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from laya_jax.metrics.intervals import LEVEL
+LEVEL = 0.05  # Of every test, and what each interval leaves out.
 
 
 class Figure(NamedTuple):

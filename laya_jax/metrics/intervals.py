@@ -7,11 +7,11 @@ import numpy as np
 from scipy.special import betainc, betaincinv, expit, logit, ndtr, ndtri, stdtr, stdtrit
 
 from laya_jax.metrics.bootstrap import Floats
+from laya_jax.metrics.figures import LEVEL
 
 Interval = tuple[float, float]
 Paired = tuple[Interval, float]  # A difference's interval, and its two-sided p-value.
 
-LEVEL = 0.05
 _TAIL = LEVEL / 2
 Z = float(ndtri(1 - _TAIL))
 

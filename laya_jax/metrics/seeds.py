@@ -17,8 +17,7 @@ from scipy.special import stdtrit
 
 from laya_jax.metrics.bootstrap import Floats
 from laya_jax.metrics.estimates import ROUNDING, Estimate
-from laya_jax.metrics.figures import Difference
-from laya_jax.metrics.intervals import LEVEL
+from laya_jax.metrics.figures import LEVEL, Difference
 
 TEST = "MOVER of a cluster bootstrap over texts and Welch's t over seeds"
 _LEAST_P = 1e-12
