@@ -93,11 +93,9 @@ class ModelCache:
         with self._loading:
             if agent := self._touch(key):
                 return agent
-            with self._lock:
-                # An attached agent may hold edits or a calibration that no reload would bring back.
-                spare = [name for name in self._agents if name not in self._attached]
-                for name in spare[: max(0, len(spare) + 1 - self.capacity)]:
-                    del self._agents[name]
+            spare = [name for name, held in self.loaded().items() if self._can_reload(name, held)]
+            for name in spare[: max(0, len(spare) + 1 - self.capacity)]:
+                self.unload(name)
             if key in self._attached:
                 warn(f"the agent given as {key!r} was unloaded, so its edits are lost")
             agent = (
@@ -150,9 +148,7 @@ class ModelCache:
         """Which models happen to be loaded is left out, so that use does not change the bytes."""
         loaded = self.loaded()
         carried = {
-            key: loaded[key]
-            for key in sorted(loaded)
-            if key in self._attached or self._was_changed(key, loaded[key])
+            key: loaded[key] for key in sorted(loaded) if not self._can_reload(key, loaded[key])
         }
         state = {
             "format": _FORMAT,
@@ -190,8 +186,14 @@ class ModelCache:
         options |= self.own_options.get(key, {})
         return {"model_id_or_path": source, "subfolder": subfolder, **options}
 
-    def _was_changed(self, key: str, agent: Agent) -> bool:
-        return agent.is_edited or (agent.cfg, agent.calibration) != self._as_loaded[key]
+    def _can_reload(self, key: str, agent: Agent) -> bool:
+        """Whether loading it again would lose nothing, such as an edit or a calibration."""
+        if key in self._attached:
+            return False
+        try:
+            return not agent.is_edited and (agent.cfg, agent.calibration) == self._as_loaded[key]
+        except ArgumentError:  # It was closed, or its settings are no longer valid.
+            return True
 
     def _touch(self, key: str) -> Agent | None:
         with self._lock:

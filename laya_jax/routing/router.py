@@ -133,7 +133,8 @@ class Router:
         models: Sources by name. They replace or add to english, multilingual and typed-decisions.
         device, token, revision: As for `load`, for all models.
         revisions, sha256_digests: `load`'s `revision` and `expected_sha256`, by model.
-        max_loaded: Beyond this many, the least recently used is dropped.
+        max_loaded: Beyond this many, the least recently used is dropped. One that was attached,
+            edited or given a calibration after loading is kept, and does not count.
         default: The model that answers when the language cannot be told.
         auto_task_detection: Send the four sets of question ids that it knows to typed-decisions.
         standalone_repos: Fetch the published models from their own repositories.

@@ -6,6 +6,7 @@ import pytest
 from benchmarks.upstream import differences
 from laya_jax import (
     ArgumentError,
+    Calibration,
     DataError,
     LayaWarning,
     QuestionError,
@@ -138,3 +139,17 @@ def test_it_embeds_as_its_default_agent_does(router):
     options = {"layer": [0, 1], "pooling": "cls"}
     own = router.load(router.default).embed([ENGLISH], **options)
     assert router.embed([ENGLISH], **options).tolist() == own.tolist()
+
+
+def test_a_model_that_was_calibrated_after_loading_is_not_dropped(router):
+    router.load("english").load_calibration(Calibration(min_confidence={"noul:2": 1.0001}))
+    router.predict(GERMAN, NOUL)
+    (answer,) = router.predict(ENGLISH, NOUL)["answers"].values()
+    assert answer["abstention"] == "abstained"
+
+
+def test_a_model_that_was_closed_makes_room_like_any_other(router):
+    with router.load("english"):
+        pass
+    router.predict(GERMAN, NOUL)
+    assert router.loaded == ["multilingual"]
