@@ -14,6 +14,7 @@ import tokenizers
 from jax.typing import DTypeLike
 from numpy.typing import NDArray
 
+import laya_jax
 from laya_jax._util.compat import absent_attribute, explains_absent
 from laya_jax._util.files import StrPath, require_format
 from laya_jax._util.progress import tracked
@@ -66,7 +67,7 @@ from laya_jax.inspection.function import AgentFunction
 from laya_jax.inspection.shapley import MIN_EVALUATIONS
 from laya_jax.inspection.tokens import Token, tokens_of
 from laya_jax.kernels.backend import Backend
-from laya_jax.logits.table import Logits
+from laya_jax.logits.table import LabelledRows, Logits
 from laya_jax.logits.tabulate import tabulate
 from laya_jax.model.batch import Batch, unpacked
 from laya_jax.model.network import DecisionModel
@@ -86,10 +87,8 @@ from laya_jax.runtime.executables import CacheDir
 from laya_jax.runtime.runner import Stats
 from laya_jax.strategies import long, schemas
 
-# Fitting brings in SciPy, which would add a fifth to the start of a process that only answers.
-if TYPE_CHECKING:
-    from laya_jax.fitting.fit import CalibrationSource
-    from laya_jax.fitting.upstream import LabelledRows
+# `fit` and `upstream` are imported where they are used. They bring in SciPy, which would add a
+# fifth to the start of a process that only answers.
 
 
 class Agent:
@@ -160,7 +159,7 @@ class Agent:
         revision: str | None = None,
         expected_sha256: Mapping[str, str] | None = None,
         lang_temperatures: Mapping[str, Mapping[str, Any] | None] | None = None,
-        calibration: "CalibrationSource | None" = None,
+        calibration: "laya_jax.Fit | Calibration | StrPath | None" = None,
         dtype: DTypeLike = "auto",
         kernels: str = "auto",
         devices: Devices | None = None,
@@ -236,6 +235,7 @@ class Agent:
             max_len: The most tokens in a row. By default, the checkpoint's limit.
             head_max_len: The most tokens for a question. "auto" widens both limits until it fits.
             min_confidence: Flags answers that are less sure: a number, or one by option bucket.
+                It replaces a calibration's threshold for those buckets, and so its error target.
 
         Returns:
             A `Result`, which is a plain dict of `answers` and `usage`.
@@ -729,7 +729,7 @@ class Agent:
         """
         return self.engine.warm_up(shapes)
 
-    def load_calibration(self, path: "CalibrationSource") -> None:
+    def load_calibration(self, path: "laya_jax.Fit | Calibration | StrPath") -> None:
         """Serve a calibration from now on, with a warning if it was for other weights or `dtype`.
 
         Args:
@@ -763,7 +763,7 @@ class Agent:
         calibration_file.save_calibration(path, calibration, source)
 
     def fit_temperatures(
-        self, records: "LabelledRows", compute_ece: bool = False, seed: int = 0
+        self, records: LabelledRows, compute_ece: bool = False, seed: int = 0
     ) -> dict[str, Any]:
         """Fit temperatures by upstream's rules and serve them. Absent types keep theirs.
 
@@ -782,7 +782,7 @@ class Agent:
         self._install(fitted)
         return result
 
-    def fit_binning(self, records: "LabelledRows", min_bucket_n: int = 200) -> dict[str, Bins]:
+    def fit_binning(self, records: LabelledRows, min_bucket_n: int = 200) -> dict[str, Bins]:
         """Fit upstream's histogram of confidence on the current temperatures, and serve it.
 
         Args:

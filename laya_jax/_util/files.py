@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from laya_jax._util.text import decode_lines
-from laya_jax.errors import DataError, brief
+from laya_jax.errors import DataError, brief, require_type
 
 StrPath = str | os.PathLike[str]
 
 
 def expanded(path: StrPath) -> Path:
     """With `~` as home. Unlike pathlib's, it leaves a name such as `~draft.csv` as it is."""
+    require_type("a path", path, str | os.PathLike)
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 

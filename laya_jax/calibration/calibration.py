@@ -41,17 +41,10 @@ ABSTAIN_ALWAYS = 1.0001  # The next rounded confidence after the highest there c
 _KEYS = (*OPTION_BUCKETS, "default")
 
 
-@dataclasses.dataclass(frozen=True)
-class Thresholds:
-    by_bucket: Mapping[str, float]
-
-    def at(self, bucket: str) -> float:
-        return self.by_bucket.get(bucket, self.by_bucket.get("default", 0.0))
-
-
-def parse_thresholds(min_confidence: MinConfidence) -> Thresholds:
+def parse_thresholds(min_confidence: MinConfidence) -> dict[str, float]:
+    """Return the thresholds by bucket, where "default" stands for the buckets not named."""
     if not isinstance(min_confidence, Mapping):
-        return Thresholds({"default": _threshold(min_confidence, "min_confidence")})
+        return {"default": _threshold(min_confidence, "min_confidence")}
     if not min_confidence:
         raise ArgumentError("min_confidence is an empty dict; leave it out to accept every answer")
     by_bucket = {}
@@ -62,7 +55,11 @@ def parse_thresholds(min_confidence: MinConfidence) -> Thresholds:
                 f"not {brief(key)}{suggestion(key, _KEYS)}"
             )
         by_bucket[key] = _threshold(value, f"min_confidence[{key!r}]")
-    return Thresholds(by_bucket)
+    return by_bucket
+
+
+def threshold_for(thresholds: Mapping[str, float], bucket: str) -> float | None:
+    return thresholds.get(bucket, thresholds.get("default"))
 
 
 def _threshold(value: Any, name: str) -> float:
@@ -258,9 +255,9 @@ def rule_for(
     question: QuestionKey,
     language: str | None = None,
     wording: Wording | None = None,
-    thresholds: Thresholds | None = None,
+    thresholds: Mapping[str, float] | None = None,
 ) -> Rule:
-    """`thresholds`, which a caller may give, take the place of the calibration's own."""
+    """A caller's `thresholds` take the place of the calibration's, in the buckets they cover."""
     question = question._replace(id=calibration._ids_by_text.get(str(question.id), question.id))
     bucket = question.bucket
     own = _own_language(calibration, language)
@@ -284,7 +281,10 @@ def rule_for(
             CalibrationWarning,
         )
     sets = calibration.set_rules.get(question) or calibration.set_rules.get(bucket)
-    is_guaranteed = sets or (bucket in calibration.min_confidence and not thresholds)
+    given = threshold_for(thresholds, bucket) if thresholds else None
+    # Once any threshold is asked for, every answer says whether it passed, as upstream's do.
+    fitted = calibration.min_confidence.get(bucket, 0.0 if thresholds else None)
+    is_guaranteed = sets or (bucket in calibration.min_confidence and given is None)
     if is_guaranteed and calibration.promised_for and question.id not in calibration.promised_for:
         warn(
             f"the guarantees were not fitted on {brief(question.id)}, and do not cover it",
@@ -303,9 +303,7 @@ def rule_for(
         uniform_share=None if own or scaling else calibration.mixtures.get(bucket) or None,
         prior=prior,
         bins=tuple(bins["values"]) if bins else None,
-        min_confidence=(
-            thresholds.at(bucket) if thresholds else calibration.min_confidence.get(bucket)
-        ),
+        min_confidence=fitted if given is None else given,
         sets=sets,
     )
 

@@ -158,7 +158,7 @@ def served_by(source: Source) -> Calibration:
 
 
 def _shares_by_bucket(table: Any) -> Mapping[str, float]:
-    return parse_thresholds(table).by_bucket if table else {}
+    return parse_thresholds(table) if table else {}
 
 
 def _scaling(entry: Mapping[str, Any]) -> tuple[QuestionKey, Transform]:

@@ -1,6 +1,7 @@
 """`Report`: every metric of one run, its findings in words, and what is shown in which order."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -10,7 +11,7 @@ from scipy.special import ndtri
 
 from laya_jax._util.column import Indices
 from laya_jax._util.files import StrPath, read_json, require_format
-from laya_jax.calibration.calibration import MinConfidence, parse_thresholds
+from laya_jax.calibration.calibration import MinConfidence, parse_thresholds, threshold_for
 from laya_jax.calibration.rules import Predictions
 from laya_jax.display.displayable import Displayable, restored
 from laya_jax.display.document import (
@@ -167,7 +168,9 @@ class Report(Displayable):
         given = None if calibration is None else resolve_calibration(calibration)
         predictions, about = predicted(table, given)
         if min_confidence is not None:
-            thresholds = table.buckets.array(parse_thresholds(min_confidence).at)
+            by_bucket = parse_thresholds(min_confidence)
+            asked = table.buckets.array(functools.partial(threshold_for, by_bucket), float)
+            thresholds = np.where(np.isnan(asked), np.nan_to_num(predictions.min_confidence), asked)
             predictions = predictions._replace(min_confidence=thresholds)
         mismatches = [] if given is None else list(mismatch_notes(given, table, about))
         for mismatch in mismatches:

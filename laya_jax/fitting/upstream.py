@@ -6,7 +6,8 @@ A record is (type id, raw logits, target distribution[, option count]). A `Logit
 import dataclasses
 import math
 import numbers
-from collections.abc import Iterable, Mapping, Sequence
+import os
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,12 +29,10 @@ from laya_jax.fitting.reuse import recording_fit
 from laya_jax.fitting.temperature_fit import FLAT_PRIOR, fit_groups, tabulate_slopes
 from laya_jax.logits.external import labelled_logits
 from laya_jax.logits.labels import naming_rows
-from laya_jax.logits.table import Logits
+from laya_jax.logits.table import LabelledRows, Logits
 from laya_jax.metrics.bootstrap import Floats, Resampling
 from laya_jax.metrics.calibration_error import equal_width
 from laya_jax.prompt.questions import QUESTION_TYPES, type_of
-
-LabelledRows = Logits | Iterable[Sequence[Any]]
 
 _MIN_TYPE_ROWS, _MIN_BUCKET_ROWS = 10, 2000
 _FOLDS = 5
@@ -45,7 +44,7 @@ def fit_temperatures(
     """Fit a temperature for each type with 10 records and each option bucket with 2,000.
 
     Args:
-        records: Labelled `Logits`, or a (type id, logits, target) for each row.
+        records: Labelled `Logits` or their file, or a (type id, logits, target) for each row.
         compute_ece: Whether to add a `report`, cross-validated over all records.
         seed: Fixes its folds.
 
@@ -228,6 +227,8 @@ def fit_abstention_thresholds(
 
 
 def _table(records: LabelledRows) -> Logits:
+    if isinstance(records, str | os.PathLike):
+        return labelled_logits(records)
     if isinstance(records, Logits):
         return labelled_logits(records) if len(records) else records
     kinds, logits, targets = [], [], []

@@ -866,6 +866,10 @@ def example_columns(logits: Logits, predictions: Predictions) -> dict[str, Any]:
     return columns | {name: list(column) for name, column in logits.columns.items()}
 
 
+# A table, its file, or upstream's records.
+LabelledRows = Logits | StrPath | Iterable[Sequence[Any]]
+
+
 def data_frame(columns: Any) -> Any:
     frame = require_extra("pandas", "frames").DataFrame(columns)
     has_blanks = "correct" in frame and frame["correct"].dtype != bool

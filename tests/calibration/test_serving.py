@@ -1,5 +1,6 @@
 """What is fitted is what `predict` serves, directly and through the file."""
 
+import copy
 import json
 
 import numpy as np
@@ -135,6 +136,43 @@ def test_records_are_in_declared_order(agent):
     shares = agent.predict("a", asked)["answers"]["q"]["probabilities"]
     assert np.argsort(values).tolist() == np.argsort(list(shares.values())).tolist()
     assert target.tolist() == [0, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({"choice:3-5": 0.8}, {"two": 0.0, "three": 0.8, "safe": 0.9}),
+        ({"noul:2": 0.0}, {"two": 0.0, "three": 0.0, "safe": 0.0}),
+        (0.3, {"two": 0.3, "three": 0.3, "safe": 0.3}),
+    ],
+)
+def test_given_thresholds_replace_the_fitted_ones_of_their_own_buckets_alone(
+    agents, given, expected
+):
+    agent = copy.copy(agents())
+    agent.load_calibration(laya_jax.Calibration(min_confidence={"noul:2": 0.9}))
+    questions = {"two": choice(2)["q"], "three": choice(3)["q"]}
+    result = agent.predict("a", questions | {"safe": QUESTIONS["safe"]}, min_confidence=given)
+    used = {name: answer["abstention_threshold"] for name, answer in result["answers"].items()}
+    assert used == expected
+
+
+def test_a_report_keeps_the_fitted_thresholds_that_the_given_ones_leave_alone(logits):
+    refusing = laya_jax.Calibration(min_confidence={"noul:2": ABSTAIN_ALWAYS})
+    report = laya_jax.Report.of(logits, refusing, min_confidence={"choice:2": 0.0}, draws=0)
+    others = np.mean([bucket != "noul:2" for bucket in logits.buckets])
+    assert 0 < others < 1
+    assert report.overall["coverage"] == pytest.approx(others)
+
+
+def test_upstreams_fits_take_saved_logits_by_their_path(logits, tmp_path):
+    logits.save(tmp_path / "run.npz")
+    assert laya_jax.fit_temperatures(tmp_path / "run.npz") == laya_jax.fit_temperatures(logits)
+
+
+def test_a_fit_is_not_the_path_of_a_calibration(logits):
+    with pytest.raises(laya_jax.InputTypeError, match=r"path.*not Fit"):
+        laya_jax.load_calibration(calibrate(logits, "type"))
 
 
 def test_upstreams_unattainable_threshold_abstains_on_all(agent):

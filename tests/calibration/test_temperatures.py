@@ -3,7 +3,6 @@ import pytest
 from laya_jax import ArgumentError, LayaWarning
 from laya_jax.calibration.calibration import parse_thresholds
 from laya_jax.calibration.temperatures import Temperatures, parse_languages, parse_temperatures
-from laya_jax.prompt.questions import option_bucket
 
 
 @pytest.mark.parametrize(
@@ -65,13 +64,3 @@ def test_misspelt_keys_are_reported(tables, hint):
 def test_bad_thresholds(value):
     with pytest.raises(ArgumentError, match="min_confidence"):
         parse_thresholds(value)
-
-
-def test_a_bucket_without_a_threshold_passes_everything():
-    thresholds = parse_thresholds({"choice:3-5": 0.8})
-    assert [thresholds.at(option_bucket("choice", count)) for count in (2, 3, 5, 6)] == [
-        0,
-        0.8,
-        0.8,
-        0,
-    ]

@@ -66,6 +66,7 @@ REQUESTS = [
         ("My tyre is gone, and it is not safe.", {}),
         ("Die Kette ist neu.", {"lang": "DE_at"}),
         ("A used chain.", {"lang": "it", "min_confidence": {"noul:2": 0.9, "default": 0.4}}),
+        ("A used chain.", {"min_confidence": {"noul:2": 0.9}}),
     ]
 ]
 

@@ -114,7 +114,7 @@ function isReworded(question, known) {
   return known?.length > 0 && !known.map(wording).includes(wording(question));
 }
 
-/** What a calibration does to one question. A caller's `thresholds` take the place of its own. */
+/** What a calibration does to one question. A caller's `thresholds` take the place of its own, in the buckets they cover. */
 export function ruleFor(calibration, question, language, thresholds) {
   const { bucket, warn } = question;
   const [id, key] = [String(question.id), keyOf(question.id, question.type, question.labels)];
@@ -136,7 +136,8 @@ export function ruleFor(calibration, question, language, thresholds) {
   const floor = calibration.setFloors[bucket];
   const plainSets = floor === undefined ? undefined : { floors: [floor], score: "lac" };
   const sets = calibration.setRules.get(key) ?? calibration.setRules.get(bucket) ?? plainSets;
-  const isGuaranteed = sets || (bucket in calibration.thresholds && !thresholds);
+  const given = thresholds?.[bucket] ?? thresholds?.default;
+  const isGuaranteed = sets || (bucket in calibration.thresholds && given === undefined);
   const isNew = calibration.promisedFor.length > 0 && !calibration.promisedFor.includes(id);
   if (isGuaranteed && (isNew || isReworded(question, calibration.promisedWordings.get(id)))) {
     warn("the guarantees were fitted on other questions or another wording, and do not cover it");
@@ -147,7 +148,7 @@ export function ruleFor(calibration, question, language, thresholds) {
     uniformShare: own || scaling ? 0 : (calibration.mixtures[bucket] ?? 0),
     prior,
     bins: own ? undefined : calibration.binning[bucket]?.values,
-    threshold: thresholds ? (thresholds[bucket] ?? thresholds.default ?? 0) : calibration.thresholds[bucket],
+    threshold: given ?? calibration.thresholds[bucket] ?? (thresholds ? 0 : undefined),
     sets,
   };
 }
