@@ -258,7 +258,8 @@ def rule_for(
     thresholds: Mapping[str, float] | None = None,
 ) -> Rule:
     """A caller's `thresholds` take the place of the calibration's, in the buckets they cover."""
-    question = question._replace(id=calibration._ids_by_text.get(str(question.id), question.id))
+    if (known := calibration._ids_by_text.get(str(question.id))) is not None:
+        question = question._replace(id=known)
     bucket = question.bucket
     own = _own_language(calibration, language)
     is_unmatched = calibration.languages and not own

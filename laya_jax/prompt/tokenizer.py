@@ -20,7 +20,7 @@ _BATCH_TEXTS = 256
 # A single space between two words starts a new token in byte-level and Metaspace tokenizers alike.
 _WORD_GAP = re.compile(r"(?<=\w) (?=\w)")
 # One text is spread over the library's threads in parts of this size, so many at a time.
-_SHARED_CHARS, _PARTS_AT_ONCE = 1024, 16
+_SHARED_CHARS, _PARTS_AT_ONCE = 1024, 32
 _REMEMBERED, _RECURRING_CHARS = 20_000, 1000
 _IDS = operator.attrgetter("ids")
 
