@@ -44,6 +44,8 @@ _KERNEL_CALL = re.compile(
     r"stablehlo\.custom_call @(?P<target>mosaic_gpu\w*)\([^)]*\) (?P<settings>\{.*\}) : "
     r"\((?P<inputs>[^)]*)\) -> \(?(?P<outputs>tensor<\w*>(?:, tensor<\w*>)*)"
 )
+# The kernels' threads fill every core, and would hold up a call for milliseconds at a time.
+_BACKGROUND_NICENESS = 10
 _PACKAGE = Path(__file__).parents[1]
 _exiting = threading.Event()
 _helpers: set[subprocess.Popen[bytes]] = set()
@@ -100,7 +102,8 @@ class Program:
         if kernels is None:
             kernels = _kernels_in(lowered.as_text()) if self.backend.ops.has_mosaic_kernels else []
         _stop_if_exiting()
-        with _compiling_side_by_side(kernels, self.placement.devices[0]):
+        niceness = _BACKGROUND_NICENESS if elsewhere else 0
+        with _compiling_side_by_side(kernels, self.placement.devices[0], niceness):
             return lowered.compile(self.backend.ops.compiler_options)
 
     def _sharded(self, bucket: Bucket) -> Step:
@@ -187,7 +190,7 @@ def _kernels_in(module: str) -> list[str]:
 
 
 @contextlib.contextmanager
-def _compiling_side_by_side(kernels: list[str], device: Device) -> Iterator[None]:
+def _compiling_side_by_side(kernels: list[str], device: Device, niceness: int) -> Iterator[None]:
     """Fill Mosaic's cache of kernels, which lasts the process, while XLA begins on the step.
 
     JAX does not promise that cache. Without it, or if this fails, the step compiles them as usual.
@@ -196,6 +199,7 @@ def _compiling_side_by_side(kernels: list[str], device: Device) -> Iterator[None
 
     def compile_in_turn() -> None:
         with contextlib.suppress(Exception):
+            os.nice(niceness)  # On Linux, where alone these kernels run, this is the thread's own.
             options = jax.extend.backend.get_compile_options(1, 1, [[device.id]])
             for kernel in waiting:
                 device.client.compile_and_load(kernel, [device], options)

@@ -1,6 +1,9 @@
 """Lowering finds faults of layout and memory without the hardware."""
 
 import dataclasses
+import os
+import sys
+from types import SimpleNamespace
 
 import jax
 import pytest
@@ -50,6 +53,15 @@ def test_another_process_lowers_a_step_and_finds_its_kernels():
     assert 7 <= len(kernels) <= exported.mlir_module().count("custom_call @mosaic_gpu")
     with mlir.make_ir_context():
         assert all(mlir.ir.Module.parse(kernel).operation.verify() for kernel in kernels)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a priority is the process's")
+def test_kernels_that_compile_in_the_background_give_way_to_the_caller():
+    usual, priorities = os.nice(0), []
+    client = SimpleNamespace(compile_and_load=lambda *_: priorities.append(os.nice(0)))
+    with program._compiling_side_by_side(["a", "b", "c"], SimpleNamespace(id=0, client=client), 3):
+        pass
+    assert (priorities, os.nice(0)) == ([min(19, usual + 3)] * 3, usual)
 
 
 @pytest.mark.parametrize("bucket", [Bucket(1, 64), Bucket(32, 512), Bucket(1, 8192)], ids=str)
