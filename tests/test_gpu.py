@@ -274,8 +274,9 @@ agent = laya_jax.load({str(tmp_path)!r}, deterministic=True)  # Or it would borr
 values = agent.logits([{TEXTS[-1]!r}] * 50, {NOUL!r}).values
 print(agent.stats.out_of_memory, len(values), numpy.ptp(values, axis=0).max())
 """
-    # Room for the weights, and not for a full step. JAX's usual limit is 3/4 of the card.
-    share = 0.75 * 212e6 / jax.devices()[0].memory_stats()["bytes_limit"]
+    # With the weights, half a step takes 167 MB. XLA can squeeze a full one into 201, and does.
+    # JAX's usual limit is 3/4 of the card.
+    share = 0.75 * 185e6 / jax.devices()[0].memory_stats()["bytes_limit"]
     cap = {"XLA_PYTHON_CLIENT_MEM_FRACTION": f"{share:f}", "XLA_PYTHON_CLIENT_PREALLOCATE": "true"}
     output = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, env=os.environ | cap)
     halvings, rows, spread = map(float, output.split())
