@@ -3,11 +3,13 @@
 import contextlib
 import csv
 import functools
+import gc
 import io
 import itertools
 import json
 import random
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -64,7 +66,7 @@ class Calls:
         yield "`embed`, short", call(agent.embed, short(size))
         for suffix in _FORMATS:
             yield f"`laya-jax predict` to .{suffix}", call(self._command, self._file(size), suffix)
-        # Last, since it leaves NumPy's threads spinning for long enough to slow the next call.
+        # Last, since it leaves NumPy's threads spinning, which `measure` waits out.
         yield "`evaluate`", call(laya_jax.evaluate, agent, self._file(size), QUESTIONS)
 
     def short(self, count: int) -> list[str]:
@@ -108,11 +110,14 @@ class Calls:
             mock.patch.object(sys, "argv", ["laya-jax", *map(str, arguments)]),
             contextlib.redirect_stderr(io.StringIO()) as said,
         ):
+            gc.freeze()  # As the command does at its start.
             try:
                 app.run()
             except SystemExit as ended:
                 if ended.code:
                     raise RuntimeError(said.getvalue()) from None
+            finally:
+                gc.unfreeze()
 
 
 def measure(calls: Calls, size: int) -> dict[str, dict[str, list[float]]]:
@@ -127,4 +132,5 @@ def measure(calls: Calls, size: int) -> dict[str, dict[str, list[float]]]:
                 entry["tokens"].append(calls.agent.stats.tokens - before)
                 entry["seconds"].append(round(seconds, 5))
         executables.wait_for_all()
+        time.sleep(0.5)
     return found
