@@ -293,7 +293,7 @@ class Report:
         """RLCD on 1,280 rows of mixed length, 64 to an update, each in a process of its own.
 
         The second epoch is timed, once. Upstream has settings that are several times quicker than
-        its defaults. The cap is on JAX's memory pool.
+        its defaults. Any cap is on JAX's memory pool.
         """
         tokens = next(run["tokens"] for run in runs.values() if "tokens" in run)
         rows = [
@@ -389,7 +389,7 @@ class Report:
             ]
             for title, has in groups.items()
         ]
-        return table(["µs in a step", *jobs], rows)
+        return table(["µs in a call", *jobs], rows)
 
     def kernels(self, ops: dict[str, dict[str, float]]) -> str:
         """Device time of each op alone, with its weights in the cache.
