@@ -93,9 +93,7 @@ class ModelCache:
         with self._loading:
             if agent := self._touch(key):
                 return agent
-            spare = [name for name, held in self.loaded().items() if self._can_reload(name, held)]
-            for name in spare[: max(0, len(spare) + 1 - self.capacity)]:
-                self.unload(name)
+            self._make_room()
             if key in self._attached:
                 warn(f"the agent given as {key!r} was unloaded, so its edits are lost")
             agent = (
@@ -190,10 +188,23 @@ class ModelCache:
         """Whether loading it again would lose nothing, such as an edit or a calibration."""
         if key in self._attached:
             return False
-        try:
-            return not agent.is_edited and (agent.cfg, agent.calibration) == self._as_loaded[key]
-        except ArgumentError:  # It was closed, or its settings are no longer valid.
-            return True
+        return not agent.is_edited and (agent.cfg, agent.calibration) == self._as_loaded[key]
+
+    def _make_room(self) -> None:
+        """Drop the least recently used of the models that can be spared, until one more fits."""
+
+        def is_spare(key: str, agent: Agent) -> bool:
+            try:
+                return self._can_reload(key, agent)
+            except ArgumentError:  # It can no longer answer, as when it was closed.
+                return True
+
+        # Asking an agent may take up its edits, which is too slow to do under the lock.
+        spare = [key for key, agent in self.loaded().items() if is_spare(key, agent)]
+        with self._lock:
+            for key in spare[: max(0, len(spare) + 1 - self.capacity)]:
+                if key not in self._attached:  # It may have been since.
+                    self._agents.pop(key, None)
 
     def _touch(self, key: str) -> Agent | None:
         with self._lock:

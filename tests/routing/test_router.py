@@ -1,4 +1,5 @@
 import gc
+import pickle
 import weakref
 
 import pytest
@@ -153,3 +154,9 @@ def test_a_model_that_was_closed_makes_room_like_any_other(router):
         pass
     router.predict(GERMAN, NOUL)
     assert router.loaded == ["multilingual"]
+
+
+def test_pickling_does_not_pass_over_an_edit_that_is_refused(router):
+    router.load("english").cfg["max_len"] = -1
+    with pytest.raises(ArgumentError, match="max_len"):
+        pickle.dumps(router)
