@@ -297,9 +297,7 @@ class Agent:
         engine, prepared = self._prepare(questions, lang, max_len, head_max_len, min_confidence)
         work = ((state, prepared) for state in checked)
         results = engine.answer(work, batch_size, len(questions))
-        if len(checked) > 1:  # At a terminal, progress costs the start and end of a thread.
-            results = tracked(results, "answering", "texts", len(checked))
-        return list(results)
+        return list(tracked(results, "answering", "texts", len(checked)))
 
     def predict_stream(
         self,
