@@ -157,6 +157,12 @@ def test_given_thresholds_replace_the_fitted_ones_of_their_own_buckets_alone(
     assert used == expected
 
 
+def test_a_bucket_without_a_threshold_passes_everything(agent):
+    questions = {count: choice(count)["q"] for count in (2, 3, 5, 6)}
+    answers = agent.predict("a", questions, min_confidence={"choice:3-5": 0.8})["answers"]
+    assert [answer["abstention_threshold"] for answer in answers.values()] == [0, 0.8, 0.8, 0]
+
+
 def test_a_report_keeps_the_fitted_thresholds_that_the_given_ones_leave_alone(logits):
     refusing = laya_jax.Calibration(min_confidence={"noul:2": ABSTAIN_ALWAYS})
     report = laya_jax.Report.of(logits, refusing, min_confidence={"choice:2": 0.0}, draws=0)
