@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from laya_jax.errors import ArgumentError, QuestionError, brief
 from laya_jax.prompt.questions import QUESTION_TYPES, Question
-from laya_jax.prompt.tokenizer import Tokenizer
+from laya_jax.prompt.tokenizer import Piece, Tokenizer
 
 OptionLayout = Literal["sequential", "parallel"]
 HeadMaxLen = int | Literal["auto"] | None
@@ -123,12 +123,12 @@ def wording_of(question: Question) -> list[str]:
     return [f"{question.type} question: {question.instructions}", *options]
 
 
-def _pieces(question: Question, tokenizer: Tokenizer) -> tuple[list[int], list[list[int]]]:
+def _pieces(question: Question, tokenizer: Tokenizer) -> tuple[Piece, list[Piece]]:
     instructions, *texts = tokenizer.encode_recurring(wording_of(question))
     return instructions, texts
 
 
-def _needed(instructions: list[int], texts: list[list[int]]) -> int:
+def _needed(instructions: Piece, texts: list[Piece]) -> int:
     options = sum(1 + min(len(text), _OPTION_TOKENS) for text in texts)
     return options + max(_INSTRUCTION_RESERVE, len(instructions))
 
@@ -162,7 +162,7 @@ def build_prompt(
             "needs more"
         )
 
-    distinct = len(set(map(tuple, options)))
+    distinct = len(set(options))
     truncations = []
     if len(shown) < len(instructions) or options != whole:
         truncations.append(
@@ -207,7 +207,7 @@ def build_prompt(
 
 
 def _cuts(
-    budget: Budget, instructions: list[int], shown: int, texts: list[list[int]], cap: int | None
+    budget: Budget, instructions: Piece, shown: int, texts: list[Piece], cap: int | None
 ) -> str:
     """Say what `head_max_len` cut, and what budget would cut nothing."""
     cuts = []

@@ -24,6 +24,8 @@ _SHARED_CHARS, _PARTS_AT_ONCE = 1024, 32
 _REMEMBERED, _RECURRING_CHARS = 20_000, 1000
 _IDS = operator.attrgetter("ids")
 
+Piece = tuple[int, ...]  # Unlike a list, it does not count towards a full garbage collection.
+
 
 class Tokenizer:
     """Encodes text with no special tokens added. Safe to call from many threads."""
@@ -34,7 +36,7 @@ class Tokenizer:
         self.backend = backend
         self.mask_token = mask
         self.cls_id, self.sep_id, self.mask_id = map(backend.token_to_id, (cls, sep, mask))
-        self._recurring: dict[str, list[int]] = {}
+        self._recurring: dict[str, Piece] = {}
 
     @functools.cached_property
     def frame(self) -> tuple[list[int], list[int]]:
@@ -55,14 +57,14 @@ class Tokenizer:
         """The ids of each text."""
         return list(self.encode_each(texts))
 
-    def encode_recurring(self, texts: Sequence[str]) -> list[list[int]]:
-        """As `encode`, for texts that come again, as options do. The lists must not be changed."""
+    def encode_recurring(self, texts: Sequence[str]) -> list[Piece]:
+        """As `encode`, for texts that come again, as options do."""
         known = self._recurring
         found: list[Any] = list(map(known.get, texts))
         if None not in found:
             return found
         missing = list({text: None for text, ids in zip(texts, found, strict=True) if ids is None})
-        encoded = dict(zip(missing, self.encode_each(missing), strict=True))
+        encoded = dict(zip(missing, map(tuple, self.encode_each(missing)), strict=True))
         if len(known) + len(encoded) > _REMEMBERED:
             known = self._recurring = {}
         known.update({text: ids for text, ids in encoded.items() if len(text) <= _RECURRING_CHARS})
