@@ -257,7 +257,10 @@ class Report:
         return table(["", *jobs], rows)
 
     def baseline(self, jobs: dict[str, Any]) -> str:
-        """This version beside laya-jax 0.1, alternating on the same texts."""
+        """This version beside laya-jax 0.1, alternating on the same texts.
+
+        On a GPU, the turns of single requests are shared among three processes of each.
+        """
         rows = []
         for title, job in jobs.items():
             before, now = (np.median(job[name], axis=1) for name in ("baseline", "this"))

@@ -348,9 +348,9 @@ def against_baseline(bench: Bench) -> dict[str, Any]:
 
     def requests(length: int, turns: int, calls: int) -> baseline.Job:
         states = [[[text] for text in bench.rows_of(length, calls)] for _ in range(turns)]
-        return baseline.Job([(1, length)], states)
+        return baseline.Job([(1, length)], states, pairs=3 if bench.on_gpu else 1)
 
-    turns, calls = (8, 100) if bench.on_gpu else (9, 1)
+    turns, calls = (12, 100) if bench.on_gpu else (9, 1)
     jobs = {f"{length} tokens": requests(length, turns, calls) for length in LENGTHS}
     if not bench.on_gpu:
         jobs["4,096 tokens"] = requests(4096, 3, 1)
