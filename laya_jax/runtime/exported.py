@@ -1,11 +1,14 @@
 """Running an exported graph, which takes one row to a line, in ONNX Runtime or XLA."""
 
 import contextlib
+import functools
 import itertools
 import math
 import os
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,7 +38,7 @@ Session = Callable[[Mapping[str, np.ndarray]], Sequence[np.ndarray]]
 class Runtime(NamedTuple):
     name: str
     require: Callable[[], Any]  # Imports what it needs of the "export" extra.
-    open: Callable[[Path, Device], Session]
+    open: Callable[[Exported, Device], Session]
     bytes_per_score: int  # Attention holds several float32 copies of its scores at once.
     is_cpu_only: bool = False
     compiles: bool = False  # For each shape, so that few shapes are better than little padding.
@@ -60,15 +63,33 @@ def onnx_session(folder: Path) -> Any:
     )
 
 
-def _on_onnx_runtime(folder: Path, _: Device) -> Session:
-    session = onnx_session(folder)
-    return lambda inputs: session.run(fused.OUTPUTS, inputs)
+def _on_onnx_runtime(exported: Exported, _: Device) -> Session:
+    run = functools.partial(onnx_session(exported.folder).run, fused.OUTPUTS)
+    return functools.partial(_on_a_new_thread, run) if exported.dtype == "int8" else run
 
 
-def _on_xla(folder: Path, device: Device) -> Session:
-    serialised = bytearray((folder / filenames.STABLEHLO).read_bytes())
+def _on_a_new_thread(run: Session, inputs: Mapping[str, np.ndarray]) -> Sequence[np.ndarray]:
+    """ONNX Runtime's int8 kernels trust the AMX tile settings that they once made on a thread.
+
+    After another library has changed them, as PyTorch does in bfloat16, the process would die of an
+    illegal instruction.
+    """
+    outputs = Future[Sequence[np.ndarray]]()
+
+    def settle() -> None:
+        try:
+            outputs.set_result(run(inputs))
+        except Exception as error:
+            outputs.set_exception(error)
+
+    threading.Thread(target=settle).start()  # Not a pool, which refuses once the main thread ends.
+    return outputs.result()
+
+
+def _on_xla(exported: Exported, device: Device) -> Session:
+    serialised = bytearray((exported.folder / filenames.STABLEHLO).read_bytes())
     step = jax.jit(jax.export.deserialize(serialised).call)
-    with np.load(folder / filenames.STABLEHLO_WEIGHTS) as stored:
+    with np.load(exported.folder / filenames.STABLEHLO_WEIGHTS) as stored:
         weights = jax.device_put(dict(stored), device)
     return jax_defaults()(lambda inputs: jax.device_get(step(weights, inputs)))
 
@@ -88,7 +109,7 @@ class GraphRunner:
         runtime, self._layout = RUNTIMES[exported.graph], exported.config.option_layout
         runtime.require()
         try:
-            self._session = runtime.open(exported.folder, device)
+            self._session = runtime.open(exported, device)
         except Exception as error:  # Each runtime has types of its own.
             raise CheckpointError(
                 exported.folder, [f"{runtime.name} cannot open the graph: {gist(error)}"]

@@ -2,7 +2,9 @@
 
 import os
 import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -162,3 +164,25 @@ def test_onnx_runtime_keeps_to_the_cores_that_it_may_use(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0}, raising=False)
     session = onnx_session(FIXTURES / "export_v1/onnx")
     assert session.get_session_options().intra_op_num_threads == 1
+
+
+def test_onnx_runtime_never_runs_on_a_thread_where_another_library_has(copy, monkeypatch):
+    session, threads = onnx_session(copy), []
+
+    def run(*arguments):
+        threads.append(threading.current_thread())
+        return session.run(*arguments)
+
+    monkeypatch.setattr(exported, "onnx_session", lambda _: SimpleNamespace(run=run))
+    export = laya_jax.load(copy)
+    assert export.predict("a", NOUL) == export.predict("a", NOUL)
+    assert len({threading.current_thread(), *threads}) == 3
+
+
+def test_onnx_runtime_running_out_of_memory_reaches_the_caller(copy, monkeypatch):
+    def run(*_):
+        raise RuntimeError("Failed to allocate memory for requested buffer")
+
+    monkeypatch.setattr(exported, "onnx_session", lambda _: SimpleNamespace(run=run))
+    with pytest.raises(laya_jax.DeviceMemoryError, match="lower max_len"):
+        laya_jax.load(copy).predict("a", NOUL)
