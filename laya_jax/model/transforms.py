@@ -15,7 +15,7 @@ from laya_jax.kernels import int8
 from laya_jax.kernels.backend import Backend
 from laya_jax.kernels.residual import Residual
 from laya_jax.kernels.warps import SLICE
-from laya_jax.kernels.weights import Stacked
+from laya_jax.kernels.weights import UNTUNED, Stacked
 from laya_jax.model.encoder import EncoderLayer, LayerInputs
 from laya_jax.model.head import HeadLayer
 from laya_jax.model.layers import Linear
@@ -98,22 +98,22 @@ def with_int8_weights(model: DecisionModel) -> DecisionModel:
     for layer in (*model.encoder.layers, *model.head):
         # One that was edited into another kind runs as it is.
         if type(layer) is EncoderLayer:
-            _replace(_quantised, layer.qkv, layer.down)
+            _replace(int8.reference, layer.qkv, layer.down)
             _replace(_quantised_gate_up, layer.gate_up)
         elif type(layer) is HeadLayer:
-            _replace(_quantised, layer.qkv, layer.up, layer.down)
+            _replace(int8.reference, layer.qkv, layer.up, layer.down)
     return model
 
 
 def _replace(quantised: Callable[[jax.Array], Any], *linears: Linear) -> None:
     for linear in linears:
-        linear.kernel = nnx.Param(quantised(linear.kernel.get_value()))
+        kernel = linear.kernel.get_value()
+        # Tuning would delay `load`, and could round otherwise in another process. Only the
+        # outermost `jit` may have options.
+        options = None if isinstance(kernel, jax.core.Tracer) else UNTUNED
+        linear.kernel = nnx.Param(jax.jit(quantised, compiler_options=options)(kernel))
 
 
-_quantised = jax.jit(int8.reference)
-
-
-@jax.jit
 def _quantised_gate_up(kernel: jax.Array) -> int8.Quantised:
     """Outputs that are always zero spare GeGLU's result a copy to pad it to whole slices."""
     halves = kernel.reshape(2, -1, kernel.shape[1])
