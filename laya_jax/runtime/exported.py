@@ -5,10 +5,9 @@ import functools
 import itertools
 import math
 import os
-import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -74,16 +73,11 @@ def _on_a_new_thread(run: Session, inputs: Mapping[str, np.ndarray]) -> Sequence
     After another library has changed them, as PyTorch does in bfloat16, the process would die of an
     illegal instruction.
     """
-    outputs = Future[Sequence[np.ndarray]]()
-
-    def settle() -> None:
-        try:
-            outputs.set_result(run(inputs))
-        except Exception as error:
-            outputs.set_exception(error)
-
-    threading.Thread(target=settle).start()  # Not a pool, which refuses once the main thread ends.
-    return outputs.result()
+    outputs: Callable[[], Sequence[np.ndarray]] = functools.partial(run, inputs)
+    # Once the main thread has ended, pools refuse.
+    with ThreadPoolExecutor(1) as pool, contextlib.suppress(RuntimeError):
+        outputs = pool.submit(outputs).result
+    return outputs()
 
 
 def _on_xla(exported: Exported, device: Device) -> Session:

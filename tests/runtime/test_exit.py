@@ -8,7 +8,7 @@ import threading
 import pytest
 
 from laya_jax.runtime import executables
-from tests.support.standins import ROOT
+from tests.support.standins import FIXTURES, ROOT
 
 PRELUDE = """
 import sys, time, laya_jax
@@ -55,6 +55,20 @@ steps.start(Bucket(1, 128))
 """
     process = started(program, small_folder)
     assert (*process.communicate(timeout=120), process.returncode) == ("1 False\n", "", 0)
+
+
+def test_an_int8_export_answers_after_the_main_thread_has_ended():
+    program = """
+import atexit, sys, threading, laya_jax
+export, questions = laya_jax.load(sys.argv[1]), {"q": {"type": "noul", "instructions": "Is it?"}}
+first = export.predict("a", questions)
+def again():
+    print(export.predict("a", questions) == first)
+atexit.register(again)
+threading.Thread(target=lambda: threading.main_thread().join() or again()).start()
+"""
+    command = [sys.executable, "-c", program, FIXTURES / "export_v1/onnx"]
+    assert subprocess.check_output(command, cwd=ROOT, text=True).split() == ["True", "True"]
 
 
 @pytest.mark.slow
