@@ -218,7 +218,7 @@ def cache_folder(cache_dir: CacheDir) -> Path | None:
         if _is_exposed(folder.stat()):
             raise PermissionError(f"other users can write there; run: chmod go-w {folder}")
     except OSError as error:
-        if not is_default:
+        if not is_default or os.environ.get("LAYA_JAX_CACHE"):
             warn(f"compiled steps are not kept in {folder}: {error}")
         return None
     return folder

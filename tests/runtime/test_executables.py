@@ -105,10 +105,13 @@ def test_steps_are_kept_by_default_in_the_users_cache(restart, monkeypatch, tmp_
 
 def test_an_unusable_folder_costs_only_the_compile(load, restart, unusable, monkeypatch):
     monkeypatch.setenv("LAYA_JAX_CACHE", str(unusable))
-    assert load().predict(SHORT, NOUL)["answers"]
-    with pytest.warns(laya_jax.LayaWarning, match="not kept in"):  # Only if it was asked for.
-        agent, _ = restart(cache_dir=unusable)
-    assert agent.stats.compiles == 1
+    for asked_for in (unusable, "auto"):
+        with pytest.warns(laya_jax.LayaWarning, match="not kept in"):
+            agent, _ = restart(cache_dir=asked_for)
+        assert agent.stats.compiles == 1
+    monkeypatch.delenv("LAYA_JAX_CACHE")
+    monkeypatch.setattr(executables, "own_folder", lambda *_: unusable)
+    assert load().predict(SHORT, NOUL)["answers"]  # Nobody asked for this one, so no warning.
     assert not list(unusable.glob("*"))
 
 
