@@ -20,7 +20,7 @@ class HeaderDeadline(HttpToolsProtocol):
         self._waiting_since = self.loop.time()
         self._check()
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: Any) -> None:  # Its type differs between Uvicorn's releases.
         self._unparsed_bytes += len(data)
         super().data_received(data)
         if self._unparsed_bytes > HEADER_BYTES and not self.transport.is_closing():
