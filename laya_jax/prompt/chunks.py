@@ -1,6 +1,5 @@
 """A call's work in chunks of about a step each, tokenised ahead of need."""
 
-import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from laya_jax.prompt.rows import EncodedStates, PreparedQuestions, RowBuilder, Rows, join
+from laya_jax._util.pools import begin_in
+from laya_jax.prompt.rows import PreparedQuestions, RowBuilder, Rows, join
 from laya_jax.prompt.states import CheckedState
 from laya_jax.prompt.tokenizer import BATCH_CHARS
 
@@ -97,9 +97,7 @@ def _tokenised_ahead(builder: RowBuilder, parts: Iterator[_Untokenised]) -> Iter
     def start(part: _Untokenised) -> Callable[[], Chunk]:
         states, prepared = part
         prompts = [asked.prompts for asked in prepared]
-        encoded: Callable[[], EncodedStates] = functools.partial(builder.encode, states, prompts)
-        with contextlib.suppress(RuntimeError):  # Once the main thread has ended, pools refuse.
-            encoded = pool.submit(encoded).result
+        encoded = begin_in(pool, functools.partial(builder.encode, states, prompts))
         return lambda: Chunk(states, prepared, join(states, prompts, encoded()))
 
     started = map(start, parts)

@@ -15,6 +15,7 @@ import jax
 import numpy as np
 
 from laya_jax._util.jax_defaults import jax_defaults
+from laya_jax._util.pools import begin_in
 from laya_jax._util.progress import Progress
 from laya_jax.checkpoints import filenames
 from laya_jax.checkpoints.export_manifest import Exported, GraphKind
@@ -73,11 +74,8 @@ def _on_a_new_thread(run: Session, inputs: Mapping[str, np.ndarray]) -> Sequence
     After another library has changed them, as PyTorch does in bfloat16, the process would die of an
     illegal instruction.
     """
-    outputs: Callable[[], Sequence[np.ndarray]] = functools.partial(run, inputs)
-    # Once the main thread has ended, pools refuse.
-    with ThreadPoolExecutor(1) as pool, contextlib.suppress(RuntimeError):
-        outputs = pool.submit(outputs).result
-    return outputs()
+    with ThreadPoolExecutor(1) as pool:
+        return begin_in(pool, functools.partial(run, inputs))()
 
 
 def _on_xla(exported: Exported, device: Device) -> Session:
