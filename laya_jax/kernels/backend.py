@@ -110,10 +110,11 @@ class Implementation(NamedTuple):
 
 
 def _xla_ops(backend: Backend) -> Ops:
-    product = lora.beside(int8.beside(apply_on_cpu if backend.platform == "cpu" else apply_linear))
+    on_cpu = backend.platform == "cpu"
+    product = lora.beside(int8.beside(apply_on_cpu if on_cpu else apply_linear))
     return Ops(
         partial(project.reference, product=product),
-        partial(rope.reference, product=product),
+        partial(rope.on_cpu if on_cpu else rope.reference, product=product),
         partial(geglu.reference, product=product),
         partial(residual.add_reference, product=product),
         partial(norm.reference, dtype=backend.float_dtype),

@@ -42,6 +42,19 @@ def reference(
     return _joined(q, k, v, rotation).astype(x.dtype)
 
 
+def on_cpu(x: Operand, qkv: Affine, rotation: Rotation, *, product: Product) -> jax.Array:
+    """As 2 by 2 matrices. A CPU flips slowly, and would take the cosines again for each head."""
+    cos, sin = rotation
+    of_first, of_second = (jnp.stack(column, 2)[:, :, None] for column in ((cos, sin), (-sin, cos)))
+
+    def rotated(part: jax.Array) -> jax.Array:
+        first, second = jnp.split(part.reshape(*part.shape[:2], -1, 2, cos.shape[-1]), 2, axis=-2)
+        return (first * of_first + second * of_second).reshape(part.shape)
+
+    q, k, v = jnp.split(product(x, qkv), 3, axis=-1)
+    return jnp.concatenate([rotated(q), rotated(k), v], axis=-1, dtype=x.dtype)
+
+
 def narrow(x: jax.Array, qkv: Affine, rotation: Rotation) -> jax.Array:
     """Three products, so that the values reach attention without a copy."""
     q, k, v = (apply_narrow(x, Affine(part)) for part in jnp.split(as_array(qkv.weight), 3))

@@ -1,3 +1,4 @@
+import dataclasses
 import math
 
 import jax
@@ -24,7 +25,9 @@ def test_project(backend, activation):
     assert_close(backend.ops.project(x, weights, activation=activation), expected, backend.dtype)
 
 
-def test_rope_turns_queries_and_keys_but_not_values(backend):
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+def test_rope_turns_queries_and_keys_but_not_values(backend, platform):
+    backend = dataclasses.replace(backend, platform=platform)
     x, weights = normal(2, 64, 128, dtype=backend.dtype), linear(384, 128, backend.dtype)
     positions = np.random.default_rng(0).integers(0, 20, (2, 64))
     heads = product(x, weights).reshape(2, 64, 6, 64)

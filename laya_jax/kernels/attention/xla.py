@@ -24,17 +24,18 @@ def reference(qkv: jax.Array, mask: AttentionMask, *, heads: int, platform: str)
         q, k, v = (part.swapaxes(1, 2) for part in whole[:3])
         out = _softmax_average(q, k, v, _bias(mask, mask)).swapaxes(1, 2)
     else:
-        attend = functools.partial(_attend, most_scores=_CPU_SCORES if on_cpu else math.inf)
+        attend = functools.partial(_attend, on_cpu=on_cpu)
         out = within_band(attend, whole, block=64, most_share=0.75, may_branch=on_cpu)
     return out.reshape(*qkv.shape[:2], -1)
 
 
-def _attend(operands: Heads, most_scores: float) -> jax.Array:
+def _attend(operands: Heads, on_cpu: bool) -> jax.Array:
     q, k, v = (part.swapaxes(1, 2) for part in operands[:3])
+    most_scores = _CPU_SCORES if on_cpu else math.inf
 
     def some_queries(q: jax.Array, queries: AttentionMask) -> jax.Array:
         bias = _bias(queries, operands.keys)
-        some_heads = functools.partial(_softmax_average, bias=bias)
+        some_heads = functools.partial(_softmax_average, bias=bias, on_cpu=on_cpu)
         return _in_pieces(some_heads, (q, k, v), (1, 1, 1), most_scores / bias.size)
 
     out = _in_pieces(some_queries, (q, operands.queries), (2, 1), _MOST_QUERIES)
@@ -46,8 +47,15 @@ def _bias(queries: AttentionMask, keys: AttentionMask) -> jax.Array:
     return jnp.where(queries.sees(keys), 0, _HIDDEN).astype(jnp.float32)[:, None]
 
 
-def _softmax_average(q: jax.Array, k: jax.Array, v: jax.Array, bias: jax.Array) -> jax.Array:
-    scores = multiply("bhqd,bhkd->bhqk", q, k) * (1 / math.sqrt(q.shape[-1])) + bias
+def _softmax_average(
+    q: jax.Array, k: jax.Array, v: jax.Array, bias: jax.Array, on_cpu: bool = False
+) -> jax.Array:
+    scale = 1 / math.sqrt(q.shape[-1])
+    if on_cpu:
+        # Layers would share these two, each broadcast to the size of `scores` and read from memory.
+        q, tied = lax.optimization_barrier((q, (scale, bias)))
+        scale, bias = lax.stop_gradient(tied)
+    scores = multiply("bhqd,bhkd->bhqk", q, k) * scale + bias
     weights = jnp.exp(scores - lax.stop_gradient(scores.max(-1, keepdims=True)))
     total = multiply("bhqk,bhkd->bhqd", weights.astype(v.dtype), v)
     return (total / weights.sum(-1, keepdims=True)).astype(v.dtype)
