@@ -37,7 +37,12 @@ def largest_gap(name: str, results: Sequence[Any], reference: Sequence[Any]) -> 
 
 
 def compare_requests(
-    contenders: Sequence[Contender], states: Sequence[str], *, warm_ups: int, block: int
+    contenders: Sequence[Contender],
+    states: Sequence[str],
+    *,
+    warm_ups: int,
+    block: int,
+    rest: float = 0,
 ) -> dict[str, Any]:
     """One request at a time. In each turn a contender answers `block`, or what 0.4 s allows."""
     for contender in contenders:
@@ -47,6 +52,7 @@ def compare_requests(
     for turn, start in enumerate(range(warm_ups, len(states), block)):
         results: dict[str, list[Any]] = {contender.name: [] for contender in contenders}
         for contender in in_rotation(contenders, turn):
+            time.sleep(rest)
             deadline = time.perf_counter() + 0.4
             for state in states[start : start + block]:
                 seconds, result = timed(contender.one, state)

@@ -328,10 +328,9 @@ def cpu_choices(bench: Bench) -> dict[str, Any]:
         field.append(contenders.ours(laya_jax.load(export.folder), name))
         exports[name] = {"bytes": export.bytes}
     gc.freeze()
-    requests = {
-        str(length): compare_requests(field, bench.rows_of(length, 10), warm_ups=2, block=1)
-        for length in LENGTHS
-    }
+    # ONNX Runtime's threads spin for 40 ms after a call, which would slow the next contender.
+    compare = functools.partial(compare_requests, field, warm_ups=2, block=1, rest=0.1)
+    requests = {str(length): compare(bench.rows_of(length, 10)) for length in LENGTHS}
     batches = [list(bench.texts.mixed(count)) for count in (8, 40, 40, 40)]
     return {"exports": exports, "requests": requests, "mixed": compare_batches(field, batches)}
 
