@@ -239,7 +239,8 @@ class Report:
     def cpu_choices(self, values: dict[str, Any]) -> str:
         """How many times as quick as upstream in float32 each is, with the range.
 
-        These are medians of eight requests, or of three batches of 40, taken in turn.
+        These are medians of eight requests, or of three batches of 40, taken in turn. From version
+        0.2, each request follows a pause of 0.1 s.
         """
         mixed = values["mixed"]["contenders"]
         jobs = {

@@ -111,7 +111,7 @@ def export(
         model: Read the checkpoint from this folder, hub id or alias.
         out: Write the export to this folder, which must be new or empty.
         format: Write an ONNX graph, a StableHLO one, or ONNX with a JavaScript module and a page.
-        dtype: Multiply in this type; int8 is the smallest, and the quickest on a CPU.
+        dtype: Multiply in this type; int8 is the smallest, and usually the quickest on a CPU.
         check: Compare the export with the model on this file's texts, in place of built-in ones.
         questions: Ask the questions in this JSON file, in place of the model's own.
         text_column: Read the texts from this column: a name, a position from 1, or a dotted path.
