@@ -53,14 +53,17 @@ assert agent.stats.disk_hits and not agent.stats.compiles, agent.stats
 @pytest.mark.skipif(jax.__version_info__ < (0, 12, 1), reason="needs JAX 0.12.1's interpreter")
 def test_pallas_kernels_are_sharded_too(tmp_path):
     program = """
-import sys, pathlib, numpy as np, laya_jax.inference.engine
-from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
+import sys, itertools, pathlib, numpy as np, laya_jax.inference.engine
+from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, shared_memory
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from tests.support.requests import NOUL, text_of
 from tests.support.standins import write_variant
 
 # When one device finishes, the interpreter checks that no device holds a barrier. Others still do.
 gpu_callbacks.call_assert_no_barriers_allocated = lambda token: token
+# It also restarts every device's count of accumulators, so that two live ones may share an id.
+ids = itertools.count(-100, -1)
+shared_memory.GPUSharedMemory.get_next_wgmma_accumulator_id = lambda *_: next(ids)
 
 sizes = {"global_layers": (True,), "mlp_width": 64, "head_layers": 0}
 folder = write_variant(pathlib.Path(sys.argv[1]), **sizes)
