@@ -86,10 +86,11 @@ class Bench:
         return [self.texts.of(5 + index % 20) for index in range(3080)]
 
     def requests(self, field: list[Contender], length: int, turns: int = 8) -> dict[str, Any]:
-        warm_ups, block = (20, 100) if self.on_gpu else (2, 1)
+        # On a CPU, threads that spin after a call would slow the next contender, for up to 40 ms.
+        warm_ups, block, rest = (20, 100, 0.0) if self.on_gpu else (2, 1, 0.1)
         self.agent.warmup([(1, length)])
         states = self.rows_of(length, warm_ups + turns * block)
-        return compare_requests(field, states, warm_ups=warm_ups, block=block)
+        return compare_requests(field, states, warm_ups=warm_ups, block=block, rest=rest)
 
     def mixed(self, field: list[Contender], turns: int) -> dict[str, Any]:
         batches = [list(self.texts.mixed(self.mixed_states)) for _ in range(1 + turns)]
@@ -328,9 +329,7 @@ def cpu_choices(bench: Bench) -> dict[str, Any]:
         field.append(contenders.ours(laya_jax.load(export.folder), name))
         exports[name] = {"bytes": export.bytes}
     gc.freeze()
-    # ONNX Runtime's threads spin for 40 ms after a call, which would slow the next contender.
-    compare = functools.partial(compare_requests, field, warm_ups=2, block=1, rest=0.1)
-    requests = {str(length): compare(bench.rows_of(length, 10)) for length in LENGTHS}
+    requests = {str(length): bench.requests(field, length) for length in LENGTHS}
     batches = [list(bench.texts.mixed(count)) for count in (8, 40, 40, 40)]
     return {"exports": exports, "requests": requests, "mixed": compare_batches(field, batches)}
 
